@@ -1,0 +1,88 @@
+"""What this CPU can run, and which build of a shipped library suits it."""
+
+import ctypes
+import functools
+import os
+import platform
+import sys
+from pathlib import Path
+
+# The x86-64 psABI levels, in the kernel's spelling: pni is SSE3, and abm stands for LZCNT.
+_V2 = frozenset({"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"})
+_V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_LEVELS = {"baseline": frozenset[str](), "avx2": _V3, "avx512": _V4}
+
+_DARWIN_NAMES = {"avx1_0": "avx", "lahf": "lahf_lm", "lzcnt": "abm", "sse3": "pni"}
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The CPU's features, named as in /proc/cpuinfo."""
+    info = _cpuinfo()
+    names = info.get("flags", info.get("Features", "")).split()
+    if sys.platform == "darwin":
+        for group in ("features", "leaf7_features", "extfeatures"):
+            words = _sysctl(f"machdep.cpu.{group}").lower().replace(".", "_").split()
+            names += [_DARWIN_NAMES.get(word, word) for word in words]
+    if is_arm():
+        names += ["fp", "asimd"]
+    return frozenset(names)
+
+
+def cpu_identity() -> list[str]:
+    """All that decides what a compiler makes of `-march=native`."""
+    fields = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+    model = [_cpuinfo().get(field, "") for field in fields]
+    if sys.platform == "darwin":
+        model = [_sysctl("machdep.cpu.brand_string")]
+    return [sys.platform, platform.machine(), *model, *sorted(cpu_features())]
+
+
+def is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
+def native_flags() -> list[str]:
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        wide = ["-mprefer-vector-width=512"] if "avx512f" in cpu_features() else []
+        return ["-march=native", *wide]
+    return ["-mcpu=native"] if is_arm() else []
+
+
+def best_variant(path: Path) -> Path:
+    """Given `libNAME.so`, the best of it, `libNAME.avx2.so` and `libNAME.avx512.so` to load."""
+    levels = list(_LEVELS)
+    cap = os.environ.get("JAX_OPS_ISA") or levels[-1]
+    if cap not in levels:
+        raise ValueError(f"JAX_OPS_ISA is {cap!r}. Set it to one of {', '.join(levels)}.")
+    for level in reversed(levels[1 : levels.index(cap) + 1]):
+        variant = path.with_suffix(f".{level}{path.suffix}")
+        if _LEVELS[level] <= cpu_features() and variant.is_file():
+            return variant
+    return path
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    """The first processor's block. Reading them all is slow on a large machine."""
+    info = {}
+    try:
+        with open("/proc/cpuinfo", errors="replace") as lines:
+            for line in lines:
+                if not line.strip():
+                    break
+                key, _, value = line.partition(":")
+                info[key.strip()] = value.strip()
+    except OSError:
+        return {}
+    return info
+
+
+@functools.cache
+def _sysctl(name: str) -> str:
+    value = ctypes.create_string_buffer(4096)
+    size = ctypes.c_size_t(len(value))
+    read = ctypes.CDLL(None).sysctlbyname
+    failed = read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return "" if failed else value.value.decode()

@@ -1,0 +1,123 @@
+"""The host compiler, its flags, and the files that it reads."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from jax_ops._build.cpu import native_flags
+from jax_ops._errors import BuildError
+
+# GCC and Clang take all of these, so no build has to ask which it has. Naming -ftree-vectorize
+# lifts GCC's -O2 from the cost model that skips every loop of unknown length.
+# cmake/jax_ops-config.cmake has the same list.
+_FLAGS = (
+    "-O2",
+    "-ftree-vectorize",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-pthread",
+)
+CXX_FLAGS = ("-std=c++17", "-fvisibility-inlines-hidden")
+
+# At a link, these add start-up code that switches the whole process to flush-to-zero.
+FAST_MATH = frozenset(
+    {"-ffast-math", "-Ofast", "-funsafe-math-optimizations", "-ffp-model=fast", "-mdaz-ftz"}
+)
+
+
+def find_compiler() -> list[str]:
+    """The words that start the C++ compiler."""
+    if chosen := os.environ.get("CXX", "").strip():
+        try:
+            words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+        except ValueError as error:
+            raise BuildError(f"CXX is {chosen!r}, which is not a command: {error}.") from None
+        if program := shutil.which(words[0]):
+            return [os.path.abspath(program), *words[1:]]
+        raise BuildError(
+            f"CXX is {chosen!r}, but there is no program {words[0]!r}. "
+            "Set CXX to a C++17 compiler, or unset it."
+        )
+    for name in ("c++", "g++", "clang++"):
+        if program := shutil.which(name):
+            return [os.path.abspath(program)]
+    raise BuildError(
+        "No C++ compiler found: none of c++, g++ and clang++ is on PATH. Install one "
+        "(`apt install g++`, `dnf install gcc-c++`, `xcode-select --install`), or set CXX."
+    )
+
+
+def program_identity(words: Iterable[str]) -> list[object]:
+    """Tells compilers apart without running them. In `ccache g++`, both words are programs."""
+    identity: list[object] = []
+    for word in words:
+        identity.append(word)
+        if not word.startswith("-") and (program := shutil.which(word)):
+            status = os.stat(program)
+            identity += [os.path.realpath(program), status.st_size, status.st_mtime_ns]
+    return identity
+
+
+def default_flags(user_flags: Iterable[str]) -> list[str]:
+    has_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in user_flags)
+    return [*_FLAGS, *([] if has_target else native_flags())]
+
+
+def link_flags(user_flags: Iterable[str]) -> list[str]:
+    if sys.platform == "darwin":
+        # The default install name is the output's path, which differs from build to build.
+        return ["-shared", "-Wl,-install_name,@rpath/libjax_ops_library.so"]
+    # Calls stay inside the library, even to template code that another library also has.
+    flags = ["-shared", "-Wl,-Bsymbolic-functions"]
+    # A sanitizer's symbols come from the runtime that the process preloads.
+    sanitized = any(flag.startswith("-fsanitize=") for flag in user_flags)
+    return flags if sanitized else [*flags, "-Wl,-z,defs"]
+
+
+def option_values(flags: Sequence[str], option: str) -> list[str]:
+    """The values of an option, written as `-Lvalue` or as `-L value`."""
+    return [
+        flag.removeprefix(option) or following
+        for flag, following in zip(flags, [*flags[1:], ""])
+        if flag.startswith(option)
+    ]
+
+
+def run_path_flags(ldflags: Sequence[str]) -> list[str]:
+    """Lets the loader find shared libraries where the linker found them."""
+    named = [f for f in ldflags if not f.startswith("-") and re.search(r"\.(so[.\d]*|dylib)$", f)]
+    folders = [*option_values(ldflags, "-L"), *map(os.path.dirname, named)]
+    # A toolkit's stubs stand in for the driver at link time only.
+    kept = [folder for folder in map(os.path.abspath, folders) if Path(folder).name != "stubs"]
+    return [word for folder in kept for word in ("-Xlinker", "-rpath", "-Xlinker", folder)]
+
+
+def named_files(flags: Sequence[str]) -> set[str]:
+    """The files that flags name, and the places where each `-l` library is or could appear."""
+    words = [part for f in flags for part in (f.split(",") if f.startswith("-Wl,") else [f])]
+    values = [w.partition("=")[2] if w.startswith("-") else w.removeprefix("@") for w in words]
+    files = set(filter(os.path.isfile, values))
+    search_path = os.environ.get("LIBRARY_PATH", "").split(os.pathsep)
+    folders = [*option_values(words, "-L"), *filter(None, search_path), "/usr/local/lib"]
+    for name in option_values(words, "-l"):
+        forms = [name[1:]] if name[:1] == ":" else [f"lib{name}.{e}" for e in ("a", "so", "dylib")]
+        files.update(os.path.join(folder, form) for folder in folders for form in forms)
+    return files
+
+
+def read_depfile(path: Path) -> set[str]:
+    """The prerequisites of the one Make rule that `-MD` writes."""
+    rule = os.fsdecode(path.read_bytes()).replace("\\\n", " ").partition("\n")[0]
+    words = re.findall(r"(?:\\.|[^ \t])+", rule.partition(": ")[2])
+
+    def unescape(match: re.Match[str]) -> str:
+        # Backslashes are doubled only where they come before a blank.
+        return "\\" * (len(match[0]) // 2 - 1) + match[0][-1]
+
+    return {re.sub(r"\\+[ \t]|\\[#:]|\$\$", unescape, word) for word in words}
