@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from .bodies import COMPLEX
+
+forms = pytest.mark.parametrize("form", ["vec", "plain", "sym"])
+# Zeros of both signs on both sides of the cut, and points where the formulas change branch.
+SEAMS = np.array([complex(-4, 0.0), complex(-4, -0.0), 2, 2j, -2j, 1 + 1j, -1 + 1j, 1])
+
+
+@forms
+@pytest.mark.parametrize("name", COMPLEX)
+def test_value(harness, name, form):
+    x, y, z = np.random.default_rng(0).uniform(-3, 3, (3, 32)).view(complex)
+    x[:8], y[8] = SEAMS, x[8]
+    assert_allclose(harness.complex(name, form, x, y, z), COMPLEX[name][1](x, y, z), rtol=1e-13)
+
+
+@forms
+@pytest.mark.parametrize(
+    ("name", "points"),
+    [
+        ("quotient", [(1e308 + 1e308j, 1e308 - 1e308j), (1e-300j, 1e-300 + 2e-300j)]),
+        ("abs", [(3e300 + 4e300j, 1), (3e-300 + 4e-300j, 1)]),
+        ("sqrt", [(0, 1), (1.5e308 + 1.5e308j, 1), (-1e-300, 1)]),
+        ("log", [(1 + 1e-9j, 1), (1e300 + 1e300j, 1)]),
+        ("tanh", [(1000 + 1j, 1), (-1000 + 1j, 1)]),
+        ("pow", [(0, 0), (0, 2), (0, 0.5)]),
+    ],
+)
+def test_extremes(harness, name, points, form):
+    x, y = np.resize(np.array(points, complex), (16, 2)).T
+    # NumPy's own quotient overflows here.
+    expected = (x / 4) / (y / 4) if name == "quotient" else COMPLEX[name][1](x, y, 1)
+    assert_allclose(harness.complex(name, form, x, y), expected, rtol=1e-14)
+
+
+@forms
+def test_real_overflow_keeps_a_zero_imaginary_part(harness, form):
+    assert_array_equal(harness.complex("exp", form, np.full(16, 1000)), complex(np.inf, 0))
+
+
+@pytest.mark.parametrize("name", ["sqrt", "log", "exp", "tan", "conj", "abs"])
+def test_gradient_follows_jax_even_on_the_seams(harness, name):
+    x = np.resize(SEAMS[2:], 16)
+    cotangent = np.full(16, 0.5 - 2j)
+    body = harness.function(f"complex_{name}")
+    actual = jax.vjp(body, x)[1](cotangent)
+    expected = jax.vjp(lambda x: getattr(jnp, name)(x).astype(complex), x)[1](cotangent)
+    assert_allclose(actual, expected, rtol=1e-13)

@@ -1,0 +1,297 @@
+// Dual numbers: a value with its partial derivatives, so that running a generic body on them
+// differentiates it. Ties and edge values follow jax.numpy. jax_ops/_expression.py holds the same
+// rules for higher orders: change both together.
+#pragma once
+
+#include "jax_ops/config.h"
+#include "jax_ops/math.h"
+#include "jax_ops/simd.h"
+
+namespace jo {
+
+// V is a Vec, a float or a double.
+//
+// Bit k of `live` is clear where partial k is zero by construction, as for a constant. Such a
+// partial holds 0 and takes part in no product, so it cannot make 0 * inf. Inlining folds `live`
+// away. Partials are walked by recursion, since compilers share no pragma that unrolls a loop.
+template <class V, int K>
+struct Dual {
+  static_assert(K >= 1 && K <= 32, "A Dual has 1 to 32 partials.");
+
+  using Scalar = typename detail::If<detail::is_float<V>, Vec<V, 1>, V>::Scalar;
+  using Mask = decltype(V() < V());
+  static constexpr int size = detail::If<detail::is_float<V>, Vec<V, 1>, V>::size;
+
+  V value;
+  V partial[K];
+  unsigned live;
+
+  JO_FN Dual() : Dual(V(0)) {}
+  JO_FN Dual(const V& constant) : value(constant), partial{}, live(0) {}
+  template <class S, detail::EnableIf<detail::is_scalar<S>> = 0>
+  JO_FN Dual(S constant) : Dual(V(constant)) {}
+
+  // The variable that partial k differentiates by, at the value v.
+  static JO_FN Dual variable(const V& v, int k) {
+    Dual x(v);
+    x.partial[k] = V(1);
+    x.live = 1u << k;
+    return x;
+  }
+
+  // The chain rule: a function of x with this value and slope.
+  static JO_FN Dual chain(const V& value, const Dual& x, const V& slope) {
+    Dual y(value);
+    y.add_partials(x, slope);
+    return y;
+  }
+  static JO_FN Dual chain(const V& value, const Dual& a, const V& slope_a, const Dual& b,
+                          const V& slope_b) {
+    Dual y = chain(value, a, slope_a);
+    y.add_partials(b, slope_b);
+    return y;
+  }
+
+  // What jo::select returns.
+  template <class M>
+  static JO_FN Dual pick(const M& mask, const Dual& a, const Dual& b) {
+    Dual y(jo::select(mask, a.value, b.value));
+    y.live = a.live | b.live;
+    y.pick_partials(mask, a, b);
+    return y;
+  }
+
+  friend JO_FN Dual operator+(const Dual& x) { return x; }
+  friend JO_FN Dual operator-(const Dual& x) { return chain(-x.value, x, V(-1)); }
+  friend JO_FN Dual operator+(const Dual& a, const Dual& b) {
+    return chain(a.value + b.value, a, V(1), b, V(1));
+  }
+  friend JO_FN Dual operator-(const Dual& a, const Dual& b) {
+    return chain(a.value - b.value, a, V(1), b, V(-1));
+  }
+  friend JO_FN Dual operator*(const Dual& a, const Dual& b) {
+    return chain(a.value * b.value, a, b.value, b, a.value);
+  }
+  // The value is a true division, not a product with 1 / b: it must round as it does on V, or
+  // floor(a / b) and comparisons would go another way than in the forward kernel.
+  friend JO_FN Dual operator/(const Dual& a, const Dual& b) {
+    Dual y(a.value / b.value);
+    y.live = a.live | b.live;
+    y.divide_partials(a, b, V(1) / b.value);
+    return y;
+  }
+
+  JO_FN Dual& operator+=(const Dual& b) { return *this = *this + b; }
+  JO_FN Dual& operator-=(const Dual& b) { return *this = *this - b; }
+  JO_FN Dual& operator*=(const Dual& b) { return *this = *this * b; }
+  JO_FN Dual& operator/=(const Dual& b) { return *this = *this / b; }
+
+  friend JO_FN Mask operator==(const Dual& a, const Dual& b) { return a.value == b.value; }
+  friend JO_FN Mask operator!=(const Dual& a, const Dual& b) { return a.value != b.value; }
+  friend JO_FN Mask operator<(const Dual& a, const Dual& b) { return a.value < b.value; }
+  friend JO_FN Mask operator<=(const Dual& a, const Dual& b) { return a.value <= b.value; }
+  friend JO_FN Mask operator>(const Dual& a, const Dual& b) { return a.value > b.value; }
+  friend JO_FN Mask operator>=(const Dual& a, const Dual& b) { return a.value >= b.value; }
+
+ private:
+  JO_FN bool is_live(int k) const { return live >> k & 1; }
+
+  template <int k = 0>
+  JO_FN void add_partials(const Dual& x, const V& slope) {
+    if (x.is_live(k)) {
+      const V term = slope * x.partial[k];
+      partial[k] = is_live(k) ? partial[k] + term : term;
+      live |= 1u << k;
+    }
+    if constexpr (k + 1 < K) add_partials<k + 1>(x, slope);
+  }
+
+  template <int k = 0, class M>
+  JO_FN void pick_partials(const M& mask, const Dual& a, const Dual& b) {
+    if (is_live(k)) partial[k] = jo::select(mask, a.partial[k], b.partial[k]);
+    if constexpr (k + 1 < K) pick_partials<k + 1>(mask, a, b);
+  }
+
+  // With q = a / b, dq = (da - q db) / b. In x / (1 + exp(-x)) at x = -100, b and db overflow and
+  // q is 0, so q db would be NaN although dq is about 0. The term is therefore dropped where q
+  // vanishes and db is not finite. The test is not q == 0, since db can overflow before b does.
+  template <int k = 0>
+  JO_FN void divide_partials(const Dual& a, const Dual& b, const V& reciprocal) {
+    if (is_live(k)) {
+      V top = a.partial[k];
+      if (b.is_live(k)) {
+        const Mask keep = jo::abs(value) >= V(0x1p-64) || jo::isfinite(b.partial[k]);
+        top = top - jo::select(keep, value * b.partial[k], V(0));
+      }
+      partial[k] = K == 1 ? top / b.value : top * reciprocal;
+    }
+    if constexpr (k + 1 < K) divide_partials<k + 1>(a, b, reciprocal);
+  }
+};
+
+namespace detail {
+
+// The first Dual among the types. With none, an overload that names it drops out.
+template <class... Ts>
+struct FirstDual {};
+template <class T, class... Ts>
+struct FirstDual<T, Ts...> : FirstDual<Ts...> {};
+template <class V, int K, class... Ts>
+struct FirstDual<Dual<V, K>, Ts...> {
+  using type = Dual<V, K>;
+};
+template <class... Ts>
+using DualOf = typename FirstDual<Ts...>::type;
+
+// 1 or -1, and 1 at both zeros: the slope that JAX gives abs.
+template <class V>
+JO_FN V unit_sign(const V& x) {
+  return jo::select(x >= V(0), V(1), V(-1));
+}
+
+template <class V>
+JO_FN V one_if_zero(const V& x) {
+  return jo::select(x == V(0), V(1), x);
+}
+
+// The partials of a or b, whichever wins; their mean at a tie; 0 if either is NaN.
+template <class V, int K, class M>
+JO_FN Dual<V, K> extremum(const V& value, const M& a_wins, const Dual<V, K>& a, const M& b_wins,
+                          const Dual<V, K>& b) {
+  using D = Dual<V, K>;
+  D y = D::pick(a_wins, a, D::pick(b_wins, b, D::pick(a.value == b.value, (a + b) * 0.5, D())));
+  y.value = value;
+  return y;
+}
+
+}  // namespace detail
+
+// `slope` is written in terms of the argument x and the result y.
+#define JO_DUAL_UNARY(name, slope)                \
+  template <class V, int K>                       \
+  JO_FN Dual<V, K> name(const Dual<V, K>& dual) { \
+    const V x = dual.value, y = jo::name(x);      \
+    return Dual<V, K>::chain(y, dual, slope);     \
+  }
+
+// clang-format off
+JO_DUAL_UNARY(abs, detail::unit_sign(x))
+JO_DUAL_UNARY(sqrt, V(0.5) / y)
+JO_DUAL_UNARY(rsqrt, V(-0.5) * y * y * y)
+JO_DUAL_UNARY(cbrt, V(1.0 / 3) / (y * y))
+JO_DUAL_UNARY(exp, y)
+JO_DUAL_UNARY(exp2, V(0.6931471805599453) * y)
+JO_DUAL_UNARY(expm1, y + 1)
+JO_DUAL_UNARY(log, 1 / x)
+JO_DUAL_UNARY(log2, V(1.4426950408889634) / x)
+JO_DUAL_UNARY(log10, V(0.4342944819032518) / x)
+JO_DUAL_UNARY(log1p, 1 / (1 + x))
+JO_DUAL_UNARY(sin, jo::cos(x))
+JO_DUAL_UNARY(cos, -jo::sin(x))
+JO_DUAL_UNARY(tan, 1 + y * y)
+JO_DUAL_UNARY(asin, jo::rsqrt((1 - x) * (1 + x)))
+JO_DUAL_UNARY(acos, -jo::rsqrt((1 - x) * (1 + x)))
+JO_DUAL_UNARY(atan, 1 / (1 + x * x))
+JO_DUAL_UNARY(sinh, jo::cosh(x))
+JO_DUAL_UNARY(cosh, jo::sinh(x))
+JO_DUAL_UNARY(tanh, (1 - y) * (1 + y))
+JO_DUAL_UNARY(asinh, 1 / jo::hypot(x, V(1)))
+JO_DUAL_UNARY(acosh, jo::rsqrt(x - 1) * jo::rsqrt(x + 1))
+JO_DUAL_UNARY(atanh, 1 / ((1 - x) * (1 + x)))
+JO_DUAL_UNARY(erf, V(1.1283791670955126) * jo::exp(-x * x))
+JO_DUAL_UNARY(erfc, V(-1.1283791670955126) * jo::exp(-x * x))
+JO_DUAL_UNARY(erfinv, V(0.886226925452758) * jo::exp(y * y))
+JO_DUAL_UNARY(sigmoid, y * (1 - y))
+JO_DUAL_UNARY(softplus, jo::sigmoid(x))
+// clang-format on
+#undef JO_DUAL_UNARY
+
+// Functions that look at the value alone.
+#define JO_DUAL_FLAT(name, ...)                 \
+  template <class V, int K>                     \
+  JO_FN __VA_ARGS__ name(const Dual<V, K>& x) { \
+    return jo::name(x.value);                   \
+  }
+JO_DUAL_FLAT(sign, Dual<V, K>)
+JO_DUAL_FLAT(floor, Dual<V, K>)
+JO_DUAL_FLAT(ceil, Dual<V, K>)
+JO_DUAL_FLAT(trunc, Dual<V, K>)
+JO_DUAL_FLAT(round, Dual<V, K>)
+JO_DUAL_FLAT(isnan, typename Dual<V, K>::Mask)
+JO_DUAL_FLAT(isinf, typename Dual<V, K>::Mask)
+JO_DUAL_FLAT(isfinite, typename Dual<V, K>::Mask)
+JO_DUAL_FLAT(signbit, typename Dual<V, K>::Mask)
+#undef JO_DUAL_FLAT
+
+template <class M, class A, class B>
+JO_FN detail::DualOf<A, B> select(const M& mask, const A& a, const B& b) {
+  return detail::DualOf<A, B>::pick(mask, a, b);
+}
+
+template <class A, class B>
+JO_FN detail::DualOf<A, B> min(const A& first, const B& second) {
+  const detail::DualOf<A, B> a = first, b = second;
+  return detail::extremum(jo::min(a.value, b.value), a < b, a, b < a, b);
+}
+
+template <class A, class B>
+JO_FN detail::DualOf<A, B> max(const A& first, const B& second) {
+  const detail::DualOf<A, B> a = first, b = second;
+  return detail::extremum(jo::max(a.value, b.value), a > b, a, b > a, b);
+}
+
+template <class A, class B, class C>
+JO_FN detail::DualOf<A, B, C> clamp(const A& x, const B& low, const C& high) {
+  return jo::min(jo::max(detail::DualOf<A, B, C>(x), low), high);
+}
+
+template <class A, class B, class C>
+JO_FN detail::DualOf<A, B, C> fma(const A& first, const B& second, const C& third) {
+  const detail::DualOf<A, B, C> a = first, b = second, c = third;
+  auto y = a * b + c;
+  y.value = jo::fma(a.value, b.value, c.value);
+  return y;
+}
+
+template <class A, class B>
+JO_FN detail::DualOf<A, B> copysign(const A& first, const B& second) {
+  const detail::DualOf<A, B> a = first, b = second;
+  const auto sign = detail::unit_sign(a.value);
+  return a.chain(jo::copysign(a.value, b.value), a, jo::select(jo::signbit(b.value), -sign, sign));
+}
+
+// Both slopes are 0 at the origin, as for the absolute value of a complex zero in JAX.
+template <class A, class B>
+JO_FN detail::DualOf<A, B> hypot(const A& first, const B& second) {
+  const detail::DualOf<A, B> a = first, b = second;
+  const auto y = jo::hypot(a.value, b.value), divisor = detail::one_if_zero(y);
+  return a.chain(y, a, a.value / divisor, b, b.value / divisor);
+}
+
+template <class A, class B>
+JO_FN detail::DualOf<A, B> atan2(const A& first, const B& second) {
+  const detail::DualOf<A, B> a = first, b = second;
+  const auto r = 1 / jo::hypot(a.value, b.value);  // a * a + b * b could overflow or vanish.
+  return a.chain(jo::atan2(a.value, b.value), a, b.value * r * r, b, -a.value * r * r);
+}
+
+template <class A, class B>
+JO_FN detail::DualOf<A, B> pow(const A& first, const B& second) {
+  const detail::DualOf<A, B> a = first, b = second;
+  using V = decltype(+a.value);
+  const V y = jo::pow(a.value, b.value);
+  // A call into libm may set errno, so the compiler would keep it even for a dead argument.
+  V by_a = V(0), by_b = V(0);
+  if (a.live) by_a = jo::select(b.value == V(0), V(0), b.value * jo::pow(a.value, b.value - 1));
+  if (b.live) by_b = y * jo::log(detail::one_if_zero(a.value));
+  return a.chain(y, a, by_a, b, by_b);
+}
+
+template <class A, class B>
+JO_FN detail::DualOf<A, B> fmod(const A& first, const B& second) {
+  const detail::DualOf<A, B> a = first, b = second;
+  const auto y = jo::fmod(a.value, b.value);
+  return a.chain(y, a, 1, b, jo::round((y - a.value) / b.value));
+}
+
+}  // namespace jo
