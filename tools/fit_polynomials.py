@@ -1,0 +1,142 @@
+"""Writes xla_ffi/include/jax_ops/math/polynomials.h. Needs mpmath, NumPy and clang-format.
+
+Each polynomial minimises the largest weighted error on a grid. Coefficients are rounded one at a
+time, lowest order first, and the rest are fitted again to make up for it.
+"""
+
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mpmath as mp
+import numpy as np
+
+HEADER = Path(__file__).parents[1] / "xla_ffi/include/jax_ops/math/polynomials.h"
+mp.mp.dps = 60
+
+
+class Fit(NamedTuple):
+    """`target(x)` is the value at x, and the factor by which an error in it reaches the result."""
+
+    name: str
+    meaning: str
+    target: Callable[[Any], tuple[Any, Any]]
+    single: tuple[float, float, int] | None  # Interval and degree for float.
+    double: tuple[float, float, int] | None
+
+
+def odd(f: Callable) -> Callable:
+    """f(s) = s + s z P(z), where z = s^2."""
+    return lambda z: ((f(s := mp.sqrt(z)) - s) / (s * z), s * z / f(s))
+
+
+def relative(f: Callable) -> Callable:
+    return lambda x: (y := f(x), 1 / y)
+
+
+def erfinv(w: Any) -> Any:
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / x
+
+
+def erfc(t: Any) -> Any:
+    a = 3 * (1 + t) / (1 - t)
+    return (1 + 2 * a) * mp.exp(a * a) * mp.erfc(a)
+
+
+def erf_tail(t: Any) -> tuple[Any, Any]:
+    p = mp.root(mp.erfc(t + 1), 4)
+    return p, 4 * p**3 + 1e-5
+
+
+def atanh_from(order: int) -> Callable:
+    """2 atanh(s) = its series below s^order + s^order P(s^2)."""
+
+    def target(z: Any) -> tuple[Any, Any]:
+        s = mp.sqrt(z)
+        head = sum(s**k / k for k in range(1, order, 2))
+        return 2 * (mp.atanh(s) - head) / s**order, s ** (order - 1) / 2
+
+    return target
+
+
+# fmt: off
+FITS = [
+    Fit("exp", "expm1(x) = x + x^2 P(x)", lambda x: ((mp.expm1(x) - x) / x**2, x**2 / mp.expm1(x)),
+        (-0.3467, 0.3467, 4), (-0.3467, 0.3467, 9)),
+    Fit("exp2", "2^x = 1 + x P(x)", lambda x: ((2**x - 1) / x, x / 2**x),
+        (-0.5, 0.5, 5), (-0.5, 0.5, 10)),
+    Fit("log", "log1p(x) = x + x^2 P(x)", lambda x: ((mp.log1p(x) - x) / x**2, x**2 / mp.log1p(x)),
+        (-0.293, 0.4143, 7), None),
+    Fit("atanh", "2 atanh(s) = 2 s + s^3 P(s^2)", atanh_from(3), None, (0, 0.02944, 6)),
+    Fit("pow", "2 atanh(s) = 2 s + 2 s^3 / 3 + s^5 P(s^2)", atanh_from(5), None, (0, 0.02944, 6)),
+    Fit("sin", "sin(s) = s + s^3 P(s^2)", odd(mp.sin), (0, 0.63, 2), (0, 0.617, 5)),
+    Fit("cos", "cos(s) = 1 + s^2 P(s^2)", lambda z: (((c := mp.cos(mp.sqrt(z))) - 1) / z, z / c),
+        (0, 0.63, 3), (0, 0.617, 6)),
+    Fit("asin", "asin(s) = s + s^3 P(s^2)", odd(mp.asin), (0, 0.25, 4), (0, 0.25, 11)),
+    Fit("atan", "atan(s) = s + s^3 P(s^2)", odd(mp.atan), (0, 1, 7), (0, 1, 19)),
+    Fit("sinh", "sinh(s) = s + s^3 P(s^2)", odd(mp.sinh), (0, 1, 2), (0, 1, 6)),
+    Fit("erf", "erf(s) = s + s P(s^2)",
+        lambda z: (mp.erf(s := mp.sqrt(z)) / s - 1, s / mp.erf(s)), (0, 1, 5), (0, 1, 11)),
+    Fit("erf_tail", "erfc(1 + x) = P(x)^4", erf_tail, (0, 3, 7), None),
+    Fit("erfc", "(1 + 2 a) exp(a^2) erfc(a) = P((a - 3) / (a + 3))", relative(erfc),
+        (-1, 0.546, 10), (-1, 0.803, 24)),
+    Fit("erfinv", "erfinv(x) = x P(w - 3.125), where w = -log(1 - x^2)",
+        relative(lambda t: erfinv(t + 3.125)), (-3.125, 3.125, 9), (-3.125, 3.125, 24)),
+    Fit("erfinv_tail", "erfinv(x) = x P(sqrt(w) - 3.25)",
+        relative(lambda t: erfinv((t + 3.25) ** 2)), (-0.75, 0.75, 7), (-0.75, 0.75, 19)),
+    Fit("erfinv_far", "erfinv(x) = x P(sqrt(w) - 5)",
+        relative(lambda t: erfinv((t + 5) ** 2)), None, (-1, 1.01, 17)),
+]
+# fmt: on
+
+
+def minimax(basis: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Lawson's iteration: least squares, with more weight each round where the error is large."""
+    scale = np.abs(basis).max(axis=0)
+    q, r = np.linalg.qr(basis / scale)
+    weight = np.ones(len(y))
+    for _ in range(60):
+        c = np.linalg.lstsq(q * weight[:, None] ** 0.5, y * weight**0.5, rcond=None)[0]
+        weight *= np.abs(q @ c - y) + 1e-300
+        weight /= weight.sum()
+    return np.linalg.solve(r, c) / scale
+
+
+def horner(fit: Fit, dtype: type, low: float, high: float, degree: int) -> str:
+    grid = (low + high) / 2 + (high - low) / 2 * np.cos(np.pi * (np.arange(200) + 0.5) / 200)
+    xs = np.array([mp.mpf(x) for x in grid])
+    ys, weights = np.array([fit.target(x) for x in xs]).T
+    basis = xs[:, None] ** np.arange(degree + 1) * weights[:, None]
+    c = np.array([mp.mpf(0)] * (degree + 1))
+    # The residual is exact, so repeated solves in float64 reach far below its precision.
+    for first in [0, 0, *range(degree + 1)]:
+        c[:first] = [mp.mpf(float(dtype(v))) for v in c[:first]]
+        c[first:] += minimax(basis[:, first:].astype(float), (ys * weights - basis @ c).astype(float))
+    error = float(max(abs(ys * weights - basis @ c)))
+    terms = ", ".join(str(dtype(v)) + "f" * (dtype is np.float32) for v in c[::-1])
+    return f"// On [{low}, {high}], with an error of {error:.1e}.\nreturn horner(x, {terms});"
+
+
+def function(fit: Fit) -> str:
+    single = fit.single and horner(fit, np.float32, *fit.single)
+    double = fit.double and horner(fit, np.float64, *fit.double)
+    if single and double:
+        scalar, parameters = "T", "class T, int N"
+        body = f"if constexpr (sizeof(T) == 4) {{\n{single}\n}} else {{\n{double}\n}}"
+    else:
+        scalar, parameters, body = "float" if single else "double", "int N", f"{single or double}"
+    vec = f"Vec<{scalar}, N>"
+    signature = f"template <{parameters}>\nJO_FN {vec} {fit.name}_poly(const {vec}& x)"
+    return f"// {fit.meaning}\n{signature} {{\n{body}\n}}\n"
+
+
+if __name__ == "__main__":
+    HEADER.write_text(
+        "// Written by tools/fit_polynomials.py. Errors are relative to the function's result.\n"
+        '#pragma once\n\n#include "jax_ops/math/basic.h"\n\nnamespace jo::detail::math {\n\n'
+        + "\n".join(map(function, FITS))
+        + "\n}  // namespace jo::detail::math\n"
+    )
+    subprocess.run(["clang-format", "-i", HEADER], check=True)
