@@ -60,7 +60,7 @@ REAL = {
     ),
     "masks": (
         "typename X::Mask m = (x < y && !(y >= z)) || ((x > 0) ^ signbit(z));"
-        "m &= isfinite(x) | isnan(y) | isinf(z); if (!any(m | true)) return 0;"
+        "m &= isfinite(x) || isnan(y) || isinf(z); if (!jo::any(m | true)) return 0;"
         "return select(m, x, 2) + select(x <= z, 1, y) + select(x != y, 3, 4)",
         _masks,
     ),

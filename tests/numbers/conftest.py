@@ -17,7 +17,8 @@ TABLES = [
     ("REAL", "float", bodies.REAL_FLOAT32),
     ("COMPLEX", "double", bodies.COMPLEX),
 ]
-WIDEST_VEC = 16
+# A multiple of every Vec's size. One shape throughout also spares JAX most of its compiling.
+WIDTH = 16
 
 
 def compile_harness(folder, command, only=None):
@@ -50,33 +51,40 @@ class Harness:
 
     def real(self, name, form, x, y=1.0, z=1.0, dtype=np.float64):
         """Four rows: the value, and the partials by x, y and z."""
-        args = np.array(np.broadcast_arrays(np.atleast_1d(x), y, z), dtype)
+        args, out = _rows(x, y, z, dtype), np.empty((4, WIDTH), dtype)
         if form == "sym":
             value, pull = jax.vjp(self.function(f"real_{name}"), *args)
-            return np.array([value, *pull(np.ones_like(value))])
-        return self._call(f"real_{name}_{form}", args, rows=4)
+            out[:] = value, *pull(np.ones_like(value))
+        else:
+            self.library[f"real_{name}_{form}"](args.ctypes, out.ctypes, WIDTH)
+        return out[:, : np.size(x)]
 
     def complex(self, name, form, x, y=1.0, z=1.0):
-        args = np.array(np.broadcast_arrays(np.atleast_1d(x), y, z), np.complex128)
+        args, out = _rows(x, y, z, complex), np.empty(WIDTH, complex)
         if form == "sym":
-            return np.asarray(self.function(f"complex_{name}")(*args))
-        return self._call(f"complex_{name}_{form}", args, rows=1)[0]
+            out[:] = self.function(f"complex_{name}")(*args)
+        else:
+            self.library[f"complex_{name}_{form}"](args.ctypes, out.ctypes, WIDTH)
+        return out[: np.size(x)]
 
-    def _call(self, symbol, args, rows):
-        n = args.shape[1]
-        args = np.pad(args, [(0, 0), (0, -n % WIDEST_VEC)])
-        out = np.empty((rows, args.shape[1]), args.dtype)
-        self.library[symbol](args.ctypes, out.ctypes, args.shape[1])
-        return out[:, :n]
+
+def _rows(x, y, z, dtype):
+    return np.array([np.resize(row, WIDTH) for row in (x, y, z)], dtype)
 
 
 @pytest.fixture(scope="session")
 def harness(tmp_path_factory):
-    command = ["c++", "-O0", "-Wall", "-Wextra", "-shared", "-fPIC"]
+    # Forced inlining would make this build several times slower. test_compilers.py keeps it on.
+    command = ["c++", "-Dalways_inline=unused", "-Wall", "-Wextra", "-shared", "-fPIC"]
     return Harness(compile_harness(tmp_path_factory.mktemp("numbers"), command))
 
 
 @pytest.fixture(autouse=True)
 def float64():
+    # XLA's optimiser would take most of these tests' time.
+    flag = "jax_disable_most_optimizations"
+    before = jax.config.read(flag)
+    jax.config.update(flag, True)
     with jax.enable_x64():
         yield
+    jax.config.update(flag, before)

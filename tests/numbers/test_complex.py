@@ -32,7 +32,7 @@ def test_value(harness, name, form):
     ],
 )
 def test_extremes(harness, name, points, form):
-    x, y = np.resize(np.array(points, complex), (16, 2)).T
+    x, y = np.array(points, complex).T
     # NumPy's own quotient overflows here.
     expected = (x / 4) / (y / 4) if name == "quotient" else COMPLEX[name][1](x, y, 1)
     assert_allclose(harness.complex(name, form, x, y), expected, rtol=1e-14)
@@ -40,14 +40,15 @@ def test_extremes(harness, name, points, form):
 
 @forms
 def test_real_overflow_keeps_a_zero_imaginary_part(harness, form):
-    assert_array_equal(harness.complex("exp", form, np.full(16, 1000)), complex(np.inf, 0))
+    assert_array_equal(harness.complex("exp", form, 1000), complex(np.inf, 0))
 
 
 @pytest.mark.parametrize("name", ["sqrt", "log", "exp", "tan", "conj", "abs"])
 def test_gradient_follows_jax_even_on_the_seams(harness, name):
     x = np.resize(SEAMS[2:], 16)
-    cotangent = np.full(16, 0.5 - 2j)
-    body = harness.function(f"complex_{name}")
-    actual = jax.vjp(body, x)[1](cotangent)
-    expected = jax.vjp(lambda x: getattr(jnp, name)(x).astype(complex), x)[1](cotangent)
-    assert_allclose(actual, expected, rtol=1e-13)
+
+    def gradient(f):
+        return jax.jit(jax.grad(lambda x: ((0.5 - 2j) * f(x)).real.sum()))(x)
+
+    actual = gradient(harness.function(f"complex_{name}"))
+    assert_allclose(actual, gradient(getattr(jnp, name)), rtol=1e-13)

@@ -16,7 +16,7 @@ def test_select_hides_the_other_side_at_every_order(harness, mode):
     f = harness.function("real_guarded_sqrt")
     for at_four in [1 / 4, -1 / 32, 3 / 256]:
         f = mode(f)
-        assert_allclose([f(-1.0), f(4.0)], [0, at_four], rtol=1e-14)
+        assert_allclose(jax.jit(jax.vmap(f))(np.array([-1.0, 4.0])), [0, at_four], rtol=1e-14)
 
 
 def test_higher_orders_of_a_square_at_zero(harness):
@@ -44,7 +44,7 @@ def test_outputs_broadcast_and_draws_are_constants(harness):
     text = harness.text("several_outputs")
     assert draw_kinds(text) == ["uniform", "normal"]
     x, uniform, normal = np.float32([[-1], [4]]), np.float32([1, 2, 3]), np.float32(0.5)
-    outputs = evaluate(text, [x], [uniform, normal])
+    outputs = jax.jit(lambda x: evaluate(text, [x], [uniform, normal]))(x)
     assert [(y.shape, y.dtype) for y in outputs] == [((2, 3), np.float32)] * 4
     expected = np.broadcast_arrays(x * uniform + normal, x > 0, np.e)
     assert_allclose(outputs[:3], expected, rtol=1e-6)
@@ -53,7 +53,7 @@ def test_outputs_broadcast_and_draws_are_constants(harness):
     def loss(x, uniform):
         return sum(evaluate(text, [x], [uniform, normal])[:3]).sum()
 
-    by_x, by_draw = jax.grad(loss, (0, 1))(x, uniform)
+    by_x, by_draw = jax.jit(jax.grad(loss, (0, 1)))(x, uniform)
     assert_array_equal(by_x, [[6], [6]])
     assert_array_equal(by_draw, 0)
 

@@ -81,12 +81,12 @@ template <class V>
 inline constexpr bool is_complex<Complex<V>> = true;
 
 // The type in which two operands meet, if either is complex. A Vec or Sym wins over a plain
-// number, a complex number over a real literal, and complex128 over complex64.
+// number, and a double over a float, as in C++.
 template <class A, class B>
 struct CommonComplex {};
 template <class V, class B>
 struct CommonComplex<Complex<V>, B> {
-  using type = Complex<If<is_float<V> && !is_scalar<B>, B, V>>;
+  using type = Complex<If<is_float<V> && (is_same<B, double> || !is_scalar<B>), B, V>>;
 };
 template <class A, class V>
 struct CommonComplex<A, Complex<V>> : CommonComplex<Complex<V>, A> {};
