@@ -94,9 +94,9 @@ class Entry:
         root = cache_dir()
         for folder in ("locks", "scratch"):
             (root / folder).mkdir(exist_ok=True)
-        _sweep(root)
         with FileLock(root / "locks" / self._key):
             yield
+        _sweep(root)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

@@ -28,6 +28,7 @@ _FLAGS = (
     "-Werror=cross-execution-space-call",
 )
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture", "-gencode", "--generate-code")
+_COMPILER_OPTIONS = ("-ccbin", "--compiler-bindir")
 _HOST_OPTION = re.compile(r"(-[DUI])(.*)|(-isystem|-include|-ccbin|--compiler-bindir)=?(.*)", re.S)
 
 
@@ -46,6 +47,16 @@ def find_nvcc() -> Path | None:
             if shutil.which(wheel):
                 return wheel.absolute()
     return None
+
+
+def named_host_compiler(cuda_cflags: Sequence[str]) -> list[str]:
+    """The compiler that `-ccbin` names, if any. It takes the place of CXX for the whole library."""
+    for flag, following in zip(cuda_cflags, [*cuda_cflags[1:], ""]):
+        option, _, value = flag.partition("=")
+        if option in _COMPILER_OPTIONS:
+            value = value or following
+            return [os.path.join(value, "g++") if os.path.isdir(value) else value]
+    return []
 
 
 @functools.cache
@@ -114,9 +125,7 @@ class Nvcc:
                     option, value = match[1] or match[3], match[2] or match[4] or next(flags, "")
                     if option == "-include":
                         includes.append(os.path.abspath(value) if os.path.isfile(value) else value)
-                    elif option in ("-ccbin", "--compiler-bindir"):
-                        compiler = [os.path.join(value, "g++") if os.path.isdir(value) else value]
-                    else:
+                    elif option not in _COMPILER_OPTIONS:
                         host += [option, value]
                 else:
                     others.append(flag)
@@ -144,7 +153,12 @@ class Nvcc:
     def command(self, source: Path, folder: Path) -> Command:
         """Compiles `source` to `folder`/unit.o, and lists what it read in `folder`/*.d."""
         stub, script = folder / f"{folder.name}.cu", folder / "host-c++"
-        lines = map(_include_line, (*self.forced_includes, str(source)))
+        lines = [_include_line(path) for path in (*self.forced_includes, str(source))]
+        # For the same bytes every time: nvcc makes private names from the stub's path and one
+        # external symbol (else the time), and only kept files have no process id in their names.
+        lines.append(f"void jax_ops_{folder.name}() {{}}\n")
+        stable = [f"-X{tool}=--orig_src_path_name=/{stub.name}" for tool in ("cudafe", "cicc")]
+        stable += ["--keep", "--keep-dir", str(folder)]
         stub.write_bytes(os.fsencode("".join(lines)))
         host = shlex.join([*self.host_compiler, *self.host_flags])
         script.write_bytes(
@@ -152,9 +166,7 @@ class Nvcc:
         )
         script.chmod(0o700)
         words = [self.program, "-ccbin", str(script), *self._arch_flags(folder), *self.flags]
-        # Kept files have fixed names. Temporary ones put a process id into the object.
-        words += ["--keep", "--keep-dir", str(folder)]
-        words += ["-c", str(stub), "-o", str(folder / "unit.o")]
+        words += [*stable, "-c", str(stub), "-o", str(folder / "unit.o")]
         return Command(f"compile {source}", words, folder)
 
     def runtime_flags(self, folder: Path) -> list[str]:

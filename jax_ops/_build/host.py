@@ -11,9 +11,8 @@ from pathlib import Path
 from jax_ops._build.cpu import native_flags
 from jax_ops._errors import BuildError
 
-# GCC and Clang take all of these, so no build has to ask which it has. Naming -ftree-vectorize
-# lifts GCC's -O2 from the cost model that skips every loop of unknown length.
-# cmake/jax_ops-config.cmake has the same list.
+# cmake/jax_ops-config.cmake has the same flags. Naming -ftree-vectorize lifts GCC's -O2 from the
+# cost model that skips every loop of unknown length.
 _FLAGS = (
     "-O2",
     "-ftree-vectorize",
@@ -23,6 +22,8 @@ _FLAGS = (
     "-fno-trapping-math",
     "-pthread",
 )
+# The loop passes of -O3, without its inlining. Clang refuses these, and needs none.
+_GCC_FLAGS = ("-fvect-cost-model=dynamic", "-funswitch-loops", "-fversion-loops-for-strides")
 CXX_FLAGS = ("-std=c++17", "-fvisibility-inlines-hidden")
 
 # At a link, these add start-up code that switches the whole process to flush-to-zero.
@@ -64,9 +65,12 @@ def program_identity(words: Iterable[str]) -> list[object]:
     return identity
 
 
-def default_flags(user_flags: Iterable[str]) -> list[str]:
-    has_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in user_flags)
-    return [*_FLAGS, *([] if has_target else native_flags())]
+def default_flags(compiler: Sequence[str], cflags: Sequence[str]) -> list[str]:
+    has_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in (*compiler, *cflags))
+    # Judged by name, to start no process. A compiler behind a wrapper gets the common flags.
+    names = (Path(path).resolve().name for path in map(shutil.which, compiler) if path)
+    is_gcc = sys.platform != "darwin" and any(re.search(r"(^|-)g\+\+", name) for name in names)
+    return [*_FLAGS, *(_GCC_FLAGS if is_gcc else ()), *([] if has_target else native_flags())]
 
 
 def link_flags(user_flags: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jax_ops._build import host
 from jax_ops._build.cpu import cpu_identity
-from jax_ops._build.cuda import Nvcc, plain_folder
+from jax_ops._build.cuda import Nvcc, named_host_compiler, plain_folder
 from jax_ops._build.folders import include_dir
 from jax_ops._build.process import Command, run
 from jax_ops._errors import BuildError
@@ -50,16 +50,17 @@ class Recipe:
             raise ValueError("sources is empty. Name at least one C++ or CUDA file.")
         cflags, ldflags = _words("cflags", cflags), _words("ldflags", ldflags)
         cuda_cflags = _words("cuda_cflags", cuda_cflags)
-        folders = [*(Path(f).absolute() for f in _words("include_dirs", include_dirs))]
+        folders = [Path(folder).absolute() for folder in _words("include_dirs", include_dirs)]
 
-        self._compiler = host.find_compiler()
-        self._flags = host.default_flags([*self._compiler, *cflags])
+        self._cuda_suffixes = (".cu", *_CXX_SUFFIXES) if cuda else (".cu",)
+        needs_nvcc = any(source.suffix in self._cuda_suffixes for source in self.sources)
+        self._compiler = (needs_nvcc and named_host_compiler(cuda_cflags)) or host.find_compiler()
+        self._flags = host.default_flags(self._compiler, cflags)
         self._flags += [f"-I{folder}" for folder in (*folders, include_dir())] + cflags
         self._ldflags = host.link_flags([*self._compiler, *cflags, *ldflags])
         self._ldflags += ldflags + host.run_path_flags(ldflags)
-        self._cuda_suffixes = (".cu", *_CXX_SUFFIXES) if cuda else (".cu",)
         self._nvcc = None
-        if any(source.suffix in self._cuda_suffixes for source in self.sources):
+        if needs_nvcc:
             flags = [*host.CXX_FLAGS, *self._flags]
             self._nvcc = Nvcc.configure(self._compiler, flags, cuda_cflags)
         self._user_flags = [*cflags, *(cuda_cflags if self._nvcc else ()), *ldflags]
@@ -74,7 +75,7 @@ class Recipe:
             [os.environ.get(variable) for variable in _ENVIRONMENT],
         ]
         if self._nvcc:
-            programs = host.program_identity([self._nvcc.program, *self._nvcc.host_compiler])
+            programs = host.program_identity([self._nvcc.program])
             key += [self._cuda_suffixes, astuple(self._nvcc), programs]
         return key
 

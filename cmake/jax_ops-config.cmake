@@ -1,0 +1,182 @@
+# find_package(jax_ops) provides:
+#
+#   jax_ops::headers    the C++ API, as an interface target
+#
+#   jax_ops_add_library(NAME SOURCES file... [CUDA_SOURCES file...] [LINK library...]
+#                       [DESTINATION folder])
+#
+# The second builds libNAME.so and, on x86-64, libNAME.avx2.so and libNAME.avx512.so, as the
+# targets NAME, NAME_avx2 and NAME_avx512. It installs them in DESTINATION, by default the prefix.
+
+if(CMAKE_VERSION VERSION_LESS 3.20)
+  set(jax_ops_FOUND FALSE)
+  set(jax_ops_NOT_FOUND_MESSAGE "jax_ops needs CMake 3.20 or later.")
+  return()
+endif()
+cmake_policy(VERSION 3.20...3.25)
+
+set(JAX_OPS_CUDA AUTO CACHE STRING "Compile CUDA_SOURCES: AUTO (where nvcc is found), ON or OFF")
+set_property(CACHE JAX_OPS_CUDA PROPERTY STRINGS AUTO ON OFF)
+
+if(NOT TARGET jax_ops::headers)
+  get_filename_component(_jax_ops_root "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
+  if(IS_DIRECTORY "${_jax_ops_root}/xla_ffi/include")  # A checkout, as opposed to a wheel.
+    string(APPEND _jax_ops_root "/xla_ffi")
+  endif()
+  add_library(jax_ops::headers INTERFACE IMPORTED)
+  target_include_directories(jax_ops::headers INTERFACE "${_jax_ops_root}/include")
+  target_compile_features(jax_ops::headers INTERFACE cxx_std_17)
+  unset(_jax_ops_root)
+endif()
+
+# A macro, because enable_language does not work inside a function.
+macro(jax_ops_add_library)
+  set(_jax_ops_arguments "${ARGV}")
+  set(_jax_ops_with_cuda FALSE)
+  if("CUDA_SOURCES" IN_LIST _jax_ops_arguments)
+    _jax_ops_find_cuda()
+  endif()
+  if(_jax_ops_with_cuda)
+    enable_language(CUDA)
+  endif()
+  _jax_ops_add_library(${_jax_ops_with_cuda} ${_jax_ops_arguments})
+endmacro()
+
+# Sets _jax_ops_with_cuda, and the defaults that enable_language(CUDA) reads.
+function(_jax_ops_find_cuda)
+  string(TOUPPER "${JAX_OPS_CUDA}" mode)
+  if(NOT mode MATCHES "^(AUTO|ON|TRUE|YES|1|OFF|FALSE|NO|0)$")
+    message(FATAL_ERROR "JAX_OPS_CUDA is '${JAX_OPS_CUDA}'. Set it to AUTO, ON or OFF.")
+  elseif(NOT mode)
+    return()
+  endif()
+
+  if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
+    find_program(CMAKE_CUDA_COMPILER nvcc
+      HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+    if(NOT CMAKE_CUDA_COMPILER AND mode STREQUAL "AUTO")
+      message(STATUS "jax_ops: nvcc was not found, so CUDA_SOURCES are left out")
+      return()
+    elseif(NOT CMAKE_CUDA_COMPILER)
+      message(FATAL_ERROR "JAX_OPS_CUDA is ON, but nvcc was not found. Set CUDACXX to its path.")
+    endif()
+  endif()
+
+  if(NOT CMAKE_CUDA_HOST_COMPILER AND "$ENV{CUDAHOSTCXX}" STREQUAL "")
+    set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}" PARENT_SCOPE)
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+    string(REPLACE "." "" archs "$ENV{JAX_OPS_CUDA_ARCHS}")
+    string(REGEX MATCHALL "[0-9]+[af]?" archs "${archs}")
+    if(NOT archs)
+      set(archs 75 80 90)
+    endif()
+    list(SORT archs COMPARE NATURAL)
+    list(POP_BACK archs newest)  # It alone comes with PTX, for later GPUs.
+    list(TRANSFORM archs APPEND "-real")
+    set(CMAKE_CUDA_ARCHITECTURES ${archs} ${newest} PARENT_SCOPE)
+  endif()
+  set(_jax_ops_with_cuda TRUE PARENT_SCOPE)
+endfunction()
+
+function(_jax_ops_add_library with_cuda name)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "DESTINATION" "SOURCES;CUDA_SOURCES;LINK")
+  if(arg_UNPARSED_ARGUMENTS OR NOT arg_SOURCES)
+    message(FATAL_ERROR "jax_ops_add_library(${name}): expected NAME SOURCES file... "
+                        "[CUDA_SOURCES file...] [LINK library...] [DESTINATION folder]")
+  endif()
+  if(NOT DEFINED arg_DESTINATION)
+    set(arg_DESTINATION .)
+  endif()
+
+  # CMake adds the rest of the flags in jax_ops/_build/host.py from target properties.
+  set(flags $<$<NOT:$<CONFIG:Debug>>:-O2> -ftree-vectorize -fno-math-errno -fno-trapping-math
+            -pthread)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    list(APPEND flags -fvect-cost-model=dynamic -funswitch-loops -fversion-loops-for-strides)
+  endif()
+  set(levels baseline)
+  set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+  if(APPLE AND CMAKE_OSX_ARCHITECTURES)
+    set(processor "${CMAKE_OSX_ARCHITECTURES}")
+  endif()
+  set(baseline_flags "")
+  if(processor MATCHES "^(x86_64|amd64|AMD64)$")
+    list(APPEND levels avx2 avx512)
+    set(baseline_flags -march=x86-64-v2)
+    set(avx2_flags -march=x86-64-v3)
+    set(avx512_flags -march=x86-64-v4 -mprefer-vector-width=512)
+  endif()
+
+  # With fast-math in CXXFLAGS, the link would add code that sets flush-to-zero for the process.
+  set(link_flags -pthread -O2 -fno-fast-math -fno-unsafe-math-optimizations)
+  if(NOT APPLE)
+    list(APPEND link_flags LINKER:-Bsymbolic-functions)
+    get_directory_property(folder_flags LINK_OPTIONS)
+    if(NOT "${CMAKE_CXX_FLAGS} ${CMAKE_MODULE_LINKER_FLAGS} ${folder_flags}" MATCHES "-fsanitize=")
+      list(APPEND link_flags LINKER:-z,defs)
+    endif()
+  endif()
+
+  # The linker keeps one copy of each inline function: the first. Code that all variants share is
+  # therefore built for the baseline and linked last, so a variant keeps its own fast copies and
+  # never gets one from above its level.
+  if(with_cuda AND arg_CUDA_SOURCES)
+    _jax_ops_add_cuda_objects(${name}_cuda "${arg_CUDA_SOURCES}" "${flags};${baseline_flags}")
+    _jax_ops_configure_target(${name}_cuda "${arg_LINK}")
+  endif()
+
+  foreach(level IN LISTS levels)
+    if(level STREQUAL "baseline")
+      set(target ${name})
+      set(suffix .so)
+    else()
+      set(target ${name}_${level})
+      set(suffix .${level}.so)
+    endif()
+    add_library(${target} MODULE ${arg_SOURCES})
+    _jax_ops_configure_target(${target} "${arg_LINK}")
+    set_target_properties(${target} PROPERTIES
+      PREFIX lib OUTPUT_NAME ${name} SUFFIX ${suffix} LINKER_LANGUAGE CXX)
+    target_compile_options(${target} PRIVATE ${flags} ${${level}_flags})
+    target_link_options(${target} PRIVATE ${link_flags})
+    if(with_cuda AND arg_CUDA_SOURCES)
+      target_link_libraries(${target} PRIVATE ${name}_cuda)
+      target_compile_definitions(${target} PRIVATE JAX_OPS_WITH_CUDA=1)
+    endif()
+    install(TARGETS ${target} LIBRARY DESTINATION "${arg_DESTINATION}")
+  endforeach()
+endfunction()
+
+function(_jax_ops_add_cuda_objects target sources host_flags)
+  add_library(${target} OBJECT)
+  foreach(source IN LISTS sources)
+    # A file has one language in a folder, so a C++ file reaches nvcc through a stub.
+    if(NOT source MATCHES "\\.(cu|cuh|h|hpp)$")
+      get_filename_component(path "${source}" ABSOLUTE)
+      string(MAKE_C_IDENTIFIER "${source}" stub)
+      set(source "${CMAKE_CURRENT_BINARY_DIR}/${target}/${stub}.cu")
+      file(CONFIGURE OUTPUT "${source}" CONTENT "#include \"@path@\"\n" @ONLY)
+    endif()
+    target_sources(${target} PRIVATE "${source}")
+  endforeach()
+  list(FILTER host_flags EXCLUDE REGEX "^$")
+  list(JOIN host_flags "," host_flags)
+  target_compile_options(${target} PRIVATE
+    --expt-relaxed-constexpr --extended-lambda -Werror=cross-execution-space-call
+    "-Xcompiler=${host_flags}")
+  target_compile_features(${target} PRIVATE cuda_std_17)
+  target_compile_definitions(${target} PRIVATE JAX_OPS_WITH_CUDA=1)
+endfunction()
+
+function(_jax_ops_configure_target target libraries)
+  target_link_libraries(${target} PRIVATE jax_ops::headers ${libraries})
+  set_target_properties(${target} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON
+    C_VISIBILITY_PRESET hidden
+    CXX_VISIBILITY_PRESET hidden
+    CUDA_VISIBILITY_PRESET hidden
+    VISIBILITY_INLINES_HIDDEN ON
+    CXX_EXTENSIONS OFF
+    CUDA_RUNTIME_LIBRARY Static)
+endfunction()

@@ -1,0 +1,88 @@
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from jax_ops._build import best_variant, cmake_dir, cpu_features, include_dir
+
+pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")
+
+LISTS = """
+cmake_minimum_required(VERSION 3.20)
+project(demo CXX)
+find_package(jax_ops REQUIRED)
+add_library(settings INTERFACE)
+target_compile_definitions(settings INTERFACE BASE=1000)
+jax_ops_add_library(f SOURCES f.cc CUDA_SOURCES g.cc LINK settings DESTINATION demo)
+"""
+
+# One inline function, which differs by instruction set, in the variants and in the CUDA object.
+LEVEL = """
+#include <jax_ops/config.h>
+__attribute__((noinline)) inline int level() {
+#if defined(__AVX512F__)
+  return 512;
+#elif defined(__AVX2__)
+  return 256;
+#else
+  return 128;
+#endif
+}
+"""
+HOST = '#include "level.h"\n#if JAX_OPS_WITH_CUDA\nint g();\n#else\nint g() { return 0; }\n#endif'
+DEVICE = """
+#include "level.h"
+__global__ void kernel(int* y) { *y = 1; }
+void launch(int* y) { kernel<<<1, 1>>>(y); }
+int g() { return level() ? 10 * BASE : 0; }
+"""
+
+
+def configure(project, package, *options):
+    project.write("CMakeLists.txt", LISTS)
+    project.write("level.h", LEVEL)
+    project.source("BASE + level() + g()", HOST)
+    project.write("g.cc", DEVICE)
+    words = ["cmake", "-B", "out", f"-Djax_ops_DIR={package}", *options]
+    return subprocess.run(words, capture_output=True, text=True)
+
+
+def install(project, package, *options):
+    configured = configure(project, package, "-DCMAKE_INSTALL_PREFIX=prefix", *options)
+    assert configured.returncode == 0, configured.stderr
+    subprocess.run(["cmake", "--build", "out", "--target", "install"], check=True)
+    return project.folder / "prefix/demo/libf.so"
+
+
+def check_variants(project, baseline, monkeypatch, offset):
+    on_x86 = platform.machine() == "x86_64"
+    names = {"libf.so", "libf.avx2.so", "libf.avx512.so"} if on_x86 else {"libf.so"}
+    assert {path.name for path in baseline.parent.iterdir()} == names
+    levels = [("baseline", None, 128), ("avx2", "avx2", 256), ("avx512", "avx512vl", 512)]
+    for cap, feature, level in levels:
+        if feature is None or feature in cpu_features():
+            monkeypatch.setenv("JAX_OPS_ISA", cap)
+            assert project.call(best_variant(baseline)) == offset + level
+
+
+def test_installed_layout_without_cuda(project, monkeypatch):
+    package = shutil.copytree(cmake_dir(), project.folder / "site packages/jax_ops/cmake")
+    shutil.copytree(include_dir(), package.with_name("include"))
+    baseline = install(project, package, "-DJAX_OPS_CUDA=OFF", "-DCMAKE_CXX_FLAGS=-ffast-math")
+    code = "import ctypes, sys; ctypes.CDLL(sys.argv[1]); assert sys.float_info.min / 2 > 0"
+    subprocess.run([sys.executable, "-c", code, baseline], check=True)
+    check_variants(project, baseline, monkeypatch, 1000)
+
+
+def test_cuda_sources_are_compiled_once_for_all_variants(project, nvcc, monkeypatch):
+    baseline = install(project, cmake_dir(), f"-DCMAKE_CUDA_COMPILER={nvcc}")
+    check_variants(project, baseline, monkeypatch, 11000)
+    assert len(list(project.folder.glob("out/CMakeFiles/f*.dir/**/*.cu.o"))) == 1
+
+
+def test_required_cuda_fails_without_nvcc(project, monkeypatch):
+    monkeypatch.delenv("CUDACXX", raising=False)
+    configured = configure(project, cmake_dir(), "-DJAX_OPS_CUDA=ON", "-DCMAKE_CUDA_COMPILER=")
+    assert "nvcc was not found" in configured.stderr
