@@ -39,7 +39,7 @@ def find_nvcc() -> Path | None:
             return Path(program).absolute()
         raise BuildError(f"CUDACXX is {chosen!r}, which is no program. Set it to nvcc's path.")
     homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
-    for candidate in (*(Path(h, "bin/nvcc") for h in homes), "nvcc", _SYSTEM_TOOLKIT / "bin/nvcc"):
+    for candidate in (*(f"{h}/bin/nvcc" for h in homes), "nvcc", f"{_SYSTEM_TOOLKIT}/bin/nvcc"):
         if program := shutil.which(candidate):
             return Path(program).absolute()
     for folder in sys.path:

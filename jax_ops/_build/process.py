@@ -58,7 +58,9 @@ def run(commands: Sequence[Command], verbose: bool = False) -> list[str]:
                 index, command = waiting.popleft()
                 if verbose:
                     print(shlex.join(command.words), file=sys.stderr, flush=True)
-                log = cleanup.enter_context(tempfile.TemporaryFile(dir=command.temporary_folder))
+                log: IO[bytes] = cleanup.enter_context(
+                    tempfile.TemporaryFile(dir=command.temporary_folder)
+                )
                 process = _start(command, log)
                 cleanup.callback(_end, process)
                 running[index] = process, log
