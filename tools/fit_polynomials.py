@@ -1,7 +1,7 @@
 """Writes xla_ffi/include/jax_ops/math/polynomials.h. Needs mpmath, NumPy and clang-format.
 
 Each polynomial minimises the largest weighted error on a grid. Coefficients are rounded one at a
-time, lowest order first, and the rest are fitted again to make up for it.
+time, lowest order first, and the rest are fitted again where that makes up for it.
 """
 
 import subprocess
@@ -40,9 +40,10 @@ def erfinv(w: Any) -> Any:
     return mp.erfinv(x) / x
 
 
-def erfc(t: Any) -> Any:
+def erfc(t: Any) -> tuple[Any, Any]:
     a = 3 * (1 + t) / (1 - t)
-    return (1 + 2 * a) * mp.exp(a * a) * mp.erfc(a)
+    y = (1 + 2 * a) * mp.exp(a * a) * mp.erfc(a)
+    return y - 1, 1 / y
 
 
 def erf_tail(t: Any) -> tuple[Any, Any]:
@@ -80,10 +81,10 @@ FITS = [
     Fit("erf", "erf(s) = s + s P(s^2)",
         lambda z: (mp.erf(s := mp.sqrt(z)) / s - 1, s / mp.erf(s)), (0, 1, 5), (0, 1, 11)),
     Fit("erf_tail", "erfc(1 + x) = P(x)^4", erf_tail, (0, 3, 7), None),
-    Fit("erfc", "(1 + 2 a) exp(a^2) erfc(a) = P((a - 3) / (a + 3))", relative(erfc),
+    Fit("erfc", "(1 + 2 a) exp(a^2) erfc(a) = 1 + P((a - 3) / (a + 3))", erfc,
         (-1, 0.546, 10), (-1, 0.803, 24)),
     Fit("erfinv", "erfinv(x) = x P(w - 3.125), where w = -log(1 - x^2)",
-        relative(lambda t: erfinv(t + 3.125)), (-3.125, 3.125, 9), (-3.125, 3.125, 24)),
+        relative(lambda t: erfinv(t + 3.125)), (-3.125, 3.125, 10), (-3.125, 3.125, 24)),
     Fit("erfinv_tail", "erfinv(x) = x P(sqrt(w) - 3.25)",
         relative(lambda t: erfinv((t + 3.25) ** 2)), (-0.75, 0.75, 7), (-0.75, 0.75, 19)),
     Fit("erfinv_far", "erfinv(x) = x P(sqrt(w) - 5)",
@@ -97,11 +98,12 @@ def minimax(basis: np.ndarray, y: np.ndarray) -> np.ndarray:
     scale = np.abs(basis).max(axis=0)
     q, r = np.linalg.qr(basis / scale)
     weight = np.ones(len(y))
+    tries = [np.zeros(len(scale))]
     for _ in range(60):
-        c = np.linalg.lstsq(q * weight[:, None] ** 0.5, y * weight**0.5, rcond=None)[0]
+        tries.append(c := np.linalg.lstsq(q * weight[:, None] ** 0.5, y * weight**0.5)[0])
         weight *= np.abs(q @ c - y) + 1e-300
         weight /= weight.sum()
-    return np.linalg.solve(r, c) / scale
+    return np.linalg.solve(r, min(tries, key=lambda c: np.abs(q @ c - y).max())) / scale
 
 
 def horner(fit: Fit, dtype: type, low: float, high: float, degree: int) -> str:
@@ -113,7 +115,9 @@ def horner(fit: Fit, dtype: type, low: float, high: float, degree: int) -> str:
     # The residual is exact, so repeated solves in float64 reach far below its precision.
     for first in [0, 0, *range(degree + 1)]:
         c[:first] = [mp.mpf(float(dtype(v))) for v in c[:first]]
-        c[first:] += minimax(basis[:, first:].astype(float), (ys * weights - basis @ c).astype(float))
+        residual = ys * weights - basis @ c
+        c[first:] += minimax(basis[:, first:].astype(float), residual.astype(float))
+    c[-1] = mp.mpf(float(dtype(c[-1])))
     error = float(max(abs(ys * weights - basis @ c)))
     terms = ", ".join(str(dtype(v)) + "f" * (dtype is np.float32) for v in c[::-1])
     return f"// On [{low}, {high}], with an error of {error:.1e}.\nreturn horner(x, {terms});"

@@ -10,7 +10,7 @@ JO_FN Vec<T, N> erfc(const Vec<T, N>& x) {
   using namespace detail::math;
   auto a = detail::at_most(abs(x), by_type<T>(10.2, 27.4)), square = a * a;
   // The factor 1 + 2 a makes the polynomial nearly flat, so errors in its argument hardly matter.
-  auto ratio = erfc_poly((a - 3) / (a + 3)) / fma(a, 2, 1);
+  auto ratio = (erfc_poly(fma(a / (a + 3), 2, -1)) + 1) / fma(a, 2, 1);
   Vec<detail::UnsignedOf<T>, N> exponent;
   auto r = exp_reduce<2 * Format<T>::bias>(-square, exponent) - product_error(a, a, square);
   auto value = scale(fma(ratio, expm1_near_zero(r), ratio), exponent);
@@ -28,7 +28,10 @@ JO_FN Vec<T, N> erf(const Vec<T, N>& x) {
   } else {
     tail = 1 - erfc(a);
   }
-  return times_sign(select(a < 1, fma(a, erf_poly(a * a), a), tail), x);
+  auto excess = erf_poly(a * a), head = fma(a, excess, a);
+  // On its own, the product could be flushed to zero.
+  if constexpr (!detail::has_fma) head = select(a < 0x1p-60, a * (1 + excess), head);
+  return times_sign(select(a < 1, head, tail), x);
 }
 
 // Polynomials in w = -log(1 - x^2), a change of variable that is due to Mike Giles.

@@ -15,7 +15,7 @@ JO_FN Vec<T, N> to_integer(const Vec<T, N>& x) {
   if constexpr (is_pair<T, N>) {
     r = concat(to_integer<Mode>(low(x)), to_integer<Mode>(high(x)));
 #if defined(JO_SIMD_X86) && defined(__SSE4_1__)
-#if defined(__AVX512F__)
+#if defined(__AVX512VL__)
 #define JO_ROUND(neon, x86) JO_FLOAT_UNARY("rndscale", " $" #x86 ",", r.raw, x.raw)
 #else
 #define JO_ROUND(neon, x86) JO_FLOAT_UNARY("round", " $" #x86 ",", r.raw, x.raw)

@@ -176,7 +176,7 @@ JO_FN void mul_wide(detail::Exactly<Vec<uint32_t, N>> a, detail::Exactly<Vec<uin
     using Narrow = Raw<uint32_t, N>;
     using Wide = Raw<uint64_t, N / 2>;
     Wide even, odd;
-    JO_X86_BINARY("pmuludq", even, a.raw, b.raw);
+    JO_X86_BINARY("pmuludq", even, (Wide)a.raw, (Wide)b.raw);
     JO_X86_BINARY("pmuludq", odd, (Wide)a.raw >> 32, (Wide)b.raw >> 32);
     a.raw = (Narrow)even, b.raw = (Narrow)(odd << 32);
     lo = shuffle<0, 2, N + 1>(a, b, Iota<N>());
