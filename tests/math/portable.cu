@@ -15,7 +15,7 @@ static_assert(is_same<decltype(jo::max(1, 2)), int>);
 struct Other {};
 namespace jo {
 template <class A>
-Other pow(A, Other);
+JO_HOST_DEVICE Other pow(A, Other);
 }
 static_assert(is_same<decltype(jo::pow(2.0, Other())), Other>);
 static_assert(is_same<decltype(jo::pow(jo::Vec<float>(), Other())), Other>);
