@@ -1,0 +1,119 @@
+// Launches kernels on XLA's stream, and reports what goes wrong.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "../check.h"
+#include "../detail/elementwise.h"
+#include "../detail/forms.h"
+#include "threads.h"
+
+namespace jo {
+
+// Fails the call unless a CUDA runtime function succeeded.
+inline void check_cuda(cudaError_t status, const char* what = "a CUDA call") {
+  if (status != cudaSuccess) detail::raise(what, " failed: ", cudaGetErrorString(status));
+}
+
+namespace detail {
+
+inline cudaStream_t stream_of(const JoCall& call) { return static_cast<cudaStream_t>(call.stream); }
+
+// A copy from pageable memory has read its source when it returns.
+inline void upload(const JoCall& call, void* device, const void* host, int64_t bytes) {
+  check_cuda(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream_of(call)),
+             "copying a list to the device");
+}
+
+// Static, as the error record is: each source file reads its own.
+[[maybe_unused]] static void raise_device_error(const JoCall& call) {
+  DeviceError error;
+  cudaStream_t stream = stream_of(call);
+  check_cuda(cudaMemcpyFromSymbolAsync(&error, device_error, sizeof(error), 0,
+                                       cudaMemcpyDeviceToHost, stream),
+             "reading the kernel's checks");
+  check_cuda(cudaStreamSynchronize(stream), "the kernel");
+  if (!error.raised) return;
+  const DeviceError none{};
+  check_cuda(
+      cudaMemcpyToSymbolAsync(device_error, &none, sizeof(none), 0, cudaMemcpyHostToDevice, stream),
+      "clearing the kernel's checks");
+  raise(static_cast<const char*>(error.message));
+}
+
+// What the bridge holds as the functor of a CUDA kernel.
+template <class F>
+struct Launcher {
+  F functor;
+  void (*check)(const JoCall&);  // Null where the file has no JO_CHECK.
+
+  template <class Launch>
+  static int run(const void* self, const JoCall* call, Launch launch) {
+    return guard(*call, [&] {
+      const Launcher& launcher = *static_cast<const Launcher*>(self);
+      cudaGetLastError();  // An error left by an earlier call is not this one's.
+      launch(launcher.functor);
+      check_cuda(cudaGetLastError(), "launching the kernel");
+      if (launcher.check) launcher.check(*call);
+    });
+  }
+};
+
+template <class F, class Threads>
+__global__ void run_threads(const F f, const Threads threads) {
+  threads.run(f, int64_t(blockIdx.x) * blockDim.x + threadIdx.x, int64_t(gridDim.x) * blockDim.x);
+}
+
+inline unsigned blocks_for(int64_t work, int block, int64_t most) {
+  int64_t blocks = (work + block - 1) / block;
+  return unsigned(blocks < most ? blocks : most);
+}
+
+inline constexpr int64_t most_blocks = (int64_t(1) << 31) - 1;
+
+template <class F, class Step, class S>
+struct CudaElementwise : BodyBinder<typename Step::Code, S> {
+  static void launch(const F& f, const JoCall& call) {
+    const ElementwiseThreads<F, Step, S> threads(call, StepArrays<Step>(call),
+                                                 CudaElementwise::attributes({call, true, upload}));
+    const unsigned blocks = blocks_for(threads.packets, 256, most_blocks);
+    run_threads<<<blocks, 256, 0, stream_of(call)>>>(f, threads);
+  }
+
+  static int run(const void* self, const JoCall* call) {
+    return Launcher<F>::run(self, call, [&](const F& f) { launch(f, *call); });
+  }
+};
+
+template <class F, class Form>
+struct CudaEach : Form {
+  static void launch(const F& f, const JoCall& call) {
+    const int64_t items = Walk(call, call.index_strides).size();
+    // Every thread has scratch of its own, so their number is held to about 256 MiB of it.
+    int64_t scratch = 0, most = most_blocks;
+    for (int k = 1; k <= Form::count(JO_ROLE_SCRATCH); ++k) {
+      scratch += *static_cast<const int64_t*>(call.attrs[call.num_attrs - k].data);
+    }
+    int64_t threads = scratch ? (int64_t(1) << 25) / scratch + 1 : items;
+    if (threads > items) threads = items;
+    const int block = threads < 128 ? int(threads) : 128;
+    const unsigned blocks = blocks_for(threads, block, most);
+    const EachThreads<F, Form> work{Form::bind({call, true, upload}, int64_t(blocks) * block),
+                                    items};
+    run_threads<<<blocks, block, 0, stream_of(call)>>>(f, work);
+  }
+
+  static int run(const void* self, const JoCall* call) {
+    return Launcher<F>::run(self, call, [&](const F& f) { launch(f, *call); });
+  }
+};
+
+template <class F, class Form>
+struct CudaWhole : Form {
+  static int run(const void* self, const JoCall* call) {
+    return Launcher<F>::run(self, call, [&](const F& f) { Form::call_with(f, *call, true); });
+  }
+};
+
+}  // namespace detail
+}  // namespace jo

@@ -1,0 +1,122 @@
+// SIMD loops over the elements of an item, for kernels that are not elementwise:
+//
+//   T squares = jo::sum<T>(x.size(), [&](auto i) { return x[i] * x[i]; });
+//   jo::for_lanes<T>(x.size(), [&](auto i) { y[i] = x[i] * scale; });
+//
+// `i` stands for a vector's worth of positions, and a view indexed with it gives a jo::Vec. On a
+// GPU, and for element types that have no vectors, it is a plain index.
+#pragma once
+
+#include "config.h"
+#include "half.h"
+#include "simd.h"
+
+namespace jo {
+
+// Positions [start, start + count). Lanes past `count` load as 0 and are not stored.
+template <int N, bool Partial>
+struct Lanes {
+  int64_t start;
+  int count;
+
+  template <class S>
+  JO_FN Vec<Compute<S>, N> load(const S* data) const {
+    if constexpr (Partial) {
+      return Vec<Compute<S>, N>::load(data + start, count);
+    } else {
+      return Vec<Compute<S>, N>::load(data + start);
+    }
+  }
+
+  template <class S>
+  JO_FN void store(S* data, Vec<Compute<S>, N> value) const {
+    if constexpr (Partial) {
+      value.store(data + start, count);
+    } else {
+      value.store(data + start);
+    }
+  }
+
+  JO_FN operator int64_t() const = delete;  // Use `start` for the first position.
+  JO_FN Lanes operator+(int64_t offset) const { return {start + offset, count}; }
+};
+
+namespace detail {
+
+// What a writable view gives for jo::Lanes.
+template <class S, int N, bool Partial>
+struct LanesReference : Vec<Compute<S>, N> {
+  using V = Vec<Compute<S>, N>;
+  S* data;
+  Lanes<N, Partial> at;
+
+  // The load makes `y[i]` usable as a value; it is dead code where `y[i]` is only assigned.
+  JO_FN LanesReference(S* data, Lanes<N, Partial> at) : V(at.load(data)), data(data), at(at) {}
+  JO_FN void operator=(V value) const { at.store(data, value); }
+  JO_FN void operator=(const LanesReference& other) const { at.store(data, V(other)); }
+  JO_FN void operator+=(V value) const { at.store(data, V(*this) + value); }
+  JO_FN void operator-=(V value) const { at.store(data, V(*this) - value); }
+  JO_FN void operator*=(V value) const { at.store(data, V(*this) * value); }
+  JO_FN void operator/=(V value) const { at.store(data, V(*this) / value); }
+};
+
+#if defined(__CUDA_ARCH__)
+template <class T>
+inline constexpr bool has_lanes = false;
+#else
+template <class T>
+inline constexpr bool has_lanes = is_float<T> || is_integer<T>;
+#endif
+
+}  // namespace detail
+
+template <class T, class F>
+JO_FN __attribute__((flatten)) void for_lanes(int64_t n, F body) {
+  int64_t i = 0;
+  if constexpr (detail::has_lanes<Compute<T>>) {
+    constexpr int N = lanes<Compute<T>>;
+    for (; i + N <= n; i += N) body(Lanes<N, false>{i, N});
+    if (i < n) body(Lanes<N, true>{i, int(n - i)});
+  } else {
+    for (; i < n; ++i) body(i);
+  }
+}
+
+// The sum of term(i) over [0, n). Four registers hide the latency of an add, and blocks that are
+// summed apart keep the rounding error of a long row small.
+template <class T, class F>
+JO_FN __attribute__((flatten)) Compute<T> sum(int64_t n, F term) {
+  using C = Compute<T>;
+  int64_t i = 0;
+  if constexpr (detail::has_lanes<C>) {
+    constexpr int N = lanes<C>;
+    using V = Vec<C, 4 * N>;
+    Vec<C, N> total = 0;
+    while (i + V::size <= n) {
+      Vec<C, N> a = 0, b = 0, c = 0, d = 0;
+      for (int step = 0; step < 256 && i + V::size <= n; ++step, i += V::size) {
+        a += term(Lanes<N, false>{i, N});
+        b += term(Lanes<N, false>{i + N, N});
+        c += term(Lanes<N, false>{i + 2 * N, N});
+        d += term(Lanes<N, false>{i + 3 * N, N});
+      }
+      total += (a + b) + (c + d);
+    }
+    for (; i < n; i += N) {
+      int count = n - i < N ? int(n - i) : N;
+      Vec<C, N> value = term(Lanes<N, true>{i, count});
+      total += select(Vec<C, N>::iota() < count, value, 0);
+    }
+    return reduce_sum(total);
+  } else {
+    C total = 0;
+    while (i < n) {
+      C block = 0;
+      for (int step = 0; step < 256 && i < n; ++step, ++i) block += term(i);
+      total += block;
+    }
+    return total;
+  }
+}
+
+}  // namespace jo
