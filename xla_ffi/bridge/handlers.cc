@@ -1,0 +1,164 @@
+#include "handlers.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string_view>
+
+#include "drivers.h"
+#include "text.h"
+
+namespace jo::bridge {
+namespace {
+
+std::string_view attribute(const XLA_FFI_CallFrame* frame, std::string_view name) {
+  const XLA_FFI_Attrs& attrs = frame->attrs;
+  for (int64_t i = 0; i < attrs.size; ++i) {
+    if (std::string_view(attrs.names[i]->ptr, attrs.names[i]->len) != name) continue;
+    if (attrs.types[i] != XLA_FFI_AttrType_STRING) break;
+    auto* text = static_cast<const XLA_FFI_ByteSpan*>(attrs.attrs[i]);
+    return {text->ptr, text->len};
+  }
+  return {};
+}
+
+// One custom call of one executable. XLA makes it at compile time, and destroys it with the
+// executable.
+struct Site {
+  Site(const XLA_FFI_CallFrame* frame, int32_t platform)
+      : layout(attribute(frame, "layout")),
+        attrs(attribute(frame, "attrs")),
+        entry(find_kernel(
+            {std::string(attribute(frame, "library")), std::string(attribute(frame, "schema")),
+             std::string(attribute(frame, "variant")), std::string(attribute(frame, "hash"))},
+            platform)) {
+    for (size_t slot = 0; slot < layout.slots.size(); ++slot) {
+      (int64_t(slot) < layout.num_args ? num_args : num_results) += layout.slots[slot].count;
+    }
+  }
+
+  const Layout layout;
+  const Values attrs;
+  const std::shared_ptr<const Entry> entry;
+  int64_t num_args = 0, num_results = 0;
+  StatePool states;
+};
+
+// Registering a type from Python before the back end starts breaks jax.devices(), so the first
+// compilation does it. The CUDA plugin has a registry of its own, hence one id for each platform.
+template <int32_t Platform>
+XLA_FFI_TypeId* site_type(const XLA_FFI_Api* api) {
+  static XLA_FFI_TypeId id = [api] {
+    constexpr std::string_view name = Platform == JO_PLATFORM_CPU ? "jax_ops.cpu" : "jax_ops.cuda";
+    static const XLA_FFI_TypeInfo info{XLA_FFI_TypeInfo_STRUCT_SIZE, nullptr,
+                                       [](void* site) { delete static_cast<Site*>(site); }};
+    XLA_FFI_TypeId made = XLA_FFI_UNKNOWN_TYPE_ID;
+    XLA_FFI_Type_Register_Args args{
+        XLA_FFI_Type_Register_Args_STRUCT_SIZE, nullptr, {name.data(), name.size()}, &made, &info};
+    if (!succeeded(api, api->XLA_FFI_Type_Register(&args))) {
+      throw std::runtime_error("XLA refused to register the type of jax_ops' call sites");
+    }
+    return made;
+  }();
+  return &id;
+}
+
+int32_t dtype_of(XLA_FFI_DataType dtype) {
+  switch (dtype) {
+    case XLA_FFI_DataType_PRED: return JO_BOOL;
+    case XLA_FFI_DataType_S8: return JO_INT8;
+    case XLA_FFI_DataType_S16: return JO_INT16;
+    case XLA_FFI_DataType_S32: return JO_INT32;
+    case XLA_FFI_DataType_S64: return JO_INT64;
+    case XLA_FFI_DataType_U8: return JO_UINT8;
+    case XLA_FFI_DataType_U16: return JO_UINT16;
+    case XLA_FFI_DataType_U32: return JO_UINT32;
+    case XLA_FFI_DataType_U64: return JO_UINT64;
+    case XLA_FFI_DataType_F16: return JO_FLOAT16;
+    case XLA_FFI_DataType_BF16: return JO_BFLOAT16;
+    case XLA_FFI_DataType_F32: return JO_FLOAT32;
+    case XLA_FFI_DataType_F64: return JO_FLOAT64;
+    case XLA_FFI_DataType_C64: return JO_COMPLEX64;
+    case XLA_FFI_DataType_C128: return JO_COMPLEX128;
+    default: throw std::runtime_error("an array has a dtype that jax_ops does not know");
+  }
+}
+
+// Operands past the arguments only carry the starting values of results, which alias them.
+std::vector<Buffer> buffers_of(const XLA_FFI_CallFrame* frame, const Site& site) {
+  if (frame->args.size < site.num_args || frame->rets.size != site.num_results) {
+    throw std::runtime_error("the custom call's arrays do not match its layout");
+  }
+  std::vector<Buffer> buffers;
+  buffers.reserve(site.num_args + site.num_results);
+  auto add = [&](const void* opaque) {
+    auto* buffer = static_cast<const XLA_FFI_Buffer*>(opaque);
+    buffers.push_back({buffer->data, dtype_of(buffer->dtype), buffer->rank, buffer->dims});
+  };
+  std::for_each(frame->args.args, frame->args.args + site.num_args, add);
+  std::for_each(frame->rets.rets, frame->rets.rets + site.num_results, add);
+  return buffers;
+}
+
+template <int32_t Platform>
+XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) {
+  auto site = std::make_unique<Site>(frame, Platform);
+  XLA_FFI_State_Set_Args args{
+      XLA_FFI_State_Set_Args_STRUCT_SIZE, nullptr,   frame->ctx, XLA_FFI_ExecutionStage_INSTANTIATE,
+      site_type<Platform>(frame->api),    site.get()};
+  XLA_FFI_Error* error = frame->api->XLA_FFI_State_Set(&args);
+  if (!error) site.release();
+  return error;
+}
+
+template <int32_t Platform>
+XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
+  XLA_FFI_State_Get_Args args{
+      XLA_FFI_State_Get_Args_STRUCT_SIZE, nullptr, frame->ctx, XLA_FFI_ExecutionStage_INSTANTIATE,
+      site_type<Platform>(frame->api),    nullptr};
+  if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Get(&args)) return error;
+  Site& site = *static_cast<Site*>(args.state);
+
+  Runtime runtime(frame);
+  Run run(runtime, site.states);
+  JoCall call = run.empty_call();
+  call.device = runtime.device();
+  if (Platform == JO_PLATFORM_CUDA) call.stream = runtime.stream();
+  call.num_attrs = site.attrs.size();
+  call.attrs = site.attrs.data();
+  Frame arrays(call, site.layout, *site.entry, buffers_of(frame, site));
+  run.guard([&] { drive(site.entry->kernel, run, arrays); });
+  if (run.failed()) throw std::runtime_error(run.error());
+  return nullptr;
+}
+
+// XLA first calls a handler to ask for its version. An exception that escaped would crash it.
+template <XLA_FFI_Handler* Stage>
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
+  XLA_FFI_Extension_Base* extension = frame->extension_start;
+  if (extension && extension->type == XLA_FFI_Extension_Metadata) {
+    XLA_FFI_Metadata* metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata;
+    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
+                             XLA_FFI_API_MINOR};
+    metadata->traits = 0;
+    return nullptr;
+  }
+  try {
+    return Stage(frame);
+  } catch (const std::exception& error) {
+    const std::string message = as_utf8(std::string(attribute(frame, "op")) + ": " + error.what());
+    XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message.c_str(),
+                                   XLA_FFI_Error_Code_INVALID_ARGUMENT};
+    return frame->api->XLA_FFI_Error_Create(&args);
+  }
+}
+
+template <int32_t Platform>
+constexpr Handlers kHandlers{handle<instantiate<Platform>>, handle<execute<Platform>>};
+
+}  // namespace
+
+Handlers handlers_for(int32_t platform) {
+  return platform == JO_PLATFORM_CPU ? kHandlers<JO_PLATFORM_CPU> : kHandlers<JO_PLATFORM_CUDA>;
+}
+
+}  // namespace jo::bridge

@@ -1,0 +1,67 @@
+#include "runtime.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+namespace jo::bridge {
+
+bool succeeded(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
+  if (!error) return true;
+  XLA_FFI_Error_Destroy_Args args{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
+  api->XLA_FFI_Error_Destroy(&args);
+  return false;
+}
+
+Runtime::~Runtime() {
+  for (auto [data, size] : device_memory_) {
+    XLA_FFI_DeviceMemory_Free_Args args{XLA_FFI_DeviceMemory_Free_Args_STRUCT_SIZE, nullptr,
+                                        frame_->ctx, size, data};
+    succeeded(frame_->api, frame_->api->XLA_FFI_DeviceMemory_Free(&args));
+  }
+}
+
+int64_t Runtime::num_threads() const {
+  if (!frame_) return 1;
+  int64_t count = 1;
+  XLA_FFI_ThreadPool_NumThreads_Args args{XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, nullptr,
+                                          frame_->ctx, &count};
+  const bool has_pool = succeeded(frame_->api, frame_->api->XLA_FFI_ThreadPool_NumThreads(&args));
+  return has_pool ? std::max<int64_t>(count, 1) : 1;
+}
+
+bool Runtime::schedule(void (*task)(void*), void* data) const {
+  XLA_FFI_ThreadPool_Schedule_Args args{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr,
+                                        frame_->ctx, task, data};
+  return succeeded(frame_->api, frame_->api->XLA_FFI_ThreadPool_Schedule(&args));
+}
+
+int32_t Runtime::device() const {
+  XLA_FFI_DeviceOrdinal_Get_Args args{XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, nullptr,
+                                      frame_->ctx, 0};
+  succeeded(frame_->api, frame_->api->XLA_FFI_DeviceOrdinal_Get(&args));
+  return args.device_ordinal;
+}
+
+void* Runtime::stream() const {
+  XLA_FFI_Stream_Get_Args args{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame_->ctx, nullptr};
+  if (!succeeded(frame_->api, frame_->api->XLA_FFI_Stream_Get(&args))) {
+    throw std::runtime_error("XLA gave no CUDA stream");
+  }
+  return args.stream;
+}
+
+void* Runtime::allocate_on_device(int64_t bytes) {
+  const size_t size = std::max<int64_t>(bytes, 1);
+  XLA_FFI_DeviceMemory_Allocate_Args args{
+      XLA_FFI_DeviceMemory_Allocate_Args_STRUCT_SIZE, nullptr, frame_->ctx, size, 64, nullptr};
+  if (!succeeded(frame_->api, frame_->api->XLA_FFI_DeviceMemory_Allocate(&args))) {
+    throw std::runtime_error("no room on the device for a workspace of " + std::to_string(bytes) +
+                             " bytes");
+  }
+  std::lock_guard lock(mutex_);
+  device_memory_.emplace_back(args.data, size);
+  return args.data;
+}
+
+}  // namespace jo::bridge
