@@ -1,0 +1,32 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+ABI_VERSION: int
+MAX_RANK: int
+
+class Param:
+    role: int
+    dtype: int
+    rank: int
+    is_optional: int
+    is_list: int
+
+class Kernel:
+    platform: int
+    form: int
+    purpose: int
+    dtypes: list[int]
+    params: list[Param]
+
+class Declaration:
+    schema: str
+    kernels: list[Kernel]
+    properties: list[tuple[str, str]]
+
+def __getattr__(name: str) -> Any: ...  # What extension.h lets other files add.
+def open_library(path: bytes, /) -> list[Declaration]: ...
+def trace(kernel: Kernel, attrs: str, named: Mapping[str, str], /) -> list[tuple[str, Any]]: ...
+def handlers(platform: int, /) -> dict[str, Any]: ...
+def register_kernel(
+    library: str, schema: str, variant: str, hash: str, kernel: Kernel, dtypes: Sequence[int], /
+) -> None: ...

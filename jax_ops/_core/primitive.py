@@ -1,0 +1,98 @@
+"""The primitive behind every op: abstract evaluation, lowering and batching."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops import _jax
+from jax_ops._core import arguments, reference, sharding, tiles
+from jax_ops._core.attrs import Attrs
+from jax_ops._core.call import Call
+from jax_ops._core.definition import Arrays, Definition, Unavailable
+from jax_ops._schema.checks import MAX_RANK
+
+
+def apply(op: Definition, args: Sequence[Any], attrs: Attrs) -> tuple[Call, list[jax.Array]]:
+    """Checks and runs a call. Returns it, and its flat results as the caller is due them."""
+    op.used = True
+    call, operands, shapes = arguments.prepare(op, args, attrs)
+    results = bind(call, operands)
+    return call, [y if shape is None else y.reshape(shape) for y, shape in zip(results, shapes)]
+
+
+def bind(call: Call, operands: Arrays) -> Arrays:
+    if not call.results:
+        return []
+    return sharding.bind(call, operands, lambda local, arrays: call_p.bind(*arrays, call=local))
+
+
+def has_kernel(call: Call, platform: str) -> bool:
+    return (platform, call.dtypes) in call.op.kernels
+
+
+def require_platform(call: Call, platform: str) -> None:
+    if has_kernel(call, platform) or call.op.has_reference:
+        return
+    others = ", ".join(other for other in call.op.platforms if has_kernel(call, other))
+    dtypes = "".join(f" at {v}={dtype}" for v, dtype in zip(call.schema.variables, call.dtypes))
+    problem = (
+        f"it has no kernel for {platform}{dtypes}, only for {others}. Run it there, add a kernel, "
+        "or give it a reference with def_reference"
+    )
+    raise Unavailable(call.schema.explain(problem))
+
+
+def _abstract_eval(*avals: _jax.Aval, call: Call) -> list[_jax.Aval]:
+    shapes = call.result_shapes(avals)
+    return [_jax.array_type(avals, shape, r.dtype) for shape, r in zip(shapes, call.results)]
+
+
+def _expand(platform: str, devices: int, *operands: jax.Array, call: Call) -> Arrays:
+    require_platform(call, platform)
+    if has_kernel(call, platform):
+        return tiles.run(call.op.kernels[platform, call.dtypes], call, operands, devices)
+    # No rule reads the saved results of a reference: see `saved_p`.
+    avals = _abstract_eval(*map(jax.typeof, operands), call=call)
+    values = reference.evaluate(call, operands)
+    return [_jax.zeros(aval) if value is None else value for aval, value in zip(avals, values)]
+
+
+def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Call) -> Any:
+    if any(array.dims is None for array in (*call.schema.args, *call.schema.results)):
+        return _loop(call, operands, dims), [0] * len(call.results)
+    if call.rank == MAX_RANK:
+        problem = f"with vmap's, it has more than {MAX_RANK} leading dimensions. Reshape them"
+        raise ValueError(call.schema.explain(problem))
+
+    # Moving an axis copies the array, so the new one goes where the largest operand has it.
+    leading = [(x, dim) for x, dim in zip(operands, dims) if dim is not None and dim <= call.rank]
+    at = max(leading, key=lambda pair: _known_size(pair[0]))[1] if leading else 0
+    arrays = []
+    for spec, operand, dim in zip(call.specs, operands, dims):
+        array = jnp.expand_dims(operand, at) if dim is None else jnp.moveaxis(operand, dim, at)
+        if spec.mut:
+            array = jnp.broadcast_to(array, (*array.shape[:at], axis.size, *array.shape[at + 1 :]))
+        arrays.append(array)
+    mapped = tuple(sorted([at, *(old + (old >= at) for old in call.mapped)]))
+    return bind(replace(call, rank=call.rank + 1, mapped=mapped), arrays), [at] * len(call.results)
+
+
+def _known_size(array: jax.Array) -> float:
+    return array.size if isinstance(array.size, int) else float("inf")
+
+
+def _loop(call: Call, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
+    def step(items: list[jax.Array | None]) -> Arrays:
+        return bind(call, [whole if item is None else item for whole, item in zip(operands, items)])
+
+    return jax.lax.map(
+        step, [None if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims)]
+    )
+
+
+call_p = _jax.new_primitive("jax_ops", _abstract_eval)
+_jax.lower_as(call_p, _expand)
+_jax.def_batching(call_p, _batch)

@@ -1,0 +1,98 @@
+"""Binds a call whose operands' types say how they are sharded: in shard_map, or on explicit axes.
+
+Explicit axes are handled by wrapping the call in a shard_map of our own. The primitive and its
+derivative rules then see only local arrays, and JAX supplies the all-reduce of a weight's gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jax_ops import _dtypes, _jax
+from jax_ops._core import keys, splits
+from jax_ops._core.call import Call
+from jax_ops._core.definition import Arrays
+
+Bind = Callable[[Call, Arrays], Arrays]
+
+
+def bind(call: Call, operands: Arrays, bind_local: Bind) -> Arrays:
+    for operand in operands:
+        mesh = jax.typeof(operand).sharding.mesh
+        if AxisType.Explicit in mesh.axis_types:
+            with jax.sharding.use_abstract_mesh(mesh):
+                return _bind_explicit(call, operands, bind_local, mesh)
+    return bind_local(call, _vary_alike(operands))
+
+
+def _vary_alike(operands: Arrays) -> Arrays:
+    axes = frozenset().union(*(_jax.varying_axes(jax.typeof(x)) for x in operands))
+    return [_jax.vary(operand, axes) for operand in operands]
+
+
+def _names(entry: Any) -> tuple[Any, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def _choose(axes: Sequence[splits.Axis], operands: Arrays) -> list[tuple[Any, ...]]:
+    """The mesh axes to split each axis over. Larger operands choose first, and the rest move."""
+    chosen: list[tuple[Any, ...]] = [() for _ in axes]
+    for k in sorted(range(len(operands)), key=lambda k: -operands[k].size):
+        spec = jax.typeof(operands[k]).sharding.spec
+        for i, axis in enumerate(axes):
+            at = axis.operands[k]
+            names = () if at is None else _names(spec[at])
+            if not chosen[i] and not any(name in taken for taken in chosen for name in names):
+                chosen[i] = names
+    return chosen
+
+
+def _bind_explicit(call: Call, operands: Arrays, bind_local: Bind, mesh: Any) -> Arrays:
+    axes = splits.axes_of(call, operands)
+    chosen = _choose(axes, operands)
+    pieces = [prod(mesh.shape[name] for name in names) for names in chosen]
+    local = splits.divide(call, axes, pieces)
+    arrays = list(operands)
+    if call.schema.is_random and prod(pieces) > 1:
+        batch = call.batch_shape(operands)
+        for k, spec in enumerate(call.specs):
+            if spec.key:
+                whole = jax.sharding.reshard(arrays[k], NamedSharding(mesh, PartitionSpec()))
+                arrays[k] = keys.for_pieces(call, whole, batch, pieces)
+        axes = splits.axes_of(call, arrays, batch)
+
+    def spec_of(rank: int, positions: Sequence[int | None]) -> PartitionSpec:
+        entries = {at: names for at, names in zip(positions, chosen) if at is not None and names}
+        return PartitionSpec(*(entries.get(at) for at in range(rank)))
+
+    in_specs = [spec_of(x.ndim, [axis.operands[k] for axis in axes]) for k, x in enumerate(arrays)]
+    out_specs = [
+        spec_of(call.rank + len(result.core), [axis.results[j] for axis in axes])
+        for j, result in enumerate(call.results)
+    ]
+
+    def shard(*parts: jax.Array) -> Arrays:
+        results = bind_local(local, _vary_alike(parts))
+        return [_sum_over(y, j, axes, chosen) for j, y in enumerate(results)]
+
+    explicit = {n for n, kind in zip(mesh.axis_names, mesh.axis_types) if kind == AxisType.Explicit}
+    arrays = [jax.sharding.reshard(x, NamedSharding(mesh, s)) for x, s in zip(arrays, in_specs)]
+    return jax.shard_map(
+        shard, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, axis_names=explicit
+    )(*arrays)
+
+
+def _sum_over(
+    result: jax.Array, j: int, axes: Sequence[splits.Axis], chosen: Sequence[tuple[Any, ...]]
+) -> jax.Array:
+    """Adds up the devices' shares of a `like` result."""
+    names = tuple(n for axis, own in zip(axes, chosen) if axis.results[j] is None for n in own)
+    if not names:
+        return result
+    return jnp.astype(
+        jax.lax.psum(result.astype(_dtypes.compute(result.dtype)), names), result.dtype
+    )

@@ -1,0 +1,139 @@
+"""Loads op libraries, from sources or prebuilt."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jax_ops import _build, _jax
+from jax_ops._errors import BuildError, LoadError
+from jax_ops._native import binary, declarations
+from jax_ops._native.kernel import Origin
+from jax_ops._op import Op
+
+PathLike = str | os.PathLike[str]
+
+_SHARED = re.compile(r"(?:lib)?(.+?)(?:\.avx2|\.avx512)?\.(?:so(?:\.\d+)*|dylib)")
+
+
+class Library:
+    """The ops of a library. Reach one as `lib.swish` or `lib["swish"]`, or iterate over them."""
+
+    __module__ = "jax_ops"
+
+    # No public attribute, since any name may be an op's.
+    def __init__(self, name: str, ops: Mapping[str, Op]) -> None:
+        self._name, self._ops = name, dict(ops)
+        vars(self).update(ops)
+
+    def __getitem__(self, name: str) -> Op:
+        if name not in self._ops:
+            raise KeyError(self._unknown(name))
+        return self._ops[name]
+
+    def __getattr__(self, name: str) -> Op:
+        raise AttributeError(name if name.startswith("_") else self._unknown(name))
+
+    def __iter__(self) -> Iterator[Op]:
+        return iter(self._ops.values())
+
+    def __len__(self) -> int:
+        return len(self._ops)
+
+    def __contains__(self, op: object) -> bool:
+        return op in self._ops or op in self._ops.values()
+
+    def __repr__(self) -> str:
+        return f"<jax_ops.Library {self._name}: {', '.join(self._ops)}>"
+
+    def _unknown(self, name: str) -> str:
+        return f"the library '{self._name}' has no op {name!r}, only {', '.join(self._ops)}"
+
+
+def load(
+    sources: PathLike | Sequence[PathLike],
+    *,
+    cflags: Sequence[str] = (),
+    cuda_cflags: Sequence[str] = (),
+    ldflags: Sequence[str] = (),
+    include_dirs: Sequence[PathLike] = (),
+    verbose: bool = False,
+) -> Library:
+    """Returns the ops of C++ and CUDA sources, built unless the cache has them, or of a built library.
+
+    Each call returns new `Op` objects. After an edit they run the new code, and older ones the old.
+    """
+    paths = [Path(p) for p in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    if not paths:
+        raise ValueError("jax_ops.load needs a source file or a shared library")
+    options = dict(
+        cflags=cflags, cuda_cflags=cuda_cflags, ldflags=ldflags, include_dirs=include_dirs
+    )
+    shared = _SHARED.fullmatch(paths[0].name)
+    if not shared:
+        return _from_sources(paths, paths[0].stem, verbose=verbose, **options)
+    if len(paths) > 1 or any(options.values()):
+        raise ValueError(f"{paths[0]} is built already, so it takes no other sources and no flags")
+    path = _build.best_variant(paths[0].absolute())
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no library at {paths[0]}")
+    return _open(path, shared.group(1), immutable=False)
+
+
+def load_inline(
+    cpp: str | None = None,
+    cuda: str | None = None,
+    *,
+    cflags: Sequence[str] = (),
+    cuda_cflags: Sequence[str] = (),
+    ldflags: Sequence[str] = (),
+    include_dirs: Sequence[PathLike] = (),
+    verbose: bool = False,
+) -> Library:
+    """As `load`, for the text of a C++ file, a CUDA file or both."""
+    texts = {suffix: text for suffix, text in ((".cc", cpp), (".cu", cuda)) if text is not None}
+    if not texts or not all(isinstance(text, str) for text in texts.values()):
+        raise TypeError("jax_ops.load_inline needs source text as cpp=, cuda= or both")
+    paths = [_build.stage(text, suffix, "inline") for suffix, text in texts.items()]
+    options = dict(
+        cflags=cflags, cuda_cflags=cuda_cflags, ldflags=ldflags, include_dirs=include_dirs
+    )
+    return _from_sources(paths, "inline", verbose=verbose, **options)
+
+
+def _wants_cuda() -> bool:
+    setting = os.environ.get("JAX_OPS_CUDA", "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"JAX_OPS_CUDA is {setting!r}, but must be 0, 1 or unset")
+    return setting == "1" if setting else _jax.has_cuda_device() and bool(_build.find_nvcc())
+
+
+def _from_sources(paths: list[Path], name: str, **options: Any) -> Library:
+    forced = os.environ.get("JAX_OPS_CUDA")
+    cuda = _wants_cuda()
+    host = [path for path in paths if path.suffix != ".cu"]
+    if host and len(host) < len(paths) and not cuda and (forced == "0" or not _build.find_nvcc()):
+        # One list of sources then serves machines with and without the toolkit.
+        for path in paths:
+            path.stat()
+        paths = host
+    try:
+        built = _build.build(paths, name=name, cuda=cuda, **options)
+    except BuildError as error:
+        if not cuda or forced or not host:
+            raise
+        built = _build.build(paths, name=name, cuda=False, **options)
+        message = f"nvcc refused the C++ sources of '{name}', so they serve the CPU only: {error}"
+        warnings.warn(message, stacklevel=3)
+    return _open(built, name, immutable=True)
+
+
+def _open(path: Path, name: str, immutable: bool) -> Library:
+    digest, declared = binary.open_library(path, immutable)
+    if not declared:
+        raise LoadError(f"the library '{name}' declares no op. Add m.op(...) in a JO_LIBRARY block")
+    name = name.encode(errors="replace").decode()
+    ops = declarations.define(Origin(name, digest), declared)
+    return Library(name, {name: Op(definition) for name, definition in ops.items()})

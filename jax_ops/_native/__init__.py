@@ -1,0 +1,1 @@
+"""Ops whose kernels run through the bridge."""

@@ -1,0 +1,218 @@
+"""Turns what a library declares into op definitions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from jax_ops import _bridge
+from jax_ops._core.attrs import Attrs
+from jax_ops._core.call import Call
+from jax_ops._core.definition import Definition, DTypes, Unavailable
+from jax_ops._core.results import Items
+from jax_ops._errors import SchemaError
+from jax_ops._native import abi, named_rules
+from jax_ops._native.abi import Form, Purpose
+from jax_ops._native.automatic import EachDerivative, ElementwiseDerivative
+from jax_ops._native.kernel import BridgeKernel, Origin
+from jax_ops._native.signature import Signature, elementwise_dtypes
+from jax_ops._schema import Schema, Size, parse, parse_size
+
+
+def define(origin: Origin, declarations: Sequence[_bridge.Declaration]) -> dict[str, Definition]:
+    builders: dict[str, _Builder] = {}
+    # A bare name refers to an op that any block declares, so those come last.
+    for declaration in sorted(declarations, key=lambda d: d.schema.strip().isidentifier()):
+        name = declaration.schema.strip()
+        if not name.isidentifier():
+            schema = parse(declaration.schema)
+            name = schema.name
+            known = builders.setdefault(name, _Builder(origin, schema)).schema
+            if str(known) != str(schema):
+                raise SchemaError(schema.explain(f"the library also declares it as {known}"))
+        elif name not in builders:
+            raise SchemaError(f"{name}: no m.op of the library '{origin.library}' gives its schema")
+        builders[name].kernels[:0] = declaration.kernels
+        # A file that both compilers build declares its ops twice, so properties do not add up.
+        for key in {key for key, _ in declaration.properties}:
+            builders[name].properties[key] = [v for k, v in declaration.properties if k == key]
+
+    ops = {name: builder.build() for name, builder in builders.items()}
+    for builder in builders.values():
+        builder.link(ops)
+    return ops
+
+
+class _Builder:
+    def __init__(self, origin: Origin, schema: Schema) -> None:
+        self.origin, self.schema = origin, schema
+        self.kernels: list[_bridge.Kernel] = []
+        self.properties: dict[str, list[str]] = defaultdict(list)
+        self.op = Definition(schema)
+        self.scratch: list[Size] = []
+
+    def build(self) -> Definition:
+        op = self.op
+        self.scratch = [parse_size(text) for text in self.properties["scratch"]]
+        op.deterministic = not self.properties["nondeterministic"]
+        op.parallel = tuple(dict.fromkeys(self.properties["parallel"]))
+        for name in op.parallel:
+            _check_parallel(self.schema, name)
+
+        # The kernel installed last serves: a hand-written form rather than a generic one, and of
+        # one form that of the block linked first, which has the best instruction set.
+        for form in Form:
+            kernels = [k for k in self.kernels if k.form == form and k.purpose != Purpose.SHAPE]
+            if kernels:
+                (self._add_elementwise if form == Form.ELEMENTWISE else self._add_typed)(kernels)
+        if not op.kernels:
+            problem = "it has no kernel. Add .elementwise, .each, .cpu or .cuda"
+            raise SchemaError(self.schema.explain(problem))
+        shapes = [k for k in self.kernels if k.purpose == Purpose.SHAPE]
+        op.shape_functions += [_shape_function(self.schema, kernel) for kernel in shapes]
+        return op
+
+    def link(self, ops: Mapping[str, Definition]) -> None:
+        def find(method: str, name: str) -> Definition:
+            if name not in ops:
+                problem = (
+                    f"its .{method} rule {name} is none of the library's ops: {', '.join(ops)}"
+                )
+                raise SchemaError(self.schema.explain(problem))
+            return ops[name]
+
+        for name in self.properties["jvp"]:
+            self.op.jvp = named_rules.jvp(self.op, find("jvp", name))
+        for name in self.properties["vjp"]:
+            self.op.vjp = named_rules.vjp(self.op, find("vjp", name))
+        for text in self.properties["transpose"]:
+            linear, _, name = text.partition(" ")
+            self.op.transposes[linear] = named_rules.transpose(
+                self.op, linear, find("transpose", name)
+            )
+
+    def _checked(self, kernel: _bridge.Kernel) -> Signature:
+        signature = Signature(self.schema, kernel)
+        signature.check(len(self.scratch))
+        for name, low, high in signature.limits():
+            known = self.op.limits.get(name, (low, high))
+            self.op.limits[name] = max(low, known[0]), min(high, known[1])
+        return signature
+
+    def _install(
+        self,
+        op: Definition,
+        dtypes: DTypes,
+        kernel: _bridge.Kernel,
+        slot_dtypes: Sequence[np.dtype],
+    ) -> None:
+        variant = ", ".join(f"{name}={dtype}" for name, dtype in zip(op.schema.variables, dtypes))
+        scratch = self.scratch if kernel.form == Form.EACH else ()
+        op.kernels[abi.PLATFORMS[kernel.platform], dtypes] = BridgeKernel(
+            self.origin, op.schema, variant, kernel, slot_dtypes, scratch
+        )
+
+    def _add_typed(self, kernels: Sequence[_bridge.Kernel]) -> None:
+        duals = None
+        for kernel in kernels:
+            signature = self._checked(kernel)
+            if kernel.purpose == Purpose.VALUE:
+                self._install(self.op, signature.served(), kernel, signature.slot_dtypes())
+                continue
+            duals = duals or EachDerivative(self.schema)
+            derived = duals.definition(signature.listed, signature.slot_dtypes())
+            self._install(derived, (), kernel, signature.slot_dtypes())
+            self.op.automatic_jvp = duals.jvp
+
+    def _add_elementwise(self, kernels: Sequence[_bridge.Kernel]) -> None:
+        signatures = [self._checked(kernel) for kernel in kernels]
+        listed = list(dict.fromkeys(signature.listed[0] for signature in signatures))
+        forward, reverse = (ElementwiseDerivative(self.schema, mode) for mode in (False, True))
+        recorders = {}
+        for dtypes, common in elementwise_dtypes(self.schema, listed).items():
+            for kernel, signature in zip(kernels, signatures):
+                if signature.listed[0] != common:
+                    continue
+                if kernel.purpose == Purpose.VALUE:
+                    self._install(self.op, dtypes, kernel, signature.slot_dtypes())
+                elif kernel.purpose == Purpose.EXPRESSION:
+                    recorders[dtypes] = kernel
+                else:
+                    for mode in (forward, reverse):
+                        slots = mode.slot_dtypes(signature.slot_dtypes()[-1])
+                        self._install(mode.definition, dtypes, kernel, slots)
+        if forward.definition.kernels:
+            self.op.automatic_jvp, self.op.automatic_vjp = forward.jvp, reverse.vjp
+        if recorders:
+            self.op.expression = _expression(self.schema, recorders)
+
+
+def _check_parallel(schema: Schema, name: str) -> None:
+    def fail(problem: str) -> None:
+        raise SchemaError(schema.explain(f'.parallel("{name}") is not possible: {problem}'))
+
+    if not any(dim.name == name for arg in schema.args for dim in arg.dims or ()):
+        fail("no argument has that dimension")
+    if any(attr.name == name for attr in schema.attrs):
+        fail("it is an attribute")
+    for spec in (*schema.args, *schema.outputs):
+        uses = [dim for dim in spec.dims or () if name in dim.names]
+        if len(uses) > 1 or (uses and not uses[0].name):
+            fail(f"{spec.name} must have it once, and with no arithmetic")
+        if not uses and spec in schema.outputs and not spec.like:
+            fail(f"{spec.name} lacks it, and is not a `like` result that could be summed")
+
+
+def _encode(schema: Schema, attrs: Attrs) -> str:
+    return abi.encode_values((attr.kind, attrs[attr.name]) for attr in schema.attrs)
+
+
+def _trace(schema: Schema, kernel: _bridge.Kernel, attrs: Attrs, named: dict[str, str]) -> Any:
+    try:
+        return _bridge.trace(kernel, _encode(schema, attrs), named)
+    except ValueError as error:
+        raise ValueError(schema.explain(str(error))) from None
+
+
+def _expression(
+    schema: Schema, recorders: Mapping[DTypes, _bridge.Kernel]
+) -> Callable[[Call], str]:
+    @lru_cache(maxsize=64)
+    def record(dtypes: DTypes, attrs: Attrs) -> str:
+        if dtypes not in recorders:
+            raise Unavailable("its body is not recorded for integers")
+        return dict(_trace(schema, recorders[dtypes], attrs, {}))["expression"]
+
+    return lambda call: record(call.dtypes, call.attrs)
+
+
+def _shape_function(schema: Schema, kernel: _bridge.Kernel) -> Callable[..., dict[str, Any]]:
+    results = {result.name: result for result in schema.results}
+
+    def function(items: Items, attrs: Attrs, sizes: Mapping[str, Any]) -> dict[str, Any]:
+        named = {f"size {name}": ("int", size) for name, size in sizes.items()}
+        named |= {f"attribute {a.name}": (a.kind, attrs[a.name]) for a in schema.attrs}
+        for arg, group in zip(schema.args, items):
+            named[f"argument {arg.name}"] = ("int", len(group))
+            named |= {f"array {arg.name}[{k}]": ("int", x.shape) for k, x in enumerate(group)}
+        if not all(isinstance(size, int) for group in items for x in group for size in x.shape):
+            raise ValueError(
+                schema.explain("its C++ shape function needs concrete core dimensions")
+            )
+        encoded = {name: abi.encode_values([value]) for name, value in named.items()}
+
+        answers: dict[str, Any] = {}
+        for label, numbers in _trace(schema, kernel, attrs, encoded):
+            what, _, name = label.partition(" ")
+            is_list = name in results and results[name].is_list
+            if what == "shape":
+                answers[name] = [*(answers.get(name) or []), numbers] if is_list else numbers
+            elif what == "size" or (is_list and results[name].dims is not None):
+                answers[name] = numbers[0]
+            elif numbers[0] == 0:
+                answers[name] = [] if is_list else None
+        return answers
+
+    return function

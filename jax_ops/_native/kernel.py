@@ -1,0 +1,127 @@
+"""A kernel that the bridge runs, and the custom call that reaches it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops import _bridge, _dtypes
+from jax_ops._core import keys, results
+from jax_ops._core.call import Call
+from jax_ops._core.definition import Arrays
+from jax_ops._native import abi
+from jax_ops._native.abi import Form, Use
+from jax_ops._native.custom_call import custom_call
+from jax_ops._schema import Array, Schema, Size
+
+TARGET = "jax_ops"
+# XLA's partitioner takes every call of a partitionable target for one that has tile axes.
+TILED_TARGET = "jax_ops_tiled"
+
+for _code, _platform in ((1, "cpu"), (2, "CUDA")):
+    for _target in (TARGET, TILED_TARGET):
+        jax.ffi.register_ffi_target(_target, _bridge.handlers(_code), platform=_platform)
+jax.ffi.register_ffi_target_as_batch_partitionable(TILED_TARGET)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What names a library in a compiled program."""
+
+    library: str
+    hash: str
+
+
+class BridgeKernel:
+    """`dtypes` is what the kernel takes for each argument of `schema`, and then each output."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        schema: Schema,
+        variant: str,
+        kernel: _bridge.Kernel,
+        dtypes: Sequence[np.dtype],
+        scratch: Sequence[Size] = (),
+    ) -> None:
+        self._on_cpu = abi.PLATFORMS[kernel.platform] == "cpu"
+        self._form = Form(kernel.form)
+        self._dtypes = dtypes
+        self._scratch = scratch
+        self._names = {
+            "library": origin.library,
+            "op": schema.name,
+            "schema": str(schema),
+            "variant": variant,
+            "hash": origin.hash,
+        }
+        codes = [_dtypes.CODES[dtype] for dtype in dtypes]
+        _bridge.register_kernel(origin.library, str(schema), variant, origin.hash, kernel, codes)
+
+    def __call__(self, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
+        schema = call.schema
+        takes = dict(zip((arg.name for arg in schema.args), self._dtypes))
+        gives = dict(zip((out.name for out in schema.outputs), self._dtypes[len(schema.args) :]))
+        arrays = [
+            x.astype(self._buffer_dtype(spec, x.dtype, takes[spec.name]))
+            for spec, x in zip(call.specs, operands)
+        ]
+        shapes = call.result_shapes(operands)
+        # A GPU's threads would contend for one sum, so XLA's reduction does it.
+        sums_after = not self._on_cpu and self._form == Form.ELEMENTWISE
+        types, aliases = [], {}
+        for j, (result, shape) in enumerate(zip(call.results, shapes)):
+            spec = result.spec
+            dtype = self._buffer_dtype(spec, result.dtype, gives[spec.name])
+            types.append((call.batch_shape(operands) if sums_after else shape, dtype))
+            if spec.mut and result.source is not None:
+                aliases[result.source] = j
+            elif spec.fill is not None or (spec.like and not self._on_cpu and not sums_after):
+                aliases[len(arrays)] = j
+                arrays.append(jnp.full(shape, spec.fill or 0, dtype))
+
+        attributes = {
+            **self._names,
+            "layout": self._layout(call, operands),
+            "attrs": self._attrs(call),
+        }
+        target = TILED_TARGET if tile_axes else TARGET
+        values = custom_call(
+            target, arrays, types, aliases=aliases, tile_axes=tile_axes, attributes=attributes
+        )
+        return [
+            call.conform(value, shape, result.dtype, result.spec.name, spread=False)
+            for value, shape, result in zip(values, shapes, call.results)
+        ]
+
+    def _buffer_dtype(self, spec: Array, dtype: np.dtype, wanted: np.dtype) -> np.dtype:
+        """The bridge converts half types on a CPU. XLA does any other conversion."""
+        staged = self._on_cpu and (self._form != Form.WHOLE or spec.like)
+        return dtype if staged and _dtypes.compute(dtype) == wanted else wanted
+
+    def _layout(self, call: Call, operands: Arrays) -> str:
+        # An elementwise body takes the old value of a `mut` argument, and returns the new one.
+        in_place = self._form != Form.ELEMENTWISE
+
+        def arg_use(spec: Array) -> Use:
+            return Use.KEY if spec.key else Use.ALIASED if spec.mut and in_place else Use.PLAIN
+
+        def result_use(spec: Array) -> Use:
+            if spec.like and self._on_cpu:
+                return Use.SUM
+            return Use.IN_OUT if spec.mut or spec.fill is not None else Use.PLAIN
+
+        key = next((x for spec, x in zip(call.specs, operands) if spec.key), None)
+        return abi.encode_layout(
+            call.rank,
+            list(zip(call.arg_counts, map(arg_use, call.schema.args))),
+            list(zip(call.output_counts, map(result_use, call.schema.outputs))),
+            [] if key is None else keys.index_strides(call, key),
+        )
+
+    def _attrs(self, call: Call) -> str:
+        scratch = results.evaluate(call.schema, "its scratch", self._scratch, dict(call.sizes))
+        values = [(attr.kind, call.attrs[attr.name]) for attr in call.schema.attrs]
+        return abi.encode_values([*values, *(("int", size) for size in scratch)])

@@ -1,0 +1,155 @@
+"""Derivative rules that are other ops of a library, wired to their op by the names in the schemas.
+
+A rule's argument is an input `x` of the op, a result `y`, or a (co)tangent `dx` or `dy`. Its results
+are the (co)tangents that it computes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._core import primitive
+from jax_ops._core.attrs import Attrs
+from jax_ops._core.definition import Definition, Rule, Unavailable
+from jax_ops._errors import SchemaError
+from jax_ops._schema import NO_DEFAULT, Array, Schema
+
+
+class _Wiring:
+    """The rule takes the (co)tangents of `given`, and computes those of `computed`."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        rule: Definition,
+        method: str,
+        primals: Sequence[Array],
+        given: Sequence[Array],
+        computed: Sequence[Array],
+    ) -> None:
+        self.schema, self.rule, self.method = schema, rule, method
+        values = {spec.name for spec in primals}
+        dots = {f"d{spec.name}": spec.name for spec in given if f"d{spec.name}" not in values}
+        for arg in rule.schema.args:
+            if arg.name not in values and arg.name not in dots:
+                self._fail(
+                    f"takes {arg.name}, which is none of {', '.join([*sorted(values), *dots])}"
+                )
+        self.dots = {arg.name: dots[arg.name] for arg in rule.schema.args if arg.name in dots}
+
+        targets = {f"d{spec.name}": spec.name for spec in computed}
+        results = [result for result in rule.schema.outputs if not result.saved]
+        if len(results) == len(computed) == 1:
+            targets = {results[0].name: computed[0].name}
+        for result in results:
+            if result.name not in targets:
+                self._fail(f"returns {result.name}, but must name its results {', '.join(targets)}")
+        self.targets = {result.name: targets[result.name] for result in results}
+
+        attrs = {attr.name for attr in schema.attrs}
+        for attr in rule.schema.attrs:
+            if attr.name not in attrs and attr.default is NO_DEFAULT:
+                self._fail(f"needs the attribute {attr.name}, which {schema.name} does not have")
+
+    def _fail(self, problem: str) -> NoReturn:
+        text = f"its .{self.method} rule {self.rule.schema} {problem}"
+        raise SchemaError(self.schema.explain(text))
+
+    def require(self, name: str, verb: str) -> None:
+        if name not in (self.dots if verb == "take" else self.targets).values():
+            raise Unavailable(f"its rule {self.rule.schema.name} does not {verb} d{name}")
+
+    def run(
+        self,
+        values: Mapping[str, Any],
+        dots: Mapping[str, Any],
+        shapes: Mapping[str, Any],
+        attrs: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        """Returns what the rule computes, by the name of the array that it belongs to."""
+        for name, dot in dots.items():
+            if jax.tree.leaves(dot):
+                self.require(name, "take")
+        args = []
+        for arg in self.rule.schema.args:
+            if arg.name not in self.dots:
+                args.append(values[arg.name])
+                continue
+            name = self.dots[arg.name]
+            dot = dots[name]
+            if not arg.optional:
+                dot = jax.tree.map(_or_zeros, dot, shapes[name], is_leaf=lambda x: x is None)
+            args.append(dot)
+        shared = {a.name: attrs[a.name] for a in self.rule.schema.attrs if a.name in attrs}
+        call, results = primitive.apply(self.rule, args, Attrs(self.rule, shared))
+        pairs = zip(self.rule.schema.outputs, call.grouped(results))
+        return {self.targets[spec.name]: value for spec, value in pairs if not spec.saved}
+
+
+def _or_zeros(dot: Any, like: Any) -> Any:
+    return jnp.zeros_like(like) if dot is None and like is not None else dot
+
+
+def _by_name(specs: Sequence[Array], values: Any) -> dict[str, Any]:
+    """Takes a result as the op returns it: bare if it is the only one."""
+    return dict(zip((spec.name for spec in specs), (values,) if len(specs) == 1 else values))
+
+
+def _public(schema: Schema) -> list[Array]:
+    return [output for output in schema.outputs if not output.saved]
+
+
+def _inputs(schema: Schema, values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip((arg.name for arg in schema.args), values))
+
+
+def jvp(op: Definition, rule: Definition) -> Rule:
+    schema, public = op.schema, _public(op.schema)
+    wiring = _Wiring(schema, rule, "jvp", (*schema.args, *schema.outputs), schema.args, public)
+
+    def function(inputs: Any, outputs: Any, tangents: Any, /, **attrs: Any) -> Any:
+        primals, results = _inputs(schema, inputs), _by_name(schema.outputs, outputs)
+        for spec in public:
+            if any(
+                jnp.issubdtype(y.dtype, jnp.inexact) for y in jax.tree.leaves(results[spec.name])
+            ):
+                wiring.require(spec.name, "return")
+        found = wiring.run({**results, **primals}, _inputs(schema, tangents), primals, attrs)
+        return op.as_result(*(found.get(spec.name) for spec in public))
+
+    return Rule(function, symbolic_zeros=True)
+
+
+def vjp(op: Definition, rule: Definition) -> Rule:
+    schema, public = op.schema, _public(op.schema)
+    wiring = _Wiring(schema, rule, "vjp", (*schema.args, *schema.outputs), public, schema.args)
+
+    def function(
+        inputs: Any, outputs: Any, cotangents: Any, /, *, wanted: Any, **attrs: Any
+    ) -> Any:
+        primals, results = _inputs(schema, inputs), _by_name(schema.outputs, outputs)
+        for name, flags in _inputs(schema, wanted).items():
+            if any(jax.tree.leaves(flags)):
+                wiring.require(name, "return")
+        found = wiring.run({**results, **primals}, _by_name(public, cotangents), results, attrs)
+        return tuple(found.get(arg.name) for arg in schema.args)
+
+    return Rule(function, symbolic_zeros=True)
+
+
+def transpose(op: Definition, linear: str, rule: Definition) -> Any:
+    schema, public = op.schema, _public(op.schema)
+    own = [arg for arg in schema.args if arg.name == linear]
+    if not own:
+        raise SchemaError(schema.explain(f".transpose names {linear}, which is no argument"))
+    wiring = _Wiring(schema, rule, "transpose", schema.args, public, own)
+
+    def function(inputs: Any, cotangents: Any, /, **attrs: Any) -> Any:
+        primals, dots = _inputs(schema, inputs), _by_name(public, cotangents)
+        # A rule may take the linear argument for its shape. It then gets zeros.
+        primals[linear] = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), primals[linear])
+        return wiring.run(primals, dots, dots, attrs)[linear]
+
+    return function

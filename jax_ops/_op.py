@@ -1,0 +1,269 @@
+"""The public face of an op."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeVar, overload
+
+import jax
+
+from jax_ops import _derivatives, _jax  # noqa: F401
+from jax_ops._core import arguments, primitive
+from jax_ops._core.attrs import Attrs
+from jax_ops._core.definition import Definition, Rule
+from jax_ops._schema import NO_DEFAULT, Schema
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Values of these types are told apart by their repr, even 1, 1.0 and True, or 0.0 and -0.0.
+_PLAIN = frozenset((bool, int, float, str, type(None)))
+_CACHED_ATTRS = 256
+
+
+class Op:
+    """A JAX primitive with a schema. Call it with arrays, and give attributes by keyword.
+
+    Ops come from `jax_ops.load` and its siblings. Rules must be added before the first call.
+    """
+
+    __module__ = "jax_ops"
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        schema = definition.schema
+        self._mutable = [k for k, arg in enumerate(schema.args) if arg.mut]
+        self._arg_names = frozenset(arg.name for arg in schema.args)
+        # An eager call costs one lookup here, and then what a jitted function's call does.
+        self._by_repr: dict[str, Callable[..., Any]] = {}
+        self._by_attrs = lru_cache(_CACHED_ATTRS)(partial(_jitted, definition))
+        self.__name__ = self.__qualname__ = schema.name
+        self.__doc__ = str(schema)
+        self.__signature__ = _signature(schema)
+
+    @property
+    def name(self) -> str:
+        return self._definition.schema.name
+
+    @property
+    def schema(self) -> str:
+        return str(self._definition.schema)
+
+    @property
+    def platforms(self) -> tuple[str, ...]:
+        """Where it has a kernel: "cpu", "cuda" or both."""
+        return self._definition.platforms
+
+    def __repr__(self) -> str:
+        return f"<jax_ops.Op {self.schema}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            function = self._by_repr.get("{}")
+        elif _PLAIN.issuperset(map(type, kwargs.values())):
+            function = self._by_repr.get(repr(kwargs))
+        else:
+            function = None
+        if function is None:
+            args, function = self._resolve(args, kwargs)
+        try:
+            return self._update(function, args) if self._mutable else function(*args)
+        except (TypeError, OverflowError):
+            # jit refuses what is no array before the op sees it, and its error names neither.
+            arguments.check_types(self._definition.schema, _read_refs(self._mutable, args))
+            raise
+
+    def _resolve(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], Callable[..., Any]]:
+        if not self._arg_names.isdisjoint(kwargs):
+            args, attrs = _positional(self._definition.schema, args, kwargs)
+            return args, self._by_attrs(Attrs(self._definition, attrs))
+        if len(args) > len(self._arg_names):
+            arguments.padded(self._definition.schema, args)
+        function = self._by_attrs(Attrs(self._definition, kwargs))
+        if _PLAIN.issuperset(map(type, kwargs.values())):
+            if len(self._by_repr) >= _CACHED_ATTRS:
+                self._by_repr.clear()
+            self._by_repr[repr(kwargs)] = function
+        return args, function
+
+    def _update(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Calls an op with `mut` arguments. A Ref among them stands for its own new value."""
+        schema = self._definition.schema
+        owners: dict[int, str] = {}
+        for k in self._mutable:
+            for leaf in jax.tree.leaves(args[k : k + 1]):
+                if id(leaf) in owners and not isinstance(leaf, int | float | complex):
+                    problem = (
+                        f"one array is given to {owners[id(leaf)]} and {schema.args[k].name}, "
+                        "which are both updated in place. Give each an array of its own"
+                    )
+                    raise ValueError(schema.explain(problem))
+                owners[id(leaf)] = schema.args[k].name
+        values = list(function(*args))
+        for j, k in enumerate(self._mutable):
+            if k < len(args) and args[k] is not None:
+                values[j] = _each(lambda old, new: old if new is None else new, args[k], values[j])
+        return self._definition.as_result(*values)
+
+    @overload
+    def def_jvp(self, rule: Function, *, symbolic_zeros: bool = False) -> Function: ...
+    @overload
+    def def_jvp(self, *, symbolic_zeros: bool) -> Callable[[Function], Function]: ...
+    def def_jvp(self, rule: Any = None, *, symbolic_zeros: bool = False) -> Any:
+        """Sets `rule(inputs, outputs, tangents, **attrs)`, which returns the results' tangents.
+
+        With `symbolic_zeros`, a tangent that is zero arrives as None.
+        """
+        if rule is None:
+            return partial(self.def_jvp, symbolic_zeros=symbolic_zeros)
+        self._open("def_jvp", rule).jvp = Rule(rule, symbolic_zeros)
+        return rule
+
+    @overload
+    def def_vjp(self, rule: Function, *, symbolic_zeros: bool = False) -> Function: ...
+    @overload
+    def def_vjp(self, *, symbolic_zeros: bool) -> Callable[[Function], Function]: ...
+    def def_vjp(self, rule: Any = None, *, symbolic_zeros: bool = False) -> Any:
+        """Sets `rule(inputs, outputs, cotangents, **attrs)`, which returns one cotangent an input.
+
+        None stands for zero. With `symbolic_zeros`, a cotangent that is zero arrives as None, and
+        the keyword `wanted` holds a bool for each input.
+        """
+        if rule is None:
+            return partial(self.def_vjp, symbolic_zeros=symbolic_zeros)
+        self._open("def_vjp", rule).vjp = Rule(rule, symbolic_zeros)
+        return rule
+
+    @overload
+    def def_transpose(self, rule: Function, linear: str | None = None) -> Function: ...
+    @overload
+    def def_transpose(self, *, linear: str) -> Callable[[Function], Function]: ...
+    def def_transpose(self, rule: Any = None, linear: str | None = None) -> Any:
+        """Declares the op linear in the argument `linear`, by default the first.
+
+        `rule(inputs, cotangents, **attrs)` returns that argument's cotangent, and finds a
+        ShapeDtypeStruct in its place among the inputs.
+        """
+        if rule is None:
+            return partial(self.def_transpose, linear=linear)
+        definition = self._open("def_transpose", rule)
+        names = [arg.name for arg in definition.schema.args if not arg.key]
+        if not names or linear not in (*names, None):
+            raise ValueError(definition.schema.explain(f"linear={linear!r} is no array argument"))
+        definition.transposes[linear or names[0]] = rule
+        return rule
+
+    def def_reference(self, function: Function) -> Function:
+        """Sets `function(*inputs, **attrs)`, which computes one item in plain JAX.
+
+        It gives the derivatives that no rule does, and serves platforms that have no kernel.
+        """
+        definition = self._open("def_reference", function)
+        if definition.schema.is_random:
+            problem = (
+                "a reference would not draw the kernel's random bits. Give it derivative rules"
+            )
+            raise ValueError(definition.schema.explain(problem))
+        definition.reference = function
+        return function
+
+    def def_shape(self, function: Function) -> Function:
+        """Adds `function(*inputs, **attrs)`, which sees one item's ShapeDtypeStructs at trace time.
+
+        It may raise, and may return a dict that gives sizes by name, and for a result its shape,
+        its length if it is a list, or None if it is absent.
+        """
+        definition = self._open("def_shape", function)
+        specs = definition.schema.args
+
+        def adapted(items: Sequence[Sequence[Any]], attrs: Attrs, _: Any) -> Any:
+            groups = zip(specs, items)
+            return function(*(g if s.is_list else g[0] if g else None for s, g in groups), **attrs)
+
+        definition.shape_functions.append(adapted)
+        return function
+
+    def def_example(self, function: Function) -> Function:
+        """Sets `function(rng)`, which makes valid inputs for opcheck from a NumPy Generator."""
+        self._definition.example = function
+        return function
+
+    def _open(self, method: str, function: Any) -> Definition:
+        schema = self._definition.schema
+        if not callable(function):
+            raise TypeError(schema.explain(f"{method} takes a function, not {function!r:.60}"))
+        if self._definition.used:
+            problem = (
+                f"{method} came after the op's first use, and JAX has cached what it traced. "
+                "Add rules first, or load the op again"
+            )
+            raise RuntimeError(schema.explain(problem))
+        return self._definition
+
+
+def _jitted(op: Definition, attrs: Attrs) -> Callable[..., Any]:
+    mutable = [k for k, arg in enumerate(op.schema.args) if arg.mut]
+
+    def traced(*args: Any) -> Any:
+        args = arguments.padded(op.schema, args)
+        call, results = primitive.apply(op, _read_refs(mutable, args), attrs)
+        if not mutable:
+            return call.result(results)
+        pairs = zip(op.schema.outputs, call.grouped(results))
+        values = [value for spec, value in pairs if not spec.saved]
+        for j, k in enumerate(mutable):
+            values[j] = _each(_write_ref, args[k], values[j])
+        return values
+
+    traced.__name__ = traced.__qualname__ = op.schema.name
+    return jax.jit(traced, inline=True)
+
+
+def _each(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Applies a function to the array of an argument, or to each of its list."""
+    if not isinstance(first, list | tuple):
+        return function(first, *others)
+    return [function(*items) for items in zip(first, *others)]
+
+
+def _read_refs(mutable: Sequence[int], args: Sequence[Any]) -> list[Any]:
+    def read(value: Any) -> Any:
+        return value[...] if _jax.is_ref(value) else value
+
+    return [_each(read, arg) if k in mutable else arg for k, arg in enumerate(args)]
+
+
+def _write_ref(target: Any, value: Any) -> Any:
+    if not _jax.is_ref(target):
+        return value
+    target[...] = value
+    return None
+
+
+def _positional(
+    schema: Schema, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Moves the arrays that were given by keyword to their places."""
+    attrs = dict(kwargs)
+    for spec in schema.args[: len(args)]:
+        if spec.name in attrs:
+            raise TypeError(schema.explain(f"the argument {spec.name} is given twice"))
+    for spec in schema.args[len(args) :]:
+        if spec.name not in attrs and not spec.has_default:
+            raise TypeError(schema.explain(f"the argument {spec.name} is missing"))
+        args = (*args, attrs.pop(spec.name, None))
+    return args, attrs
+
+
+def _signature(schema: Schema) -> inspect.Signature:
+    make, empty = inspect.Parameter, inspect.Parameter.empty
+    parameters = [
+        make(arg.name, make.POSITIONAL_OR_KEYWORD, default=None if arg.has_default else empty)
+        for arg in schema.args
+    ]
+    parameters += [
+        make(a.name, make.KEYWORD_ONLY, default=empty if a.default is NO_DEFAULT else a.default)
+        for a in schema.attrs
+    ]
+    return inspect.Signature(parameters)

@@ -1,0 +1,126 @@
+"""A parsed schema. Its text form is canonical, and names the op in stored programs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jax_ops import _dtypes
+from jax_ops._schema.sizes import Size
+
+NO_DEFAULT: Any = ...
+
+
+@dataclass(frozen=True)
+class DTypeSpec:
+    """A fixed dtype, a variable, or a dtype tied to a variable, as `real[T]` is."""
+
+    name: str
+    tie: str | None = None
+
+    @property
+    def variable(self) -> str | None:
+        return None if self.name in _dtypes.BY_NAME else self.name
+
+    def resolve(self, variables: Mapping[str, np.dtype]) -> np.dtype:
+        dtype = variables[self.name] if self.variable else _dtypes.BY_NAME[self.name]
+        return _dtypes.TIES[self.tie](dtype) if self.tie else dtype
+
+    def __str__(self) -> str:
+        return f"{self.tie}[{self.name}]" if self.tie else self.name
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array argument or a result. A `like` result repeats its argument's type."""
+
+    name: str
+    dtype: DTypeSpec
+    dims: tuple[Size, ...] | None  # None for `T[...]`.
+    optional: bool = False
+    is_list: bool = False
+    has_default: bool = False
+    mut: bool = False
+    key: bool = False
+    saved: bool = False
+    like: str | None = None
+    fill: bool | int | float | None = None
+
+    @property
+    def type(self) -> str:
+        if self.like:
+            return f"like {self.like}"
+        dims = "..." if self.dims is None else ", ".join(map(str, self.dims))
+        text = "Key" if self.key else f"{self.dtype}[{dims}]" if dims else str(self.dtype)
+        text = (
+            "mut " * self.mut + "saved " * self.saved + (f"list[{text}]" if self.is_list else text)
+        )
+        text += " | None" * self.optional + " = None" * self.has_default
+        return text if self.fill is None else f"{text} = {self.fill!r}"
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    kind: str  # bool, int, float, str or dtype.
+    optional: bool = False
+    is_list: bool = False
+    default: Any = NO_DEFAULT
+
+    @property
+    def type(self) -> str:
+        return (f"list[{self.kind}]" if self.is_list else self.kind) + " | None" * self.optional
+
+    def __str__(self) -> str:
+        default = "" if self.default is NO_DEFAULT else f" = {_literal(self.default)}"
+        return f"{self.name}: {self.type}{default}"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    return value.name if isinstance(value, np.dtype) else ascii(value)
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    args: tuple[Array, ...]
+    attrs: tuple[Attribute, ...]
+    results: tuple[Array, ...]  # Unnamed ones are `out`, or `out0`, `out1` and so on.
+    named: bool
+
+    @cached_property
+    def outputs(self) -> tuple[Array, ...]:
+        """All that a call yields: the new values of `mut` arguments, then the results."""
+        updated = (replace(arg, has_default=False) for arg in self.args if arg.mut)
+        return (*updated, *self.results)
+
+    @cached_property
+    def variables(self) -> tuple[str, ...]:
+        """The dtype variables, in the order of a kernel's template parameters."""
+        names = (array.dtype.variable for array in (*self.args, *self.results))
+        return tuple(dict.fromkeys(name for name in names if name))
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(arg.key for arg in self.args)
+
+    def explain(self, problem: str) -> str:
+        """The text of an error about this op."""
+        return f"{self.name}: {problem}. Schema: {self}"
+
+    @cached_property
+    def _text(self) -> str:
+        params = [f"{arg.name}: {arg.type}" for arg in self.args]
+        if self.attrs:
+            params += ["*", *map(str, self.attrs)]
+        results = ", ".join(f"{r.name}: {r.type}" if self.named else r.type for r in self.results)
+        if self.named or len(self.results) != 1:
+            results = f"({results})"
+        return f"{self.name}({', '.join(params)}) -> {results}"
+
+    def __str__(self) -> str:
+        return self._text
