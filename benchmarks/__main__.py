@@ -1,0 +1,28 @@
+"""Runs the benchmarks: `python -m benchmarks [SUITE ...] [--write]`."""
+
+import argparse
+import importlib
+import pkgutil
+
+from benchmarks import report, suites
+
+
+def main() -> None:
+    names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of: {', '.join(names)}")
+    parser.add_argument("--write", action="store_true", help="write docs/benchmarks/SUITE.md")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(names):
+        parser.error(f"no suite is named {', '.join(unknown)}; there are {', '.join(names)}")
+    for name in options.suites or names:
+        suite = importlib.import_module(f"{suites.__name__}.{name}")
+        rows = []
+        for row in suite.run():
+            print(report.line(row), flush=True)
+            rows.append(row)
+        if options.write:
+            report.write(name, suite.__doc__ or name, rows)
+
+
+main()
