@@ -8,6 +8,8 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Tests of CUDA kernels name their device.
+jax.config.update("jax_default_device", "cpu")
 # A GPU's default would round the references of float32 tests to TF32.
 jax.config.update("jax_default_matmul_precision", "highest")
 

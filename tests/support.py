@@ -62,3 +62,8 @@ def assert_close(actual, expected, tol=1e-5):
 def lowered(function, *args, platform="cpu"):
     """The StableHLO text for a platform, which need not be present."""
     return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def kernels(name):
+    """Fresh ops of tests/kernels/<name>.cc, so that a test may add rules to them."""
+    return jo.load(ROOT / "tests" / "kernels" / f"{name}.cc")

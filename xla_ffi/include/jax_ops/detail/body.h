@@ -10,18 +10,28 @@
 
 namespace jo {
 
-// Returns several results from an elementwise body: `return jo::results(a, b);`.
+// Several results of an elementwise body. A structured binding takes them apart.
 template <class... Xs>
-JO_FN detail::Tuple<Xs...> results(Xs... values) {
-  return {{values}...};
+struct Results {
+  detail::Tuple<Xs...> values;
+
+  template <int I>
+  JO_FN auto get() const {
+    return detail::get<I>(values);
+  }
+};
+
+template <class... Xs>
+JO_FN Results<Xs...> results(Xs... values) {
+  return {{{values}...}};
 }
 
 namespace detail {
 
 template <class R>
 inline constexpr int num_results = 1;
-template <class Is, class... Xs>
-inline constexpr int num_results<TupleImpl<Is, Xs...>> = sizeof...(Xs);
+template <class... Xs>
+inline constexpr int num_results<Results<Xs...>> = sizeof...(Xs);
 
 // A body may name its number type once, or have one `auto` for each array.
 template <class F, class X, class... Xs>
@@ -89,6 +99,10 @@ struct BodyImpl<F, X, Signature<R, Ps...>, Indices<I...>> {
     } else {
       *out = select(value, X(1), X(0));
     }
+  }
+  template <class... Ys>
+  JO_FN static void unpack(const Results<Ys...>& results, X* out) {
+    unpack(results.values, out);
   }
   template <int... J, class... Ys>
   JO_FN static void unpack(const TupleImpl<Indices<J...>, Ys...>& values, X* out) {
@@ -190,3 +204,14 @@ using Vector = typename VectorImpl<S, N>::type;
 
 }  // namespace detail
 }  // namespace jo
+
+#if !defined(__CUDACC_RTC__)
+#include <utility>
+
+template <class... Xs>
+struct std::tuple_size<jo::Results<Xs...>> : std::integral_constant<size_t, sizeof...(Xs)> {};
+template <size_t I, class... Xs>
+struct std::tuple_element<I, jo::Results<Xs...>> {
+  using type = decltype(std::declval<jo::Results<Xs...>>().template get<I>());
+};
+#endif
