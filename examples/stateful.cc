@@ -36,7 +36,8 @@ struct ScaledGemm {
       for (int64_t j = 0; j < c.dim(1); ++j) {
         for (int64_t p = 0; p < k; ++p) plan.column[p] = plan.alpha * b[item](p, j);
         for (int64_t i = 0; i < c.dim(0); ++i) {
-          c[item](i, j) = std::inner_product(plan.column.begin(), plan.column.end(), &a[item](i, 0), T(0));
+          c[item](i, j) =
+              std::inner_product(plan.column.begin(), plan.column.end(), &a[item](i, 0), T(0));
         }
       }
     }

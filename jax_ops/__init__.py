@@ -1,5 +1,8 @@
 """Declare a C++ or CUDA kernel once, and get a real JAX primitive."""
 
+import importlib
+from types import ModuleType
+
 from jax_ops._build import cmake_dir, include_dir
 from jax_ops._errors import BuildError, LoadError, SchemaError
 from jax_ops._library import Library, load, load_inline
@@ -16,3 +19,10 @@ __all__ = [
     "load",
     "load_inline",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Flax is optional, and slow to import.
+    if name == "flax":
+        return importlib.import_module("jax_ops.flax")
+    raise AttributeError(f"module 'jax_ops' has no attribute {name!r}")

@@ -1,11 +1,14 @@
 """All that differs between the supported versions of JAX, or is not part of its stable API."""
 
+import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.extend.core
 import numpy as np
+from jax._src.core import get_axis_env
+from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import PartitionSpec
 
@@ -32,8 +35,6 @@ class Traced:
 
 def _eliminate_dead_code(closed: Jaxpr) -> tuple[Jaxpr, list[bool]]:
     """Returns a jaxpr whose first inputs are the live constants, and which inputs are live."""
-    from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
-
     jaxpr = convert_constvars_jaxpr(closed.jaxpr)
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
 
@@ -117,6 +118,16 @@ def vary(array: Any, axes: frozenset[Any]) -> Any:
     return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
+def mesh_axes_of_vmap() -> frozenset[Any]:
+    """The explicit mesh axes that enclosing vmaps map over, and so hide from types."""
+    return frozenset(get_axis_env().explicit_mesh_axis_names)
+
+
+def known_size(array: Any) -> float:
+    """For comparing sizes. A symbolic one counts as larger than any number."""
+    return array.size if isinstance(array.size, int) else float("inf")
+
+
 def zeros(aval: Aval) -> Any:
     return ad.zeros_like_aval(aval)
 
@@ -127,8 +138,6 @@ def is_ref(value: Any) -> bool:
 
 def has_cuda_device() -> bool:
     """Starts JAX's back ends, if a CUDA plugin is installed."""
-    import importlib.util
-
     if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13, 14)):
         return False
     try:

@@ -42,7 +42,11 @@ def _activations() -> Iterator[Row]:
     swish, relu = jo.load(EXAMPLES / "swish.cc").swish, jo.load(EXAMPLES / "relu.cc").relu
     x, dy = _normal(MILLION), _normal(MILLION) + 1
     tensor = torch.tensor(x)
-    contenders = {OURS: jitted(swish, x), "JAX": jitted(jax.nn.silu, x), "PyTorch": lambda: F.silu(tensor)}
+    contenders = {
+        OURS: jitted(swish, x),
+        "JAX": jitted(jax.nn.silu, x),
+        "PyTorch": lambda: F.silu(tensor),
+    }
     yield Row("swish, 1M", race(contenders), 1.4, bytes_moved=2 * x.nbytes)
     contenders = {
         OURS: jitted(_both_ways(swish), dy, x),
@@ -59,7 +63,10 @@ def _rms_norm() -> Iterator[Row]:
         return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * w
 
     args = _normal(4096, 768) + 1, _normal(4096, 768), _normal(768)
-    functions = {OURS: _both_ways(jo.load(EXAMPLES / "rms_norm.cc").rms_norm), "JAX": _both_ways(plain)}
+    functions = {
+        OURS: _both_ways(jo.load(EXAMPLES / "rms_norm.cc").rms_norm),
+        "JAX": _both_ways(plain),
+    }
     contenders = {name: jitted(function, *args) for name, function in functions.items()}
     contenders["PyTorch"] = _torch_both_ways(lambda x, w: F.rms_norm(x, (768,), w, 1e-6), *args)
     work = "rms_norm, 4096 x 768, forward + backward"

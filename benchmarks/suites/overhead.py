@@ -37,7 +37,9 @@ def run() -> Iterator[Row]:
             with mock.patch.dict(os.environ, settings):
                 jo.load(source)
 
-        yield Row("cold load of swish", race({OURS: load_cold, "ffi.h": build_handler}, turns=3), 1.0)
+        yield Row(
+            "cold load of swish", race({OURS: load_cold, "ffi.h": build_handler}, turns=3), 1.0
+        )
         jax.ffi.register_ffi_target("minimal", jax.ffi.pycapsule(ctypes.CDLL(handler).relu))
 
     swish, x = jo.load(source).swish, jnp.ones(8)

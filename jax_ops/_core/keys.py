@@ -120,8 +120,11 @@ def _stream(key: jax.Array, place: Wide) -> Iterator[jax.Array]:
 
 
 def _multiply(a: jax.Array, b: jax.Array | np.uint32) -> tuple[jax.Array, jax.Array]:
-    """The high and the low half of the product."""
-    return jax.lax.mulhi(*jnp.broadcast_arrays(a, b)), a * b
+    """The high and the low half of the product. lax.mulhi fails to compile on a mesh."""
+    a0, a1, b0, b1 = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
+    first = a1 * b0 + (a0 * b0 >> 16)
+    second = a0 * b1 + (first & 0xFFFF)
+    return a1 * b1 + (first >> 16) + (second >> 16), a * b
 
 
 def _add(a: Wide, b: Wide) -> Wide:

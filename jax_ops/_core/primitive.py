@@ -69,7 +69,7 @@ def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Cal
 
     # Moving an axis copies the array, so the new one goes where the largest operand has it.
     leading = [(x, dim) for x, dim in zip(operands, dims) if dim is not None and dim <= call.rank]
-    at = max(leading, key=lambda pair: _known_size(pair[0]))[1] if leading else 0
+    at = max(leading, key=lambda pair: _jax.known_size(pair[0]))[1] if leading else 0
     arrays = []
     for spec, operand, dim in zip(call.specs, operands, dims):
         array = jnp.expand_dims(operand, at) if dim is None else jnp.moveaxis(operand, dim, at)
@@ -78,10 +78,6 @@ def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Cal
         arrays.append(array)
     mapped = tuple(sorted([at, *(old + (old >= at) for old in call.mapped)]))
     return bind(replace(call, rank=call.rank + 1, mapped=mapped), arrays), [at] * len(call.results)
-
-
-def _known_size(array: jax.Array) -> float:
-    return array.size if isinstance(array.size, int) else float("inf")
 
 
 def _loop(call: Call, operands: Arrays, dims: Sequence[int | None]) -> Arrays:

@@ -2,6 +2,8 @@
 
 Explicit axes are handled by wrapping the call in a shard_map of our own. The primitive and its
 derivative rules then see only local arrays, and JAX supplies the all-reduce of a weight's gradient.
+On a mesh that has other kinds of axes too, a partial shard_map would gather, so there the explicit
+axes are made automatic for the call, and tiles.py splits it.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +20,7 @@ from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays
 
 Bind = Callable[[Call, Arrays], Arrays]
+Choice = Sequence[tuple[Any, ...]]  # For each axis of a call, the mesh axes that split it.
 
 
 def bind(call: Call, operands: Arrays, bind_local: Bind) -> Arrays:
@@ -41,7 +44,7 @@ def _names(entry: Any) -> tuple[Any, ...]:
 def _choose(axes: Sequence[splits.Axis], operands: Arrays) -> list[tuple[Any, ...]]:
     """The mesh axes to split each axis over. Larger operands choose first, and the rest move."""
     chosen: list[tuple[Any, ...]] = [() for _ in axes]
-    for k in sorted(range(len(operands)), key=lambda k: -operands[k].size):
+    for k in sorted(range(len(operands)), key=lambda k: -_jax.known_size(operands[k])):
         spec = jax.typeof(operands[k]).sharding.spec
         for i, axis in enumerate(axes):
             at = axis.operands[k]
@@ -55,6 +58,15 @@ def _bind_explicit(call: Call, operands: Arrays, bind_local: Bind, mesh: Any) ->
     axes = splits.axes_of(call, operands)
     chosen = _choose(axes, operands)
     pieces = [prod(mesh.shape[name] for name in names) for names in chosen]
+    if _jax.mesh_axes_of_vmap().issuperset(mesh.axis_names):
+        return bind_local(call, operands)
+    if set(mesh.axis_types) != {AxisType.Explicit}:
+        shardings = [NamedSharding(mesh, spec) for spec in _result_specs(call, axes, chosen)]
+        run = lambda *arrays: bind_local(call, _vary_alike(arrays))  # noqa: E731
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(
+            *operands
+        )
+
     local = splits.divide(call, axes, pieces)
     arrays = list(operands)
     if call.schema.is_random and prod(pieces) > 1:
@@ -65,30 +77,32 @@ def _bind_explicit(call: Call, operands: Arrays, bind_local: Bind, mesh: Any) ->
                 arrays[k] = keys.for_pieces(call, whole, batch, pieces)
         axes = splits.axes_of(call, arrays, batch)
 
-    def spec_of(rank: int, positions: Sequence[int | None]) -> PartitionSpec:
-        entries = {at: names for at, names in zip(positions, chosen) if at is not None and names}
-        return PartitionSpec(*(entries.get(at) for at in range(rank)))
-
-    in_specs = [spec_of(x.ndim, [axis.operands[k] for axis in axes]) for k, x in enumerate(arrays)]
-    out_specs = [
-        spec_of(call.rank + len(result.core), [axis.results[j] for axis in axes])
-        for j, result in enumerate(call.results)
+    in_specs = [
+        _spec(x.ndim, [axis.operands[k] for axis in axes], chosen) for k, x in enumerate(arrays)
     ]
 
     def shard(*parts: jax.Array) -> Arrays:
         results = bind_local(local, _vary_alike(parts))
         return [_sum_over(y, j, axes, chosen) for j, y in enumerate(results)]
 
-    explicit = {n for n, kind in zip(mesh.axis_names, mesh.axis_types) if kind == AxisType.Explicit}
     arrays = [jax.sharding.reshard(x, NamedSharding(mesh, s)) for x, s in zip(arrays, in_specs)]
-    return jax.shard_map(
-        shard, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, axis_names=explicit
-    )(*arrays)
+    out_specs = _result_specs(call, axes, chosen)
+    return jax.shard_map(shard, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs)(*arrays)
 
 
-def _sum_over(
-    result: jax.Array, j: int, axes: Sequence[splits.Axis], chosen: Sequence[tuple[Any, ...]]
-) -> jax.Array:
+def _spec(rank: int, positions: Sequence[int | None], chosen: Choice) -> PartitionSpec:
+    entries = {at: names for at, names in zip(positions, chosen) if at is not None and names}
+    return PartitionSpec(*(entries.get(at) for at in range(rank)))
+
+
+def _result_specs(call: Call, axes: Sequence[splits.Axis], chosen: Choice) -> list[PartitionSpec]:
+    return [
+        _spec(call.rank + len(result.core), [axis.results[j] for axis in axes], chosen)
+        for j, result in enumerate(call.results)
+    ]
+
+
+def _sum_over(result: jax.Array, j: int, axes: Sequence[splits.Axis], chosen: Choice) -> jax.Array:
     """Adds up the devices' shares of a `like` result."""
     names = tuple(n for axis, own in zip(axes, chosen) if axis.results[j] is None for n in own)
     if not names:

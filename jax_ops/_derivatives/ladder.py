@@ -5,6 +5,7 @@ derivative kernel, and a reference.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
@@ -98,17 +99,18 @@ class _Ladder:
     def _residuals(self, own: dict[bool, list[Map]]) -> list[bool]:
         """What the author's rules read, and the operands if a fallback may yet need them."""
         kept = [False] * len(self.avals)
-        suffice = any(own.values())
+        traces = []
         for reverse, maps in own.items():
             for function in maps:
-                try:
-                    traced = self._trace(function, reverse, [True] * len(self._types(reverse)))
-                except Unavailable:
-                    suffice = False
-                    continue
-                kept = [a or b for a, b in zip(kept, traced.reads)]
-                suffice &= all(map(_is_differentiable, _jax.equations(traced.jaxpr)))
-        if not suffice and (self.call.op.has_reference or self.call.op.automatic_jvp):
+                with suppress(Unavailable):
+                    present = [True] * len(self._types(reverse))
+                    traces.append(self._trace(function, reverse, present))
+                    kept = [a or b for a, b in zip(kept, traces[-1].reads)]
+        op = self.call.op
+        suffice = all(_is_differentiable(e) for t in traces for e in _jax.equations(t.jaxpr))
+        # With no rule to say what the derivative depends on, it must depend on every operand, or
+        # the next order would take it for a constant.
+        if not traces or (not suffice and (op.has_reference or op.automatic_jvp)):
             kept[: self.count] = [True] * self.count
         return kept
 

@@ -78,7 +78,7 @@ class BridgeKernel:
             types.append((call.batch_shape(operands) if sums_after else shape, dtype))
             if spec.mut and result.source is not None:
                 aliases[result.source] = j
-            elif spec.fill is not None or (spec.like and not self._on_cpu and not sums_after):
+            elif self._result_use(spec) == Use.IN_OUT:
                 aliases[len(arrays)] = j
                 arrays.append(jnp.full(shape, spec.fill or 0, dtype))
 
@@ -101,23 +101,23 @@ class BridgeKernel:
         staged = self._on_cpu and (self._form != Form.WHOLE or spec.like)
         return dtype if staged and _dtypes.compute(dtype) == wanted else wanted
 
-    def _layout(self, call: Call, operands: Arrays) -> str:
+    def _arg_use(self, spec: Array) -> Use:
         # An elementwise body takes the old value of a `mut` argument, and returns the new one.
-        in_place = self._form != Form.ELEMENTWISE
+        in_place = spec.mut and self._form != Form.ELEMENTWISE
+        return Use.KEY if spec.key else Use.ALIASED if in_place else Use.PLAIN
 
-        def arg_use(spec: Array) -> Use:
-            return Use.KEY if spec.key else Use.ALIASED if spec.mut and in_place else Use.PLAIN
+    def _result_use(self, spec: Array) -> Use:
+        if spec.like and self._on_cpu:
+            return Use.SUM
+        starts_set = spec.mut or spec.like or spec.fill is not None
+        return Use.IN_OUT if starts_set and self._form != Form.ELEMENTWISE else Use.PLAIN
 
-        def result_use(spec: Array) -> Use:
-            if spec.like and self._on_cpu:
-                return Use.SUM
-            return Use.IN_OUT if spec.mut or spec.fill is not None else Use.PLAIN
-
+    def _layout(self, call: Call, operands: Arrays) -> str:
         key = next((x for spec, x in zip(call.specs, operands) if spec.key), None)
         return abi.encode_layout(
             call.rank,
-            list(zip(call.arg_counts, map(arg_use, call.schema.args))),
-            list(zip(call.output_counts, map(result_use, call.schema.outputs))),
+            list(zip(call.arg_counts, map(self._arg_use, call.schema.args))),
+            list(zip(call.output_counts, map(self._result_use, call.schema.outputs))),
             [] if key is None else keys.index_strides(call, key),
         )
 

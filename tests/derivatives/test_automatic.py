@@ -30,7 +30,7 @@ def test_an_elementwise_body_has_every_order(transform, x64):
 
 def test_a_first_derivative_is_one_fused_kernel():
     text = lowered(jax.grad(lambda r, a: ops.polar(r, a).u.sum(), (0, 1)), normal(4, 3), normal(3))
-    assert (text.count("custom_call"), text.count("polar.vjp\"")) == (1, 1)
+    assert (text.count("custom_call"), text.count('polar.vjp"')) == (1, 1)
     assert "exponential" not in text
 
 
@@ -68,7 +68,9 @@ def test_a_like_result_is_differentiated_per_example():
 
 def test_a_linear_body_transposes_and_another_refuses():
     assert_close(jax.linear_transpose(ops.tenth, normal(3))(jnp.ones(3)), [np.full(3, 0.1)])
-    with pytest.raises(NotImplementedError, match="guarded_root: it is not known to be linear in x"):
+    with pytest.raises(
+        NotImplementedError, match="guarded_root: it is not known to be linear in x"
+    ):
         jax.linear_transpose(ops.guarded_root, normal(3))(jnp.ones(3))
 
 
@@ -76,7 +78,9 @@ def test_a_linearized_op_transposes_and_back():
     r, angle, ones = normal(3), normal(3, seed=1), jnp.ones(3)
     _, push = jax.linearize(lambda r: ops.polar(r, angle).u, r)
     pull = jax.linear_transpose(push, r)
-    assert_close((push(ones), pull(ones), jax.linear_transpose(pull, r)((ones,))), [np.exp(angle)] * 3)
+    assert_close(
+        (push(ones), pull(ones), jax.linear_transpose(pull, r)((ones,))), [np.exp(angle)] * 3
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

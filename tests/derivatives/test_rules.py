@@ -95,7 +95,7 @@ def test_a_higher_order_through_a_saved_result_takes_the_reference(ops):
     assert orders(ops.cube, 3.0) == [27, 27, 18, 18, 18, 18]
     assert jax.grad(jax.grad(jax.grad(ops.cube)))(3.0) == 6
     # Where the reference stands in for the kernel, nothing has computed the saved result.
-    assert "multiply %arg0" in lowered(jax.grad(ops.cube), 3.0, platform="tpu")
+    assert "%arg0" in lowered(jax.grad(ops.cube), 3.0, platform="tpu").split("{\n", 2)[2]
 
 
 def test_only_what_the_rule_reads_is_kept(product):

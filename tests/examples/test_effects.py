@@ -53,7 +53,10 @@ def test_adam_equals_optax_over_100_steps(form):
 
     def train(init, step):
         params = {"w": jnp.array(normal(7, 9)), "b": jnp.array(normal(9))}
-        state, gradient = init(params), jax.jit(lambda ps, k: jax.tree.map(lambda p: p + jnp.sin(k), ps))
+        state, gradient = (
+            init(params),
+            jax.jit(lambda ps, k: jax.tree.map(lambda p: p + jnp.sin(k), ps)),
+        )
         for k in range(100):
             params, state = step(params, state, gradient(params, k), 0.01)
         return params

@@ -20,10 +20,15 @@ def test_relu_uses_its_hand_written_backward_and_double_backward():
 
 def test_gemm():
     gemm = jo.load(EXAMPLES / "gemm.cc").gemm
-    assert gemm(jnp.array([[1.0, 2, 3], [4, 5, 6]]), jnp.array([[7.0], [8], [9]])).tolist() == [[50], [122]]
+    assert gemm(jnp.array([[1.0, 2, 3], [4, 5, 6]]), jnp.array([[7.0], [8], [9]])).tolist() == [
+        [50],
+        [122],
+    ]
     a, b = normal(3, 40, 50), normal(50, 60)
     for transform in (jax.grad, lambda f, _: lambda *xs: jax.jvp(f, xs, xs)):
-        run = lambda f, transform=transform: transform(lambda a, b: jnp.sin(f(a, b)).sum(), (0, 1))(a, b)
+        run = lambda f, transform=transform: transform(lambda a, b: jnp.sin(f(a, b)).sum(), (0, 1))(
+            a, b
+        )
         assert_close(run(gemm), run(jnp.matmul), 1e-3)
 
 
@@ -35,7 +40,9 @@ def test_swish_has_derivatives_with_no_gradient_code():
         ours, plain = jax.grad(ours), jax.grad(plain)
 
 
-@pytest.mark.parametrize(("dtype", "tol"), [("float64", 1e-11), ("float32", 1e-4), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tol"), [("float64", 1e-11), ("float32", 1e-4), ("bfloat16", 1e-2)]
+)
 def test_rms_norm_and_its_fused_backward(dtype, tol, x64):
     def run(f, x, w, dy):
         y, pullback = jax.vjp(f, x, w)

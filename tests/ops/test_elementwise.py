@@ -23,7 +23,9 @@ def random_shapes(seed, count):
 @pytest.mark.parametrize("seed", range(40))
 def test_broadcasting_equals_numpy(seed, x64):
     dtype = list(TOLERANCES)[seed % 4]
-    arrays = [normal(*s, seed=k, dtype=jnp.dtype(dtype)) for k, s in enumerate(random_shapes(seed, 3))]
+    arrays = [
+        normal(*s, seed=k, dtype=jnp.dtype(dtype)) for k, s in enumerate(random_shapes(seed, 3))
+    ]
     a, x, y = (array.astype(np.float64) for array in arrays)
     result = ops.axpy(*arrays)
     assert result.dtype == dtype
@@ -41,7 +43,10 @@ def test_a_like_result_sums_where_its_argument_is_broadcast(seed):
 
 
 def test_a_long_sum_does_not_stall_in_float32():
-    assert ops.weigh(np.full((2**24 + 2**22, 2), 1, np.float32), jnp.ones(2)).tolist() == [20971520] * 2
+    assert (
+        ops.weigh(np.full((2**24 + 2**22, 2), 1, np.float32), jnp.ones(2)).tolist()
+        == [20971520] * 2
+    )
 
 
 def test_empty_arrays_give_empty_results_and_zero_sums():

@@ -64,7 +64,9 @@ def test_draws_have_their_distributions(dtype, x64):
 def test_keys_of_either_style_agree_and_other_keys_differ():
     draw = lambda key: tuple(calls.noise(key, n=4).tolist())
     assert draw(KEY) == draw(jax.random.PRNGKey(7))
-    others = [jax.random.key(seed, impl=impl) for seed in (1, 2) for impl in ("threefry2x32", "rbg")]
+    others = [
+        jax.random.key(seed, impl=impl) for seed in (1, 2) for impl in ("threefry2x32", "rbg")
+    ]
     assert len(set(map(draw, [KEY, *others]))) == 5
     with pytest.raises(TypeError, match=r"noise: key is int32\[\], but must come from jax.random"):
         calls.noise(7, n=4)
@@ -91,7 +93,9 @@ def test_stacked_rows_get_noise_of_their_own():
     assert not np.isin(rows[0], rows[1]).any()
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.vmap, lambda f: jax.checkpoint(jax.vmap(f, 1, 1))])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.vmap, lambda f: jax.checkpoint(jax.vmap(f, 1, 1))]
+)
 def test_gradients_follow_the_noise_that_forward_drew(wrap):
     ones = jnp.ones((3, 9))
     row = wrap(lambda x: items.noise_row(KEY, x))

@@ -15,7 +15,10 @@ def test_vmap_adds_a_leading_dimension_whichever_axis_is_mapped():
     assert jax.vmap(items.total, 1)(x).tolist() == [4, 6]
 
 
-@pytest.mark.parametrize(("outer", "inner"), [((0, 0), (1, None)), ((3, None), (None, 0)), ((None, 1), (2, 1)), ((1, 2), (0, 1))])
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [((0, 0), (1, None)), ((2, None), (None, 0)), ((None, 1), (2, 1)), ((1, 2), (0, 1))],
+)
 def test_nested_vmap_takes_any_axes(outer, inner):
     def grown(shape, *steps):
         for axis, size in steps:
@@ -25,7 +28,9 @@ def test_nested_vmap_takes_any_axes(outer, inner):
     x, w = (normal(*grown(s, (i, 4), (o, 2))) for s, i, o in zip([(3, 5), (5,)], inner, outer))
     twice = lambda f: jax.vmap(jax.vmap(f, inner), outer)(x, w)
     assert_close(twice(items.affine), twice(jnp.multiply))
-    assert_close(twice(lambda x, w: items.affine_grad(x, w, None, x).dw), twice(lambda x, w: (x * x).sum(0)))
+    assert_close(
+        twice(lambda x, w: items.affine_grad(x, w, None, x).dw), twice(lambda x, w: (x * x).sum(0))
+    )
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -54,7 +59,9 @@ def test_per_example_gradients_are_kept_apart_and_a_batch_gradient_is_summed():
 
 
 CONTROL = {
-    "scan": lambda f: lambda x: jax.lax.scan(lambda c, a: (f(a, c, x), None), x, jnp.arange(3.0))[0],
+    "scan": lambda f: (
+        lambda x: jax.lax.scan(lambda c, a: (f(a, c, x), None), x, jnp.arange(3.0))[0]
+    ),
     "cond": lambda f: lambda x: jax.lax.cond(x.sum() > 0, lambda: f(x, x, x), lambda: f(x, 2.0, x)),
     "checkpoint": lambda f: jax.checkpoint(lambda x: f(x, f(x, x, 1.0), x)),
 }
@@ -109,8 +116,12 @@ def test_stacked_transforms_equal_plain_jax(seed):
 
 
 def test_a_platform_without_a_kernel_takes_the_reference_or_raises():
-    assert "custom_call" not in lowered(jax.grad(lambda x: bodies.axpy(x, x, x)), 1.0, platform="tpu")
-    with pytest.raises(NotImplementedError, match=r"total: it has no kernel for tpu.*def_reference"):
+    assert "custom_call" not in lowered(
+        jax.grad(lambda x: bodies.axpy(x, x, x)), 1.0, platform="tpu"
+    )
+    with pytest.raises(
+        NotImplementedError, match=r"total: it has no kernel for tpu.*def_reference"
+    ):
         lowered(items.total, normal(3), platform="tpu")
 
 
@@ -118,4 +129,6 @@ def test_x64_may_be_switched_between_calls():
     for on, _ in itertools.product([False, True], range(2)):
         with jax.enable_x64(on):
             slope = jax.grad(bodies.tenth)(1.0)
-            assert (slope.dtype, slope) == ((np.float64, 0.1) if on else (np.float32, np.float32(0.1)))
+            assert (slope.dtype, slope) == (
+                (np.float64, 0.1) if on else (np.float32, np.float32(0.1))
+            )

@@ -85,7 +85,9 @@ def test_nested_and_overlapping_loops_cover_each_index_once():
     independent = jax.jit(lambda start: [ops.cover(start + k) for k in range(16)])
 
     def work(thread):
-        return all((y == thread + k + 1).all() for k, y in enumerate(jax.device_get(independent(thread))))
+        return all(
+            (y == thread + k + 1).all() for k, y in enumerate(jax.device_get(independent(thread)))
+        )
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, range(64), timeout=120))

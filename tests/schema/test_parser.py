@@ -61,7 +61,17 @@ def test_a_bad_schema_says_what_is_wrong(text, message):
 
 def test_a_mutated_schema_round_trips_or_raises_schema_error():
     rng, parsed = random.Random(0), 0
-    pieces = [*"()[],:*=|-+'\"\\.é\0 09T", "->", "//", "...", "like", "None", "mut", "list", "1e999"]
+    pieces = [
+        *"()[],:*=|-+'\"\\.é\0 09T",
+        "->",
+        "//",
+        "...",
+        "like",
+        "None",
+        "mut",
+        "list",
+        "1e999",
+    ]
     for _ in range(5000):
         text = rng.choice(CANONICAL)
         for _ in range(rng.randint(1, 2)):
@@ -83,7 +93,9 @@ def test_sizes_evaluate_as_python_does():
         if not depth:
             return rng.choice(["m", "n", "3"])
         a, b = expression(depth - 1), expression(rng.randrange(depth))
-        return rng.choice([f"{a} + {b}", f"{a} - ({b})", f"({a}) * {b}", f"{a} // 2", f"max({a}, {b})"])
+        return rng.choice(
+            [f"{a} + {b}", f"{a} - ({b})", f"({a}) * {b}", f"{a} // 2", f"max({a}, {b})"]
+        )
 
     for _ in range(300):
         text, sizes = expression(4), {"m": 17, "n": 5}

@@ -23,7 +23,9 @@ def run(function, mesh, specs, *args):
     arrays = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, specs)]
     with jax.set_mesh(mesh):
         compiled = jax.jit(function).lower(*arrays).compile()
-        found = re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)\S*\(", compiled.as_text())
+        found = re.findall(
+            r" (all-gather|all-reduce|all-to-all|collective-permute)\S*\(", compiled.as_text()
+        )
         return compiled(*arrays), set(found)
 
 
@@ -65,7 +67,9 @@ def test_leading_and_parallel_axes_split_and_a_weight_costs_its_all_reduce(kind,
 @pytest.mark.parametrize("kind", KINDS)
 def test_generated_derivatives_split_with_broadcast_operands(kind):
     x, w = normal(4, 1, 8), normal(6, 8)
-    got, collectives = run(both_ways(bodies.polar), mesh_of(kind), [P("a", None, "b"), P(None, "b")], x, w)
+    got, collectives = run(
+        both_ways(bodies.polar), mesh_of(kind), [P("a", None, "b"), P(None, "b")], x, w
+    )
     assert_close(got, both_ways(lambda r, a: (r * jnp.exp(a), r * a))(x, w), 1e-4)
     assert collectives == {"all-reduce"}
 
@@ -105,7 +109,9 @@ def test_second_derivatives_split(kind):
         return jax.grad(lambda x, w: jax.grad(lambda x: jnp.sin(f(x, w)).sum())(x).sum(), (0, 1))
 
     x, w = normal(8, 4), normal(4)
-    got, collectives = run(second(lambda x, w: bodies.polar(x, w).u), mesh_of(kind), [P("b"), P()], x, w)
+    got, collectives = run(
+        second(lambda x, w: bodies.polar(x, w).u), mesh_of(kind), [P("b"), P()], x, w
+    )
     assert_close(got, second(lambda x, w: x * jnp.exp(w))(x, w), 1e-4)
     assert collectives == {"all-reduce"}
 

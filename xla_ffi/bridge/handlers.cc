@@ -1,10 +1,12 @@
 #include "handlers.h"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 #include <string_view>
 
 #include "drivers.h"
+#include "elements.h"
 #include "text.h"
 
 namespace jo::bridge {
@@ -31,15 +33,32 @@ struct Site {
             {std::string(attribute(frame, "library")), std::string(attribute(frame, "schema")),
              std::string(attribute(frame, "variant")), std::string(attribute(frame, "hash"))},
             platform)) {
+    std::vector<int64_t> sources;
+    int64_t extra = 0;
     for (size_t slot = 0; slot < layout.slots.size(); ++slot) {
-      (int64_t(slot) < layout.num_args ? num_args : num_results) += layout.slots[slot].count;
+      const auto [count, use] = layout.slots[slot];
+      int64_t& next = int64_t(slot) < layout.num_args ? num_args : num_results;
+      for (int64_t i = 0; i < count; ++i, ++next) {
+        if (use == Use::kAliased) sources.push_back(next);
+        if (use != Use::kInOut) continue;
+        const size_t k = starts.size();
+        starts.push_back({k < sources.size() ? sources[k] : num_args + extra++, next});
+      }
     }
+    num_operands = num_args + extra;
   }
+
+  // A result that starts with the values of an operand: a `mut` argument, or one past the
+  // arguments.
+  struct Start {
+    int64_t operand, result;
+  };
 
   const Layout layout;
   const Values attrs;
   const std::shared_ptr<const Entry> entry;
-  int64_t num_args = 0, num_results = 0;
+  int64_t num_args = 0, num_operands = 0, num_results = 0;
+  std::vector<Start> starts;
   StatePool states;
 };
 
@@ -83,9 +102,8 @@ int32_t dtype_of(XLA_FFI_DataType dtype) {
   }
 }
 
-// Operands past the arguments only carry the starting values of results, which alias them.
 std::vector<Buffer> buffers_of(const XLA_FFI_CallFrame* frame, const Site& site) {
-  if (frame->args.size < site.num_args || frame->rets.size != site.num_results) {
+  if (frame->args.size != site.num_operands || frame->rets.size != site.num_results) {
     throw std::runtime_error("the custom call's arrays do not match its layout");
   }
   std::vector<Buffer> buffers;
@@ -97,6 +115,24 @@ std::vector<Buffer> buffers_of(const XLA_FFI_CallFrame* frame, const Site& site)
   std::for_each(frame->args.args, frame->args.args + site.num_args, add);
   std::for_each(frame->rets.rets, frame->rets.rets + site.num_results, add);
   return buffers;
+}
+
+// Such a result aliases its operand, but XLA's partitioner drops the alias when it splits a call.
+template <int32_t Platform>
+void start_results(const XLA_FFI_CallFrame* frame, const Site& site, void* stream) {
+  for (const Site::Start& start : site.starts) {
+    auto* from = static_cast<const XLA_FFI_Buffer*>(frame->args.args[start.operand]);
+    auto* to = static_cast<const XLA_FFI_Buffer*>(frame->rets.rets[start.result]);
+    if (from->data == to->data) continue;
+    int64_t bytes = size_of(dtype_of(to->dtype));
+    for (int64_t axis = 0; axis < to->rank; ++axis) bytes *= to->dims[axis];
+    if (bytes == 0) continue;
+    if (Platform == JO_PLATFORM_CPU) {
+      std::memcpy(to->data, from->data, bytes);
+    } else {
+      copy_on_device(to->data, from->data, bytes, stream);
+    }
+  }
 }
 
 template <int32_t Platform>
@@ -126,6 +162,7 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   call.num_attrs = site.attrs.size();
   call.attrs = site.attrs.data();
   Frame arrays(call, site.layout, *site.entry, buffers_of(frame, site));
+  start_results<Platform>(frame, site, call.stream);
   run.guard([&] { drive(site.entry->kernel, run, arrays); });
   if (run.failed()) throw std::runtime_error(run.error());
   return nullptr;

@@ -1,5 +1,7 @@
 #include "runtime.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <stdexcept>
 #include <string>
@@ -11,6 +13,15 @@ bool succeeded(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
   XLA_FFI_Error_Destroy_Args args{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
   api->XLA_FFI_Error_Destroy(&args);
   return false;
+}
+
+void copy_on_device(void* to, const void* from, int64_t bytes, void* stream) {
+  using Copy = int (*)(void*, const void*, size_t, void*);
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  static const auto copy = driver ? Copy(dlsym(driver, "cuMemcpyDtoDAsync_v2")) : nullptr;
+  if (!copy || copy(to, from, bytes, stream) != 0) {
+    throw std::runtime_error("could not copy a result's starting values on the device");
+  }
 }
 
 Runtime::~Runtime() {

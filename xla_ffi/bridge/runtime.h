@@ -13,6 +13,9 @@ namespace jo::bridge {
 // Returns false, after freeing the error, if there is one.
 bool succeeded(const XLA_FFI_Api* api, XLA_FFI_Error* error);
 
+// Queues a copy on a CUDA stream. Throws if it cannot.
+void copy_on_device(void* to, const void* from, int64_t bytes, void* stream);
+
 class Runtime {
  public:
   // With no frame, as at trace time, there is one thread and no device.
