@@ -1,0 +1,114 @@
+"""Dense layers: a matrix product fused with what follows it."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import AxisType
+from jax.typing import ArrayLike
+
+from jax_ops import _dtypes
+from jax_ops.nn import _products
+
+
+def linear(
+    x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, activation: str | None = None
+) -> jax.Array:
+    """`activation(x @ w + b)`, for `x` of shape (..., k), `w` of (k, n) and `b` of (n,).
+
+    `activation` is None, "relu", "gelu" (the tanh form, which is `jax.nn.gelu`'s default),
+    "gelu_exact" or "silu".
+    """
+    names = [name for name in _products.ACTIVATIONS if name != "none"]
+    if activation is not None and not (isinstance(activation, str) and activation in names):
+        raise ValueError(
+            f"linear: activation is {activation!r}, but must be None or one of the strings {names}"
+        )
+    arrays = _promoted("linear", x=x, w=w, **({} if b is None else {"b": b}))
+    x, w, b = arrays["x"], arrays["w"], arrays.get("b")
+    _check_factors("linear", x, w)
+    if b is not None and b.shape != w.shape[1:]:
+        raise ValueError(f"linear: b has shape {b.shape}, but w makes it {w.shape[1:]}")
+    if _prefers_xla(x, w):
+        return _plain_linear(x, w, b, activation=activation or "none")
+    if activation is None:
+        return _products.ops().linear(x, w, b, activation="none", keep_slope=False)
+    return _jitted_activated(activation, x, w, b)
+
+
+def linear_cross_entropy(x: ArrayLike, w: ArrayLike, integer_labels: ArrayLike) -> jax.Array:
+    """The softmax cross entropy of each row of `x @ w`, without holding those logits whole.
+
+    `x` has shape (..., k), `w` has (k, classes), and `integer_labels` and the result have (...).
+    The loss is in float32 at least. A label that is no class gives NaN, and no gradient.
+    """
+    name = "linear_cross_entropy"
+    x, w = _promoted(name, x=x, w=w).values()
+    _check_factors(name, x, w)
+    labels = _products.as_array(name, "integer_labels", integer_labels)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(
+            f"{name}: integer_labels is {labels.dtype}, but must hold class numbers. "
+            "For one-hot labels, pass their argmax"
+        )
+    if labels.shape != x.shape[:-1]:
+        raise ValueError(
+            f"{name}: integer_labels has shape {labels.shape}, but x has shape {x.shape}. "
+            "Give one label for each row of x"
+        )
+    if labels.dtype.itemsize > 4:
+        labels = jnp.where((labels < 0) | (labels >= 2**31), 2**31 - 1, labels)
+    return _products.ops().linear_cross_entropy(x, w, labels.astype(jnp.int32))
+
+
+def _promoted(op: str, **given: Any) -> dict[str, jax.Array]:
+    arrays = {name: _products.as_array(op, name, value) for name, value in given.items()}
+    dtype = jnp.result_type(*arrays.values())
+    if dtype not in _dtypes.FLOATS:
+        found = ", ".join(f"{name} is {array.dtype}" for name, array in arrays.items())
+        raise TypeError(f"{op}: {found}. Convert with .astype to float32 or another real float")
+    return {name: a if a.dtype == dtype else a.astype(dtype) for name, a in arrays.items()}
+
+
+def _check_factors(op: str, x: jax.Array, w: jax.Array) -> None:
+    if x.ndim == 0 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
+        raise ValueError(
+            f"{op}: x has shape {x.shape} and w has {w.shape}, but they must be (..., k) and "
+            "(k, n). For a stack of weights, use jax.vmap"
+        )
+
+
+def _prefers_xla(x: jax.Array, w: jax.Array) -> bool:
+    # XLA's partitioner can split its own product along any axis, and ours only through copies.
+    meshes = (jax.typeof(array).sharding.mesh for array in (x, w))
+    return any(
+        kind == AxisType.Auto and size > 1
+        for mesh in meshes
+        for kind, size in zip(mesh.axis_types, mesh.axis_sizes)
+    )
+
+
+_plain_linear = jax.jit(_products.linear_reference, static_argnames="activation", inline=True)
+
+
+# A saved result is computed whether or not anything reads it, so only a call that is being
+# differentiated asks for the activation's slope.
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _activated(activation: str, x: jax.Array, w: jax.Array, b: jax.Array | None) -> jax.Array:
+    return _products.ops().linear(x, w, b, activation=activation, keep_slope=False)
+
+
+@partial(_activated.defjvp, symbolic_zeros=True)
+def _activated_jvp(activation: str, primals: Any, tangents: Any) -> Any:
+    dots = {k: t for k, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
+
+    def keeping_slope(moved: dict[int, jax.Array]) -> jax.Array:
+        arrays = (moved.get(k, primal) for k, primal in enumerate(primals))
+        return _products.ops().linear(*arrays, activation=activation, keep_slope=True)
+
+    return jax.jvp(keeping_slope, ({k: primals[k] for k in dots},), (dots,))
+
+
+_jitted_activated = jax.jit(_activated, static_argnums=0, inline=True)

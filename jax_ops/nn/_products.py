@@ -1,0 +1,161 @@
+"""The ops of xla_ffi/kernels/products, with their derivative rules and references.
+
+The gradient ops have no rules of their own, so forward mode, higher orders and platforms without a
+kernel all go through the references.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops import _dtypes
+from jax_ops._builtin import load_builtin
+from jax_ops._library import Library
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "none": lambda z: z,
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+}
+
+
+@cache
+def ops() -> Library:
+    library = load_builtin("products")
+    library.linear.def_shape(lambda *_, keep_slope, **__: _absent(slope=not keep_slope))
+    library.linear.def_reference(linear_reference)
+    library.linear.def_vjp(_linear_vjp, symbolic_zeros=True)
+
+    library.linear_cross_entropy.def_reference(cross_entropy_reference)
+    library.linear_cross_entropy.def_vjp(_cross_entropy_vjp, symbolic_zeros=True)
+    library.linear_cross_entropy_grad.def_shape(
+        lambda *_, for_x, for_w: _absent(dx=not for_x, dw=not for_w)
+    )
+
+    library.attention.def_shape(_attention_shapes)
+    library.attention.def_reference(attention_reference)
+    library.attention.def_vjp(_attention_vjp, symbolic_zeros=True)
+    library.attention_grad.def_shape(
+        lambda *_, for_bias, **__: _absent(dbias=not for_bias, dshared_bias=not for_bias)
+    )
+    return library
+
+
+def as_array(op: str, name: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic | Number) or hasattr(value, "__jax_array__"):
+        return jnp.asarray(value)
+    raise TypeError(
+        f"{op}: {name} is {type(value).__name__}, not an array. Convert it with jnp.asarray"
+    )
+
+
+def _absent(**results: bool) -> dict[str, None]:
+    return {name: None for name, is_absent in results.items() if is_absent}
+
+
+def linear_reference(
+    x: jax.Array, w: jax.Array, b: jax.Array | None, *, activation: str, keep_slope: bool = False
+) -> jax.Array:
+    z = jnp.matmul(x, w)
+    return ACTIVATIONS[activation](z if b is None else z + jnp.broadcast_to(b, z.shape))
+
+
+def _linear_vjp(
+    inputs: Any, outputs: Any, dy: jax.Array, *, wanted: Any, activation: str, keep_slope: bool
+) -> Any:
+    x, w, b = inputs
+    for_x, for_w, for_b = wanted
+    if activation == "none":
+        dz, db = dy, ops().linear_bias_grad(dy, b) if for_b else None
+    else:
+        if keep_slope:
+            slope = outputs.slope
+        else:
+            z = ops().linear(x, w, b, activation="none", keep_slope=False)
+            slope = jax.jvp(ACTIVATIONS[activation], (z,), (jnp.ones_like(z),))[1]
+        dz, db = ops().linear_activation_grad(dy, slope, b) if for_b else (dy * slope, None)
+    dx = ops().linear_input_grad(dz, w) if for_x else None
+    dw = ops().linear_weight_grad(x, dz, w) if for_w else None
+    return dx, dw, db
+
+
+def cross_entropy_reference(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
+    logits = jnp.matmul(x, w, preferred_element_type=_dtypes.compute(x.dtype))
+    is_label = jax.lax.broadcasted_iota(labels.dtype, logits.shape, logits.ndim - 1)
+    is_label = is_label == labels[..., None]
+    loss = -jnp.where(is_label, jax.nn.log_softmax(logits), 0).sum(-1)
+    return jnp.where((labels >= 0) & (labels < w.shape[-1]), loss, jnp.nan)
+
+
+def _cross_entropy_vjp(inputs: Any, outputs: Any, dloss: jax.Array, *, wanted: Any) -> Any:
+    dx, dw = ops().linear_cross_entropy_grad(
+        *inputs, outputs.normalizer, dloss, for_x=wanted[0], for_w=wanted[1]
+    )
+    return dx, dw, None
+
+
+def _attention_shapes(q: Any, k: Any, v: Any, *others: Any, **_: Any) -> dict[str, None]:
+    due = q.shape[0], k.shape[0]
+    for grid in others[:4]:
+        if grid is not None and any(n not in (1, size) for n, size in zip(grid.shape[-2:], due)):
+            raise ValueError(f"attention: a bias or mask of shape {grid.shape} does not fit {due}")
+    return _absent(unrounded=q.dtype not in _dtypes.HALVES)
+
+
+def attention_reference(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    bias: jax.Array | None,
+    shared_bias: jax.Array | None,
+    mask: jax.Array | None,
+    shared_mask: jax.Array | None,
+    q_length: jax.Array | None,
+    kv_length: jax.Array | None,
+    *,
+    scale: float,
+    before: int,
+    after: int,
+) -> tuple[jax.Array, jax.Array]:
+    """One sequence's attention, and each query's largest score and sum of weights."""
+    wide = _dtypes.compute(q.dtype)
+    scores = jnp.einsum("thgd,shd->hgts", q, k, preferred_element_type=wide) * scale
+    for term in (bias, shared_bias):
+        scores = scores if term is None else scores + jnp.broadcast_to(term, scores.shape)
+    position, key = (jax.lax.broadcasted_iota(jnp.int32, scores.shape, axis) for axis in (2, 3))
+    seen = (position - key <= before) & (key - position <= after)
+    for term in (mask, shared_mask):
+        seen = seen if term is None else seen & jnp.broadcast_to(term, scores.shape)
+    seen = seen if q_length is None else seen & (position < q_length)
+    seen = seen if kv_length is None else seen & (key < kv_length)
+    scores = jnp.where(seen, scores, -jnp.inf)
+
+    top = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
+    is_blind = top == -jnp.inf
+    weights = jnp.exp(jnp.where(is_blind, 0, scores - top))
+    total = weights.sum(-1, keepdims=True)
+    out = jnp.einsum("hgts,shd->thgd", (weights / total).astype(v.dtype), v)
+    if q_length is not None:
+        out = jnp.where(jax.lax.broadcasted_iota(jnp.int32, out.shape, 0) < q_length, out, 0)
+    normalizer = jnp.concatenate([top, jnp.where(is_blind, 0, total)], -1).transpose(2, 0, 1, 3)
+    return out, jax.lax.stop_gradient(normalizer)
+
+
+def _attention_vjp(inputs: Any, outputs: Any, cotangents: Any, *, wanted: Any, **attrs: Any) -> Any:
+    if cotangents.out is None:
+        return (None,) * len(inputs)
+    for_bias = bool(wanted[3] or wanted[4])
+    out = outputs.out if outputs.unrounded is None else outputs.unrounded
+    grads = ops().attention_grad(
+        *inputs, out, outputs.normalizer, cotangents.out, for_bias=for_bias, **attrs
+    )
+    return (*grads, None, None, None, None)

@@ -1,0 +1,309 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_close, lowered, normal
+
+from jax_ops.nn import _attention
+from jax_ops.nn._attention import dot_product_attention
+
+B, T, S, N, D = 2, 150, 203, 4, 21
+
+
+def qkv(t=T, s=S, heads=N, key_heads=N, width=D, batch=B):
+    """A cotangent, then the query, key and value."""
+    queries, keys = (batch, t, heads, width), (batch, s, key_heads, width)
+    return [normal(*shape, seed=i) for i, shape in enumerate((queries, queries, keys, keys))]
+
+
+def with_grads(function, cotangent, *args):
+    def run(cotangent, *args):
+        y, pull = jax.vjp(function, *args)
+        return y, *pull(cotangent)
+
+    return jax.jit(run)(cotangent, *args)
+
+
+def by_hand(
+    dout,
+    q,
+    k,
+    v,
+    bias=None,
+    *,
+    mask=True,
+    is_causal=False,
+    scale=None,
+    local_window_size=None,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+):
+    """The result and its gradients, in NumPy's float64."""
+    dout, q, k, v = (np.float64(x).transpose(0, 2, 1, 3) for x in (dout, q, k, v))
+    groups, scale = q.shape[1] // k.shape[1], scale or q.shape[-1] ** -0.5
+    k, v = k.repeat(groups, 1), v.repeat(groups, 1)
+    t, s = np.ogrid[: q.shape[2], : k.shape[2]]
+    seen = mask & ((s <= t) | (not is_causal))
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        seen = seen & (t - left <= s) & (s <= t + right)
+    if key_value_seq_lengths is not None:
+        seen = seen & (s < key_value_seq_lengths[:, None, None, None])
+    scores = np.where(seen, scale * q @ k.mT + (0 if bias is None else np.float64(bias)), -np.inf)
+    blind = (scores == -np.inf).all(-1, keepdims=True)
+    scores = np.where(blind, 0, scores)
+    p = np.exp(scores - scores.max(-1, keepdims=True))
+    p /= p.sum(-1, keepdims=True)
+    if query_seq_lengths is not None:
+        p *= t < query_seq_lengths[:, None, None, None]
+    dp = dout @ v.mT
+    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) * ~blind
+
+    def ungrouped(x):
+        return x.reshape(len(x), -1, groups, *x.shape[2:]).sum(2)
+
+    results = p @ v, scale * ds @ k, ungrouped(scale * ds.mT @ q), ungrouped(p.mT @ dout)
+    results = [x.transpose(0, 2, 1, 3) for x in results]
+    if bias is not None:
+        results.append(ds.sum(tuple(np.flatnonzero(np.equal(bias.shape, 1))), keepdims=True))
+    return results
+
+
+def random_mask(*shape):
+    mask = normal(*shape) > -0.5
+    mask[..., 5:9, :] = False
+    return mask
+
+
+def lengths(*values):
+    return np.array(values, np.int32)
+
+
+CASES = {
+    "plain": {},
+    "causal": {"is_causal": True, "scale": 0.3},
+    "window": {"local_window_size": (37, 5)},
+    "causal window": {"local_window_size": 100, "is_causal": True},
+    "window that misses the diagonal": {"local_window_size": (20, -7)},
+    "lengths": {"query_seq_lengths": lengths(70, 0), "key_value_seq_lengths": lengths(101, 999)},
+    "no keys": {"key_value_seq_lengths": lengths(0, -3)},
+    "mask": {"mask": random_mask(B, N, T, S)},
+    "causal mask": {"mask": np.tri(T, S, -3, bool)[None, None]},
+    "mask of keys": {"mask": random_mask(B, 1, 1, S), "is_causal": True},
+    "mask of queries": {"mask": random_mask(1, N, T, 1)},
+}
+
+
+@pytest.mark.parametrize("options", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_masks(options, key_heads):
+    arrays = qkv(key_heads=key_heads)
+    ours = with_grads(partial(dot_product_attention, **options), *arrays)
+    assert_close(ours, by_hand(*arrays, **options))
+
+
+@pytest.mark.parametrize(
+    "shape", [(B, N, T, S), (1, N, T, S), (B, 1, T, S), (1, N, 1, S), (1, 1, 1, S), (B, N, T, 1)]
+)
+def test_bias_and_its_gradient(shape):
+    arrays = *qkv(key_heads=2), normal(*shape)
+    ours = with_grads(partial(dot_product_attention, is_causal=True), *arrays)
+    assert_close(ours, by_hand(*arrays, is_causal=True), 3e-5)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 300, 4, 4, 64),
+        (1, 70, 6, 2, 33),
+        (2, 1, 2, 1, 8),
+        (300, 40, 3, 1, 1),
+        (65, 97, 1, 1, 130),
+    ],
+)
+def test_sizes_in_float64(sizes, x64):
+    t, s, heads = sizes[:3]
+    arrays = [np.float64(x) for x in (*qkv(*sizes), normal(1, heads, t, s))]
+    options = {"mask": random_mask(B, 1, t, s), "key_value_seq_lengths": lengths(s // 2, s)}
+    ours = with_grads(partial(dot_product_attention, **options), *arrays)
+    assert_close(ours, by_hand(*arrays, **options), 1e-12)
+
+
+@pytest.mark.parametrize("sizes", [{"t": 0}, {"s": 0}, {"batch": 0}, {"width": 0}])
+def test_empty_sizes(sizes):
+    arrays = qkv(**sizes)
+    assert_close(with_grads(dot_product_attention, *arrays), [0 * x for x in arrays])
+
+
+@pytest.mark.parametrize(
+    "dtype, data",
+    [
+        *((jnp.float32, data) for data in ("usual", "large mean", "sharp", "minus infinity")),
+        *((jnp.bfloat16, data) for data in ("usual", "large mean", "sharp")),
+        (jnp.float16, "usual"),
+    ],
+)
+def test_error_is_within_twice_jaxs(dtype, data):
+    dout, q, k, v = qkv(width=64, batch=1)
+    bias, mask = normal(1, N, T, S), random_mask(1, 1, T, S)
+    if data == "large mean":
+        bias, k, v = bias + 1000, k + 10, v + 10
+    elif data == "sharp":
+        q *= 30
+    elif data == "minus infinity":
+        bias[..., :100] = -np.inf
+        mask[..., 5:9, :] = True
+    arrays = [x.astype(dtype) for x in (dout, q, k, v, bias)]
+    ours = with_grads(partial(dot_product_attention, mask=mask), *arrays)
+    # XLA's CPU back end refuses the float16 product that jax.nn asks for.
+    plain = partial(jax.nn.dot_product_attention, mask=mask)
+    if dtype == jnp.float16:
+        theirs = [y.astype(dtype) for y in with_grads(plain, *map(np.float32, arrays))]
+    else:
+        theirs = with_grads(plain, *arrays)
+    for a, b, truth in zip(ours, theirs, by_hand(*arrays, mask=mask), strict=True):
+        assert a.dtype == dtype
+        assert np.linalg.norm(np.float64(a) - truth) <= 2 * np.linalg.norm(np.float64(b) - truth)
+
+
+def test_a_row_of_the_most_negative_bias_has_even_weights():
+    bias = np.zeros((1, 1, T, S), np.float32)
+    bias[..., 3, :] = bias[..., 100:] = np.finfo(np.float32).min
+    arrays = *qkv(), bias
+    assert_close(with_grads(dot_product_attention, *arrays), by_hand(*arrays), 3e-5)
+
+
+def test_nan_reaches_only_its_own_query():
+    _, q, k, v = qkv()
+    q[1, 17, 2, 0] = np.nan
+    expected = np.zeros(q.shape, bool)
+    expected[1, 17, 2] = True
+    np.testing.assert_array_equal(np.isnan(dot_product_attention(q, k, v)), expected)
+
+
+EVERYTHING = {
+    "mask": random_mask(B, 1, T, S),
+    "is_causal": True,
+    "local_window_size": (60, 2),
+    "query_seq_lengths": lengths(140, 30),
+    "key_value_seq_lengths": lengths(20, 203),
+}
+
+
+def test_result_and_residual_equal_jaxs():
+    arrays = *qkv(key_heads=2)[1:], normal(N, T, S)
+    ours, theirs = (
+        jax.jit(partial(function, **EVERYTHING, return_residual=True))(*arrays)
+        for function in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_close(ours, theirs)
+
+
+def test_forward_mode_and_second_order():
+    arrays = (*qkv(key_heads=2)[1:], normal(N, T, S))
+
+    def orders(function, *arrays):
+        attend = partial(function, **EVERYTHING)
+        gradient = jax.grad(lambda *xs: (attend(*xs) ** 2).mean(), (0, 1, 2, 3))
+        return jax.jvp(attend, arrays, arrays), jax.jvp(gradient, arrays, arrays)
+
+    ours, theirs = (
+        jax.jit(partial(orders, function))(*arrays)
+        for function in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_close(ours, theirs, 2e-5)
+
+
+def test_vmap_over_queries_alone_in_either_order_with_grad():
+    _, q, k, v = qkv()
+
+    def both_orders(function, q, k, v):
+        def loss(*xs):
+            return (function(*xs, is_causal=True) ** 2).sum()
+
+        axes = 0, None, None
+        outer = jax.grad(lambda *xs: jax.vmap(loss, axes)(*xs).sum(), (0, 1, 2))
+        return outer(q, k, v), jax.vmap(jax.grad(loss, (0, 1, 2)), axes)(q, k, v)
+
+    ours, theirs = (
+        jax.jit(partial(both_orders, function))(q, k[0], v[0])
+        for function in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_close(ours, theirs, 3e-5)
+
+
+def test_a_traced_scale_has_a_gradient():
+    _, *arrays = qkv()
+    ours, theirs = (
+        jax.jit(jax.grad(lambda scale, f=f: (f(*arrays, scale=scale) ** 2).mean()))(0.2)
+        for f in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("key_heads", [2, 1])
+def test_batch_and_heads_shard_without_a_gather(kind, key_heads):
+    mesh = jax.make_mesh((2, 2), ("batch", "heads"), (kind, kind))
+    arrays = *qkv(key_heads=key_heads), normal(1, 1, T, S)
+    heads = P("batch", None, "heads")
+    keys = heads if key_heads > 1 else P("batch")
+    specs = heads, heads, keys, keys, P()
+    placed = [jax.device_put(a, NamedSharding(mesh, spec)) for a, spec in zip(arrays, specs)]
+    with jax.set_mesh(mesh):
+        step = jax.jit(partial(with_grads, partial(dot_product_attention, is_causal=True)))
+        compiled = step.lower(*placed).compile()
+        ours = compiled(*placed)
+    assert "all-gather" not in compiled.as_text()
+    assert_close(ours, by_hand(*arrays, is_causal=True), 3e-5)
+
+
+def test_no_score_matrix_is_held():
+    x = jax.ShapeDtypeStruct((1, 8192, 2, 16), np.float32)
+    step = jax.grad(lambda *xs: dot_product_attention(*xs, is_causal=True).sum(), (0, 1, 2))
+    compiled = jax.jit(step).lower(x, x, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 8192 * 2 * 16 * 4
+
+
+def test_cuda_gets_xlas_products():
+    step = partial(with_grads, partial(dot_product_attention, **EVERYTHING))
+    text = lowered(step, *qkv(), platform="cuda")
+    assert "dot_general" in text and "custom_call" not in text
+
+
+def test_a_gpu_with_cudnn_gets_it_for_half_types(monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(_attention, "_has_flash_gpu", lambda: True)
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
+    arrays = [x.astype(jnp.bfloat16) for x in qkv(s=T, width=64)]
+    step = partial(with_grads, partial(dot_product_attention, is_causal=True))
+    text = lowered(step, *arrays, platform="cuda")
+    assert "cudnn" in text.lower() or "CustomSPMDPartitioning" in text
+    assert "dot_general" not in text
+    assert "attention_grad" in lowered(step, *arrays)
+
+
+@pytest.mark.parametrize(
+    "change, error, text",
+    [
+        ({"key": normal(1, 5, 2, 8)}, ValueError, r"key \(1, 5, 2, 8\) and value \(1, 4, 2, 8\)"),
+        ({"query": normal(1, 3, 3, 8)}, ValueError, "3 heads, which must be a multiple of key's 2"),
+        ({"query": normal(1, 3, 2, 8, dtype=np.float16)}, TypeError, "query is float16"),
+        ({"value": None}, TypeError, "value is NoneType"),
+        ({"bias": normal(4, 3)}, ValueError, r"bias has shape \(4, 3\), but must broadcast"),
+        ({"mask": normal(3, 4)}, TypeError, "mask is float32, but must be bool"),
+        ({"query_seq_lengths": lengths(1, 2)}, ValueError, r"must be int32 of shape \(1,\)"),
+        ({"local_window_size": 1.5}, TypeError, "an int or a pair of ints"),
+        ({"scale": np.ones(2)}, ValueError, "must be one number"),
+        ({"implementation": "flash"}, ValueError, "must be None, 'xla' or 'cudnn'"),
+    ],
+)
+def test_bad_arguments(change, error, text):
+    arguments = dict(zip(("query", "key", "value"), qkv(3, 4, 2, 2, 8, 1)[1:]))
+    with pytest.raises(error, match=text):
+        dot_product_attention(**arguments | change)

@@ -1,0 +1,285 @@
+// Each task owns a block of the result and shares nothing, so there is no barrier and the result
+// does not depend on timing. For each slice of the depth, the task packs its part of the right
+// factor, which then stays in the second-level cache while strips of kRows rows of the left factor
+// pass through the first.
+#include "gemm.h"
+
+#include "copy.h"
+
+namespace products {
+namespace {
+
+template <class C>
+constexpr int64_t kDepth = 1024 / sizeof(C);
+constexpr int64_t kBlockRows = 1056;
+// Rows of the left factor that are packed at once: whole cache lines, where it is transposed.
+constexpr int64_t kPackedRows = 48;
+// A packed strip's step along the depth.
+constexpr int kStripStep = 8;
+// Up to this many rows, packing the right factor would cost more than the product.
+constexpr int64_t kFewRows = 4;
+constexpr int64_t kProductsWorthAThread = 1 << 20;
+
+// Calls f(rows) with the matrix's own element type.
+template <class C, class F>
+JO_INLINE void with_storage(const Matrix& matrix, F f) {
+  auto as = [&](auto element) {
+    using S = decltype(element);
+    f(Rows<const S>{static_cast<const S*>(matrix.data), matrix.step});
+  };
+  if constexpr (std::is_same_v<C, float>) {
+    if (matrix.storage == Matrix::kHalf) return as(jo::half());
+    if (matrix.storage == Matrix::kBfloat16) return as(jo::bfloat16());
+  }
+  as(C());
+}
+
+struct Span {
+  int64_t begin, count;
+};
+
+// Lays columns out as panels of `depth.count` rows, one after another, padded with zeros.
+template <class C>
+void pack_right(const Matrix& b, Span depth, Span columns, C* panels) {
+  constexpr int P = kPanel<C>;
+  const int64_t whole = columns.count / P * P, rest = columns.count - whole;
+  if (rest) std::fill_n(panels + whole * depth.count, P * depth.count, C(0));
+  with_storage<C>(b, [&](auto stored) {
+    if (b.flipped) {
+      for (int64_t j = 0; j < columns.count; j += P) {
+        transpose<C>(stored.from(columns.begin + j, depth.begin),
+                     Rows<C>{panels + j * depth.count, P}, std::min<int64_t>(P, columns.count - j),
+                     depth.count);
+      }
+      return;
+    }
+    // Several rows a pass: panels lie a power of two apart, and so compete for a cache set.
+    const auto from = stored.from(depth.begin, columns.begin);
+    for (int64_t first = 0; first < depth.count; first += 8) {
+      const int64_t last = std::min(first + 8, depth.count);
+      for (int64_t j = 0; j < whole; j += P) {
+        for (int64_t p = first; p < last; ++p) {
+          __builtin_prefetch(from[p + 8] + j);
+          jo::Vec<C, P>::load(from[p] + j).store(panels + j * depth.count + p * P);
+        }
+      }
+      for (int64_t p = first; rest && p < last; ++p) {
+        copy_row(from[p] + whole, panels + whole * depth.count + p * P, rest);
+      }
+    }
+  });
+}
+
+// The strips of a left factor: `first`, and each next one `step` elements on.
+template <class C>
+struct Strips {
+  Left<C> first;
+  int64_t step;
+};
+
+template <class C>
+Strips<C> pack_left(const Matrix& a, Span rows, Span depth, C* buffer) {
+  if (!a.flipped && a.storage == Matrix::kCompute) {
+    const C* data = static_cast<const C*>(a.data) + rows.begin * a.step + depth.begin;
+    return {{data, a.step, 1}, kRows * a.step};
+  }
+  const int64_t step = kDepth<C> * kStripStep + kLine<C>;
+  with_storage<C>(a, [&](auto stored) {
+    if (!a.flipped) {
+      for (int64_t i = 0; i < rows.count; ++i) {
+        copy_row(stored[rows.begin + i] + depth.begin, buffer + i * kDepth<C>, depth.count);
+      }
+      return;
+    }
+    for (int64_t p = 0; p < depth.count; ++p) {
+      const auto* from = stored[depth.begin + p] + rows.begin;
+      for (int64_t i = 0; i < kPackedRows + kLine<C>; i += kLine<C>) {
+        __builtin_prefetch(from + 8 * a.step + i);
+      }
+      C* to = buffer + p * kStripStep;
+      for (int64_t i = 0; i < rows.count; i += kRows, to += step) {
+        jo::Vec<C, kStripStep>::load(from + i, rows.count - i).store(to);
+      }
+    }
+  });
+  if (a.flipped) return {{buffer, 1, kStripStep}, step};
+  return {{buffer, kDepth<C>, 1}, kRows * kDepth<C>};
+}
+
+template <class C>
+void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t depth, const Matrix& a,
+                    const Matrix& b, const Sink<C>& sink) {
+  constexpr int P = kPanel<C>;
+  const int64_t width = round_up(columns.count, P);
+  const int64_t slices = std::max<int64_t>(divide_up(depth, kDepth<C>), 1);
+  const int64_t slice = divide_up(depth, slices);
+  C* panels = ctx.workspace<C>(width * slice);
+  C* strips = ctx.workspace<C>(kPackedRows / kRows * (kDepth<C> * kStripStep + kLine<C>));
+  const Rows<C> all{ctx.workspace<C>((slices > 1 ? rows.count : kRows) * width), width};
+  const int64_t left_bytes = a.storage == Matrix::kCompute ? sizeof(C) : 2;
+  const int64_t ahead = a.storage == Matrix::kCompute ? kRows : kPackedRows;
+
+  for (int64_t s = 0; s < slices; ++s) {
+    const Span part{s * slice, std::min(slice, depth - s * slice)};
+    const bool is_last = s == slices - 1;
+    pack_right(b, part, columns, panels);
+    for (int64_t top = 0; top < rows.count; top += kPackedRows) {
+      const int64_t bottom = std::min(top + kPackedRows, rows.count);
+      auto [left, step] = pack_left(a, {rows.begin + top, bottom - top}, part, strips);
+      for (int64_t i = top; i < bottom; i += kRows, left.data += step) {
+        const int64_t height = std::min<int64_t>(kRows, bottom - i), row = rows.begin + i;
+        const Rows<C> sums = all.from(slices > 1 ? i : 0);
+        const char* next =
+            static_cast<const char*>(a.data) + ((row + ahead) * a.step + part.begin) * left_bytes;
+        for (int64_t j = 0; j < width; j += P) {
+          for (int r = 0; r < kRows; ++r) {
+            if (!a.flipped) __builtin_prefetch(next + (r * a.step + j) * left_bytes, 0, 2);
+            if (s > 0) __builtin_prefetch(sums[r] + j);
+            if (!is_last || !sink.target) continue;
+            const int64_t at =
+                (row + r) * sink.row_bytes + (columns.begin + j) * sink.element_bytes;
+            __builtin_prefetch(sink.target + at, 1, 2);
+          }
+          multiply_panel<C>(height, part.count, left, {panels + j * part.count, P}, sums.from(0, j),
+                            s > 0);
+        }
+        for (int64_t r = 0; is_last && r < height; ++r) {
+          sink.take({row + r, columns.begin, columns.count, sums[r]});
+        }
+      }
+    }
+  }
+}
+
+// sums += left * right, reading `right` once, several rows at a time.
+template <int Step, class C, class S>
+JO_INLINE void add_rows(int64_t height, int64_t width, Rows<const C> left, Rows<const S> right,
+                        Rows<C> sums) {
+  for (int64_t i = 0; i < height; ++i) {
+    jo::Vec<C> factors[Step];
+#pragma GCC unroll 8
+    for (int p = 0; p < Step; ++p) factors[p] = left[i][p];
+    C* to = sums[i];
+    jo::for_lanes<C>(width, [&](auto j) {
+      auto sum = factors[0] * j.load(right[0]);
+#pragma GCC unroll 8
+      for (int p = 1; p < Step; ++p) sum = jo::fma(factors[p], j.load(right[p]), sum);
+      j.store(to, j.load(to) + sum);
+    });
+  }
+}
+
+// sums[i][j] = left[i] . right[j] for j < Step.
+template <int Step, class C, class S>
+JO_INLINE void dot_rows(int64_t height, int64_t depth, Rows<const C> left, Rows<const S> right,
+                        Rows<C> sums) {
+  for (int64_t i = 0; i < height; ++i) {
+    jo::Vec<C> dots[Step];
+#pragma GCC unroll 8
+    for (int j = 0; j < Step; ++j) dots[j] = 0;
+    jo::for_lanes<C>(depth, [&](auto p) {
+      const auto factor = p.load(left[i]);
+#pragma GCC unroll 8
+      for (int j = 0; j < Step; ++j) dots[j] = jo::fma(factor, p.load(right[j]), dots[j]);
+    });
+#pragma GCC unroll 8
+    for (int j = 0; j < Step; ++j) sums[i][j] = jo::reduce_sum(dots[j]);
+  }
+}
+
+// With few rows the time goes into reading the right factor, so it is read where it lies.
+template <class C>
+void multiply_few_rows(const jo::Context& ctx, int64_t height, Span columns, int64_t depth,
+                       const Matrix& a, const Matrix& b, const Sink<C>& sink) {
+  const int64_t width = round_up(columns.count, kPanel<C>);
+  const Rows<C> left{ctx.workspace<C>(height * depth), depth};
+  const Rows<C> sums{ctx.workspace<C>(height * width), width};
+  const Rows<C> recent{ctx.workspace<C>(height * width), width};
+  std::fill_n(sums.data, height * width, C(0));
+  with_storage<C>(a, [&](auto stored) {
+    if (a.flipped) return transpose<C>(stored, left, depth, height);
+    for (int64_t i = 0; i < height; ++i) copy_row(stored[i], left[i], depth);
+  });
+  with_storage<C>(b, [&](auto stored) {
+    if (b.flipped) {
+      const auto right = stored.from(columns.begin);
+      int64_t j = 0;
+      for (; j + 8 <= columns.count; j += 8) {
+        dot_rows<8, C>(height, depth, left, right.from(j), sums.from(0, j));
+      }
+      for (; j < columns.count; ++j) {
+        dot_rows<1, C>(height, depth, left, right.from(j), sums.from(0, j));
+      }
+      return;
+    }
+    const auto right = stored.from(0, columns.begin);
+    for (int64_t p = 0; p < depth;) {
+      const int64_t end = std::min(p + kDepth<C>, depth);
+      std::fill_n(recent.data, height * width, C(0));
+      for (; p + 8 <= end; p += 8) {
+        add_rows<8, C>(height, columns.count, left.from(0, p), right.from(p), recent);
+      }
+      for (; p < end; ++p) {
+        add_rows<1, C>(height, columns.count, left.from(0, p), right.from(p), recent);
+      }
+      for (int64_t j = 0; j < height * width; ++j) sums.data[j] += recent.data[j];
+    }
+  });
+  for (int64_t i = 0; i < height; ++i) sink.take({i, columns.begin, columns.count, sums[i]});
+}
+
+struct Block {
+  int64_t rows, columns;
+};
+
+// Large blocks pack less, and small ones share the work more evenly.
+Block choose_block(Sizes sizes, int64_t panel, int64_t threads) {
+  const bool few = sizes.rows <= kFewRows;
+  // Reading the right factor costs about as much as eight more rows would.
+  const double work = double(sizes.rows + 8) * sizes.columns * (sizes.depth + 8);
+  const int64_t most = std::min(work / kProductsWorthAThread, 4.0 * threads);
+  threads = std::clamp<int64_t>(most, 1, threads);
+  int64_t down = divide_up(sizes.rows, kBlockRows);
+  int64_t across = divide_up(sizes.columns, few && !sizes.aligned ? 4096 : kBlockColumns);
+  auto block = [&] {
+    return Block{round_up(divide_up(sizes.rows, down), kRows),
+                 sizes.aligned ? kBlockColumns : round_up(divide_up(sizes.columns, across), panel)};
+  };
+  for (; threads > 1 && down * across < most;) {
+    const auto [rows, columns] = block();
+    const bool splits_columns = !sizes.aligned && columns > panel && (few || columns > rows);
+    if (down * across % threads == 0 && (few || rows <= 320)) break;
+    ++(splits_columns ? across : down);
+  }
+  return block();
+}
+
+}  // namespace
+
+template <class C>
+void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sink<C>& sink) {
+  if (sizes.rows == 0 || sizes.columns == 0) return;
+  const Block block = choose_block(sizes, kPanel<C>, ctx.num_threads());
+  const int64_t across = divide_up(sizes.columns, block.columns);
+  const int64_t tasks = across * divide_up(sizes.rows, block.rows);
+  const int64_t cost = (block.rows + 8) * block.columns * (sizes.depth + 8);
+  ctx.parallel_for(tasks, 1 + kProductsWorthAThread / 2 / cost, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t i = task / across * block.rows, j = task % across * block.columns;
+      const Span rows{i, std::min(block.rows, sizes.rows - i)};
+      const Span columns{j, std::min(block.columns, sizes.columns - j)};
+      with_own_workspace(ctx, [&] {
+        if (sizes.rows <= kFewRows) {
+          multiply_few_rows(ctx, rows.count, columns, sizes.depth, a, b, sink);
+        } else {
+          multiply_block(ctx, rows, columns, sizes.depth, a, b, sink);
+        }
+      });
+    }
+  });
+}
+
+template void multiply(const jo::Context&, Sizes, Matrix, Matrix, const Sink<float>&);
+template void multiply(const jo::Context&, Sizes, Matrix, Matrix, const Sink<double>&);
+
+}  // namespace products

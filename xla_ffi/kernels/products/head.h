@@ -1,0 +1,357 @@
+// Attention for the queries that share one key head, forward and backward, in the manner of
+// FlashAttention: the softmax runs over blocks of keys, and backward computes the scores again.
+#pragma once
+
+#include "scores.h"
+
+namespace products {
+
+// One key head's rows of an array of shape [position, head, group, width].
+template <class T>
+struct HeadRows {
+  T* data;
+  int64_t position_step, groups, width;
+
+  T* operator[](int64_t query) const {
+    if (groups == 1) return data + query * position_step;
+    return data + query / groups * position_step + query % groups * width;
+  }
+  void list(Range queries, T** rows) const {
+    for (int64_t r = queries.begin; r < queries.end; ++r) rows[r - queries.begin] = (*this)[r];
+  }
+};
+
+template <class T>
+struct Head {
+  using C = jo::Compute<T>;
+
+  Pattern<C> pattern;
+  int64_t all_queries, all_keys, width;
+  C scale;
+  HeadRows<const T> q;
+  Rows<const T> k, v;
+};
+
+// The blocks of queries that one task takes: every `stride`th, so that under a causal mask all
+// tasks have as much work.
+struct Share {
+  int64_t index, stride;
+
+  template <class F>
+  void for_blocks(int64_t queries, F f) const {
+    for (int64_t r = index * kQueries; r < queries; r += stride * kQueries) {
+      f(Range{r, std::min(r + kQueries, queries)});
+    }
+  }
+};
+
+// Rows that a power of two separates would use few of a cache's sets, so these are padded.
+template <class C>
+Rows<C> padded_rows(const jo::Context& ctx, int64_t count, int64_t width) {
+  const int64_t step = (divide_up(round_up(width, kPanel<C>), kLine<C>) | 1) * kLine<C>;
+  return {ctx.workspace<C>(count * step), step};
+}
+
+template <class T>
+Rows<const jo::Compute<T>> gather(const jo::Context& ctx, Rows<const T> from, int64_t count,
+                                  int64_t width) {
+  const auto to = padded_rows<jo::Compute<T>>(ctx, count, width);
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t j = 0; j < width; j += kLine<T>) __builtin_prefetch(from[i + 8] + j);
+    copy_row(from[i], to[i], width);
+  }
+  return to;
+}
+
+// A block of queries with one in each lane: panel after panel, each of `width` rows.
+template <class C>
+class Lanes {
+  static constexpr int P = kPanel<C>;
+
+ public:
+  Lanes(const jo::Context& ctx, int64_t width)
+      : data_(ctx.workspace<C>(kQueries * width)), width_(width) {}
+
+  Rows<C> operator[](int64_t panel) const { return {data_ + panel * P * width_, P}; }
+  void clear(int64_t panels) const { std::fill_n(data_, panels * P * width_, C(0)); }
+
+  template <class T>
+  void load(HeadRows<const T> from, Range queries, C scale) const {
+    const T* rows[kQueries];
+    from.list(queries, rows);
+    for (int64_t r = 0; r < queries.size(); ++r) {
+      for (int64_t j = 0; j < width_; j += kLine<T>) __builtin_prefetch(rows[r] + j);
+    }
+    for (int64_t r = 0; r < queries.size(); r += P) {
+      const int64_t count = std::min<int64_t>(P, queries.size() - r);
+      if (count < P) std::fill_n((*this)[r / P].data, P * width_, C(0));
+      transpose<C>(rows + r, (*this)[r / P], count, width_, scale);
+    }
+  }
+
+  // Goes through `buffer`, so that each row of the target is written at once.
+  template <class T>
+  void store(HeadRows<T> to, Range queries, C scale, Rows<C> buffer) const {
+    for (int64_t r = 0; r < queries.size(); r += P) {
+      transpose<C>(Rows<const C>((*this)[r / P]), buffer, width_, P, scale);
+      for (int64_t i = 0; i < std::min<int64_t>(P, queries.size() - r); ++i) {
+        copy_row(buffer[i], to[queries.begin + r + i], width_);
+      }
+    }
+  }
+
+ private:
+  C* data_;
+  int64_t width_;
+};
+
+// Sets `out` to the attention of a block of queries, and `tops` and `totals` to their softmax's
+// maximum and denominator. A query that sees no key gets a total of 0, and zeros.
+template <class C>
+void attend(const Pattern<C>& pattern, Range queries, int64_t width, const Lanes<C>& q,
+            Rows<const C> k, Rows<const C> v, const Lanes<C>& out, C* tops, C* totals) {
+  constexpr int P = kPanel<C>;
+  using V = jo::Vec<C, P>;
+  const Panels<C> panels(pattern, queries);
+  alignas(64) C tile[kKeys * P];
+  out.clear(panels.count);
+  std::fill_n(tops, kQueries, kMinusInfinity<C>);
+  std::fill_n(totals, kQueries, C(0));
+  auto rescale = [&](Rows<C> rows, V factor) {
+    for (int64_t j = 0; j < width; ++j) (V::load(rows[j]) * factor).store(rows[j]);
+  };
+
+  const Range keys = pattern.keys_of(queries);
+  for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
+    for (int64_t p = 0; p < panels.count; ++p) {
+      const Range seen = panels.at[p].score({first, first + kKeys}, k, q[p], width, {tile, P});
+      if (seen.empty()) continue;
+      const Rows<C> scores{tile + (seen.begin - first) * P, P};
+      const int64_t count = seen.size();
+      const V old_top = V::load(tops + p * P);
+      V top = old_top, other = V::load(scores[count - 1]);
+      for (int64_t j = 0; j + 1 < count; j += 2) {
+        top = larger(V::load(scores[j]), top), other = larger(V::load(scores[j + 1]), other);
+      }
+      top = larger(other, top);
+      const V shift = shift_for<C>(top), decay = softmax_weight(old_top - shift);
+      V total = 0;
+#pragma GCC unroll 2
+      for (int64_t j = 0; j < count; ++j) {
+        const V weight = softmax_weight(V::load(scores[j]) - shift);
+        weight.store(scores[j]);
+        total += weight;
+      }
+      top.store(tops + p * P);
+      jo::fma(V::load(totals + p * P), decay, total).store(totals + p * P);
+      if (first > keys.begin && (top != old_top).any()) rescale(out[p], decay);
+      multiply_panel<C>(width, count, {v[seen.begin], 1, v.step}, scores, out[p], true);
+    }
+  }
+  for (int64_t p = 0; p < panels.count; ++p) {
+    const V total = V::load(totals + p * P);
+    rescale(out[p], jo::select(total == 0, 0, 1 / total));
+  }
+}
+
+// What a query that sees no key gets, as in jax.nn.
+template <class T>
+const jo::Compute<T>* mean_value(const jo::Context& ctx, const Head<T>& head) {
+  using C = jo::Compute<T>;
+  double* sums = ctx.workspace<double>(head.width);
+  std::fill_n(sums, head.width, 0.0);
+  for (int64_t i = 0; i < head.all_keys; ++i) {
+    for (int64_t j = 0; j < head.width; ++j) sums[j] += C(head.v[i][j]);
+  }
+  C* mean = ctx.workspace<C>(head.width);
+  for (int64_t j = 0; j < head.width; ++j) mean[j] = sums[j] / std::max<int64_t>(head.all_keys, 1);
+  return mean;
+}
+
+template <class T>
+void forward(const jo::Context& ctx, const Head<T>& head, Share share, HeadRows<T> out,
+             HeadRows<jo::Compute<T>> normalizers, HeadRows<jo::Compute<T>> unrounded) {
+  using C = jo::Compute<T>;
+  const Pattern<C>& pattern = head.pattern;
+  const int64_t width = head.width, keys = pattern.keys_of({0, pattern.queries}).end;
+  const auto k = gather(ctx, head.k, keys, width), v = gather(ctx, head.v, keys, width);
+  const Lanes<C> q(ctx, width), sums(ctx, width);
+  const auto buffer = padded_rows<C>(ctx, kPanel<C>, width);
+  const C* mean = nullptr;
+
+  share.for_blocks(head.all_queries, [&](Range block) {
+    const Range queries = block.within({0, pattern.queries});
+    C tops[kQueries], totals[kQueries];
+    if (!queries.empty()) {
+      q.load(head.q, queries, head.scale);
+      attend(pattern, queries, width, q, k, v, sums, tops, totals);
+      sums.store(out, queries, 1, buffer);
+      if (unrounded.data) sums.store(unrounded, queries, 1, buffer);
+    }
+    for (int64_t r = block.begin; r < block.end; ++r) {
+      const bool is_padding = r >= pattern.queries;
+      C* kept = normalizers[r];
+      kept[0] = is_padding ? kMinusInfinity<C> : tops[r - block.begin];
+      kept[1] = is_padding ? 0 : totals[r - block.begin];
+      if (is_padding) {
+        std::fill_n(out[r], width, T(0.0f));
+        if (unrounded.data) std::fill_n(unrounded[r], width, C(0));
+      } else if (kept[1] == 0) {
+        if (!mean) mean = mean_value(ctx, head);
+        copy_row(mean, out[r], width);
+      }
+    }
+  });
+}
+
+// A block of queries, as backward needs it.
+template <class C>
+struct Pulled {
+  Pulled(const jo::Context& ctx, int64_t width)
+      : q(ctx, width),
+        out(ctx, width),
+        dout(ctx, width),
+        dq(ctx, width),
+        q_rows(padded_rows<C>(ctx, kQueries, width)),
+        dout_rows(padded_rows<C>(ctx, kQueries, width)),
+        weights(padded_rows<C>(ctx, kKeys, kQueries)),
+        dscores(padded_rows<C>(ctx, kKeys, kQueries)) {}
+
+  Lanes<C> q, out, dout, dq;
+  Rows<C> q_rows, dout_rows, weights, dscores;
+  C shifts[kQueries], inverse_totals[kQueries];
+};
+
+// The gradients that queries add to. Each task has its own, but for a bias with a row per position.
+template <class C>
+struct KeyGrads {
+  Rows<C> dk, dv;
+  Grid<C> dbias;
+};
+
+// With weights p = softmax(s) and out = p v:  dv = p' dout,  dp = dout v',
+// ds = p (dp - sum(p dp)),  dq = ds k,  dk = ds' q;  and sum(p dp) = dout . out.
+template <class C>
+void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<const C> k,
+               Rows<const C> v, const Pulled<C>& block, const KeyGrads<C>& grads) {
+  constexpr int P = kPanel<C>;
+  using V = jo::Vec<C, P>;
+  const Panels<C> panels(pattern, queries);
+  block.dq.clear(panels.count);
+  // Summed in the order of a tile, so that ds is exactly 0 where one key has all the weight.
+  V means[kQueries / P];
+  for (int64_t p = 0; p < panels.count; ++p) {
+    V sum = 0;
+    for (int64_t j = 0; j < width; ++j) {
+      sum = jo::fma(V::load(block.out[p][j]), V::load(block.dout[p][j]), sum);
+    }
+    means[p] = sum;
+  }
+
+  const Range all = pattern.keys_of(queries);
+  for (int64_t first = all.begin; first < all.end; first += kKeys) {
+    const Range keys = Range{first, first + kKeys}.within(all);
+    Range seen[kQueries / P];
+    for (int64_t p = 0; p < panels.count; ++p) {
+      const auto weights = block.weights.from(0, p * P), dscores = block.dscores.from(0, p * P);
+      seen[p] = panels.at[p].score(keys, k, block.q[p], width, weights);
+      const int64_t begin = seen[p].begin - first, end = seen[p].end - first;
+      for (Range unseen : {Range{0, begin}, Range{end, keys.size()}}) {
+        for (int64_t j = unseen.begin; j < unseen.end; ++j) {
+          V(0).store(weights[j]), V(0).store(dscores[j]);
+        }
+      }
+      if (begin == end) continue;
+      multiply_panel<C>(end - begin, width, {v[seen[p].begin], v.step, 1}, block.dout[p],
+                        dscores.from(begin), false);
+      const V shift = V::load(block.shifts + p * P), mean = means[p];
+      const V inverse_total = V::load(block.inverse_totals + p * P);
+#pragma GCC unroll 2
+      for (int64_t j = begin; j < end; ++j) {
+        const V weight = softmax_weight(V::load(weights[j]) - shift) * inverse_total;
+        weight.store(weights[j]);
+        (weight * (V::load(dscores[j]) - mean)).store(dscores[j]);
+      }
+      multiply_panel<C>(width, end - begin, {k[seen[p].begin], 1, k.step}, dscores.from(begin),
+                        block.dq[p], true);
+    }
+
+    auto add_product = [&](Rows<const C> left, Rows<const C> right, Rows<C> target) {
+      for (int64_t key = first; key < keys.end; key += kRows) {
+        const Range strip = Range{key, key + kRows}.within(keys);
+        Range some{kQueries, 0};
+        for (int64_t p = 0; p < panels.count; ++p) {
+          if (!seen[p].within(strip).empty()) some = {std::min(some.begin, p * P), (p + 1) * P};
+        }
+        some = some.within({0, queries.size()});
+        for (int64_t j = 0; j < width && !some.empty(); j += P) {
+          for (int r = 0; r < kRows; ++r) __builtin_prefetch(target[key + kRows + r] + j);
+          multiply_panel<C>(strip.size(), some.size(),
+                            {left[key - first] + some.begin, left.step, 1},
+                            right.from(some.begin, j), target.from(key, j), true);
+        }
+      }
+    };
+    add_product(block.weights, block.dout_rows, grads.dv);
+    add_product(block.dscores, block.q_rows, grads.dk);
+
+    // A bias that is the same for all keys moves no weight.
+    for (int64_t r = 0; grads.dbias.key_step && r < queries.size(); r += P) {
+      alignas(64) C tile[P * kKeys];
+      transpose<C>(Rows<const C>(block.dscores.from(0, r)), Rows<C>{tile, kKeys}, keys.size(), P);
+      for (int64_t i = 0; i < std::min<int64_t>(P, queries.size() - r); ++i) {
+        C* to = grads.dbias.row(queries.begin + r + i, pattern.groups) + first;
+        for (int64_t j = 0; j < keys.size(); ++j) to[j] += tile[i * kKeys + j];
+      }
+    }
+  }
+}
+
+// Sets this share's rows of `dq` and its own `grads.dk` and `grads.dv`, and adds to `grads.dbias`.
+template <class T>
+void backward(const jo::Context& ctx, const Head<T>& head, Share share,
+              HeadRows<const jo::Compute<T>> out, HeadRows<const jo::Compute<T>> normalizers,
+              HeadRows<const T> dout, HeadRows<T> dq, const KeyGrads<jo::Compute<T>>& grads) {
+  using C = jo::Compute<T>;
+  const Pattern<C>& pattern = head.pattern;
+  const int64_t width = head.width, keys = pattern.keys_of({0, pattern.queries}).end;
+  const int64_t padded = round_up(width, kPanel<C>);
+  const auto k = gather(ctx, head.k, keys, width), v = gather(ctx, head.v, keys, width);
+  std::fill_n(grads.dk.data, head.all_keys * grads.dk.step, C(0));
+  std::fill_n(grads.dv.data, head.all_keys * grads.dv.step, C(0));
+  Pulled<C> pulled(ctx, width);
+  double* dmean = nullptr;
+
+  share.for_blocks(head.all_queries, [&](Range block) {
+    const Range queries = block.within({0, pattern.queries});
+    for (int64_t r = std::max(block.begin, pattern.queries); r < block.end; ++r) {
+      std::fill_n(dq[r], width, T(0.0f));
+    }
+    if (queries.empty()) return;
+    pulled.q.load(head.q, queries, head.scale);
+    pulled.out.load(out, queries, 1);
+    pulled.dout.load(dout, queries, 1);
+    std::fill_n(pulled.shifts, kQueries, C(0));
+    std::fill_n(pulled.inverse_totals, kQueries, C(0));
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      const int64_t r = queries.begin + i;
+      C* scaled = pulled.q_rows[i];
+      copy_row(head.q[r], scaled, width, padded);
+      jo::for_lanes<C>(padded, [&](auto j) { j.store(scaled, j.load(scaled) * head.scale); });
+      copy_row(dout[r], pulled.dout_rows[i], width, padded);
+      if (const C* kept = normalizers[r]; kept[1] != 0) {
+        pulled.shifts[i] = kept[0], pulled.inverse_totals[i] = 1 / kept[1];
+        continue;
+      }
+      if (!dmean) std::fill_n(dmean = ctx.workspace<double>(width), width, 0.0);
+      for (int64_t j = 0; j < width; ++j) dmean[j] += pulled.dout_rows[i][j];
+    }
+    pull_back(pattern, queries, width, k, v, pulled, grads);
+    pulled.dq.store(dq, queries, head.scale, pulled.q_rows);
+  });
+  for (int64_t i = 0; dmean && i < head.all_keys; ++i) {
+    for (int64_t j = 0; j < width; ++j) grads.dv[i][j] += C(dmean[j] / head.all_keys);
+  }
+}
+
+}  // namespace products

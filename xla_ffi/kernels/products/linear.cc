@@ -1,0 +1,178 @@
+// y = activation(x w + b), and the three parts of its gradient.
+#include "copy.h"
+#include "gemm.h"
+#include "stacks.h"
+
+namespace products {
+namespace {
+
+template <class T, int Rank>
+using In = jo::Batch<jo::In<T, Rank>>;
+template <class T, int Rank>
+using Out = jo::Batch<jo::Out<T, Rank>>;
+
+// An activation returns its value and sets its slope.
+struct Identity {
+  template <class V>
+  JO_INLINE V operator()(V z, V& slope) const {
+    slope = 1;
+    return z;
+  }
+};
+
+struct Relu {
+  template <class V>
+  JO_INLINE V operator()(V z, V& slope) const {
+    slope = jo::select(z > 0, V(1), V(0));
+    return jo::select(z < 0, 0, z);
+  }
+};
+
+struct Silu {
+  template <class V>
+  JO_INLINE V operator()(V z, V& slope) const {
+    const V gate = jo::sigmoid(z), y = z * gate;
+    slope = jo::fma(y, 1 - gate, gate);
+    return y;
+  }
+};
+
+// (1 + tanh(u)) / 2 is sigmoid(2 u).
+struct Gelu {
+  template <class V>
+  JO_INLINE V operator()(V z, V& slope) const {
+    constexpr double first = 1.5957691216057308, third = first * 0.044715;
+    const V square = z * z, gate = jo::sigmoid(z * jo::fma(square, third, first)), y = z * gate;
+    slope = jo::fma(y * (1 - gate), jo::fma(square, 3 * third, first), gate);
+    return y;
+  }
+};
+
+struct GeluExact {
+  template <class V>
+  JO_INLINE V operator()(V z, V& slope) const {
+    const V gate = 0.5 * jo::erfc(z * -0.7071067811865476);
+    slope = jo::fma(z * 0.3989422804014327, jo::exp(-0.5 * z * z), gate);
+    return z * gate;
+  }
+};
+
+// Works in place, on whole pairs of vectors. `slopes` may be null.
+template <class Activation, class C>
+void activate(C* values, C* slopes, int64_t count) {
+  using V = jo::Vec<C, 2 * jo::lanes<C>>;
+  V slope;
+  for (int64_t j = 0; j < count && !slopes; j += V::size) {
+    Activation()(V::load(values + j), slope).store(values + j);
+  }
+  for (int64_t j = 0; j < count && slopes; j += V::size) {
+    Activation()(V::load(values + j), slope).store(values + j);
+    slope.store(slopes + j);
+  }
+}
+
+template <class C>
+auto find_activation(std::string_view name) -> void (*)(C*, C*, int64_t) {
+  if (name == "relu") return activate<Relu, C>;
+  if (name == "silu") return activate<Silu, C>;
+  if (name == "gelu") return activate<Gelu, C>;
+  if (name == "gelu_exact") return activate<GeluExact, C>;
+  JO_CHECK(name == "none", "there is no such activation");
+  return activate<Identity, C>;
+}
+
+struct Linear {
+  template <class T>
+  void operator()(jo::Context& ctx, In<T, 1> x, In<T, 2> w, jo::Optional<In<T, 1>> b,
+                  std::string_view activation, bool keep_slope, Out<T, 1> y,
+                  jo::Optional<Out<T, 1>> slope) const {
+    using C = jo::Compute<T>;
+    const auto apply = find_activation<C>(activation);
+    const bool is_affine = activation == "none" && !keep_slope;
+    const Stacks stacks(w);
+    stacks.for_each(ctx, [&](int64_t first) {
+      const auto xs = stacks.rows(x, first);
+      const auto ys = stacks.rows(y, first),
+                 slopes = slope ? stacks.rows(*slope, first) : Rows<T>{};
+      const auto bs = b ? stacks.rows(*b, first) : Rows<const T>{};
+      auto finish = [&](const Piece<C>& piece) {
+        for (int64_t done = 0; done < piece.count; done += kBlockColumns) {
+          const int64_t count = std::min(kBlockColumns, piece.count - done);
+          const int64_t column = piece.column + done;
+          C *values = piece.values + done, own_slopes[kBlockColumns];
+          if (bs.data) {
+            const T* bias = bs[piece.row] + column;
+            jo::for_lanes<C>(count,
+                             [&](auto j) { j.store(values, j.load(values) + j.load(bias)); });
+          }
+          if (!is_affine) apply(values, slopes.data ? own_slopes : nullptr, count);
+          copy_row(values, ys[piece.row] + column, count);
+          if (slopes.data) copy_row(own_slopes, slopes[piece.row] + column, count);
+        }
+      };
+      multiply<C>(ctx, {stacks.height(), w.dim(1), w.dim(0)}, {xs.data, xs.step},
+                  {w[first].data(), w.dim(1)}, {ys, finish});
+    });
+  }
+};
+
+struct InputGrad {
+  template <class T>
+  void operator()(jo::Context& ctx, In<T, 1> dz, In<T, 2> w, Out<T, 1> dx) const {
+    const Stacks stacks(w);
+    stacks.for_each(ctx, [&](int64_t first) {
+      const auto dzs = stacks.rows(dz, first);
+      multiply(ctx, {stacks.height(), w.dim(0), w.dim(1)}, {dzs.data, dzs.step},
+               Matrix(w[first].data(), w.dim(1)).transposed(), store_in(stacks.rows(dx, first)));
+    });
+  }
+};
+
+struct WeightGrad {
+  template <class T>
+  void operator()(jo::Context& ctx, In<T, 1> x, In<T, 1> dz, In<T, 2>,
+                  jo::Batch<jo::Acc<T, 2>> dw) const {
+    const Stacks stacks(dw);
+    stacks.for_each_adding(ctx, [&](int64_t first) {
+      const auto xs = stacks.rows(x, first), dzs = stacks.rows(dz, first);
+      multiply(ctx, {dw.dim(0), dw.dim(1), stacks.height()}, Matrix(xs.data, xs.step).transposed(),
+               {dzs.data, dzs.step}, add_to(Rows<jo::Compute<T>>{dw[first].data(), dw.dim(1)}));
+    });
+  }
+};
+
+// XLA's sum over rows is several times slower on a CPU.
+struct BiasGrad {
+  template <class T>
+  void operator()(jo::In<T, 1> dz, jo::In<T, 1>, jo::Acc<T, 1> db) const {
+    jo::for_lanes<T>(dz.size(), [&](auto j) { db[j] += dz[j]; });
+  }
+};
+
+struct ActivationGrad {
+  template <class T>
+  void operator()(jo::In<T, 1> dy, jo::In<T, 1> slope, jo::In<T, 1>, jo::Out<T, 1> dz,
+                  jo::Acc<T, 1> db) const {
+    jo::for_lanes<T>(dy.size(), [&](auto j) {
+      const auto pulled = dy[j] * slope[j];
+      dz[j] = pulled;
+      db[j] += pulled;
+    });
+  }
+};
+
+}  // namespace
+
+JO_LIBRARY(m) {
+  m.op("linear(x: T[k], w: T[k, n], b: T[n] | None, *, activation: str, keep_slope: bool)"
+       " -> (y: T[n], slope: saved T[n] | None)")
+      .cpu(Linear{})
+      .parallel("n");
+  m.op("linear_input_grad(dz: T[n], w: T[k, n]) -> T[k]").cpu(InputGrad{});
+  m.op("linear_weight_grad(x: T[k], dz: T[n], w: T[k, n]) -> (dw: like w)").cpu(WeightGrad{});
+  m.op("linear_bias_grad(dz: T[n], b: T[n]) -> (db: like b)").each(BiasGrad{});
+  m.op("linear_activation_grad(dy: T[n], slope: T[n], b: T[n]) -> (dz: T[n], db: like b)")
+      .each(ActivationGrad{});
+}
+
+}  // namespace products
