@@ -76,6 +76,15 @@ JO_FN Vec<T, N> exp(const Vec<T, N>& x) {
   return detail::math::exp_shifted<0>(x);
 }
 
+// exp(x) for x <= 0, as in a softmax, in two thirds of the instructions. At the clamp 2^n is 0.
+template <class T, int N>
+JO_FN Vec<T, N> exp_nonpositive(const Vec<T, N>& x) {
+  using namespace detail::math;
+  Vec<detail::UnsignedOf<T>, N> exponent;
+  auto r = exp_reduce<Format<T>::bias>(detail::at_least(x, by_type<T>(-88, -709)), exponent);
+  return exp_near_zero(r) * power_of_two<T>(exponent);
+}
+
 template <class T, int N>
 JO_FN Vec<T, N> exp2(const Vec<T, N>& x) {
   using namespace detail::math;

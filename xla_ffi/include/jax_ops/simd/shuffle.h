@@ -99,6 +99,16 @@ JO_FN Vec<T, N> Vec<T, N>::iota() {
   return detail::iota<T, N>(detail::Iota<N>());
 }
 
+// The first and the last N / 2 lanes.
+template <class T, int N>
+JO_FN Vec<T, N / 2> low_half(const Vec<T, N>& v) {
+  return detail::low(v);
+}
+template <class T, int N>
+JO_FN Vec<T, N / 2> high_half(const Vec<T, N>& v) {
+  return detail::high(v);
+}
+
 // lo followed by hi becomes a[0], b[0], a[1], b[1], ...
 template <class T, int N>
 JO_FN void interleave(Vec<T, N> a, Vec<T, N> b, Vec<T, N>& lo, Vec<T, N>& hi) {

@@ -1,0 +1,77 @@
+"""The row ops in plain JAX, along the last axis. Half types are computed in float32."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ops import _dtypes
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(_dtypes.compute(x.dtype))
+
+
+def rms_norm(x: Array, scale: Array, *, eps: float) -> Array:
+    wide = _widened(x)
+    rstd = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
+    return (wide * rstd * scale).astype(x.dtype)
+
+
+def layer_norm(x: Array, scale: Array, bias: Array, *, eps: float) -> Array:
+    wide = _widened(x)
+    # The second mean is the rounding error of the first, which matters beside a small deviation.
+    deviation = wide - jax.lax.stop_gradient(jnp.mean(wide, -1, keepdims=True))
+    deviation -= jnp.mean(deviation, -1, keepdims=True)
+    rstd = jax.lax.rsqrt(jnp.mean(deviation * deviation, -1, keepdims=True) + eps)
+    return (deviation * rstd * scale + bias).astype(x.dtype)
+
+
+def softmax(x: Array, where: Array | None) -> Array:
+    return jax.nn.softmax(_widened(x), where=where).astype(x.dtype)
+
+
+def softmax_grad(y: Array, where: Array | None, dy: Array) -> Array:
+    p, given = _widened(y), _widened(dy if where is None else jnp.where(where, dy, 0))
+    return (p * (given - jnp.sum(p * given, -1, keepdims=True))).astype(y.dtype)
+
+
+def log_softmax(x: Array, where: Array | None) -> Array:
+    return jax.nn.log_softmax(_widened(x), where=where).astype(x.dtype)
+
+
+def softmax_cross_entropy(logits: Array, labels: Array) -> Array:
+    wide = _widened(logits)
+    shifted = wide - jax.lax.stop_gradient(jnp.max(wide, -1, keepdims=True))
+    size = logits.shape[-1]
+    classes = jnp.arange(size).reshape((1,) * labels.ndim + (size,))
+    chosen = jnp.sum(jnp.where(classes == labels[..., None], shifted, 0), -1)
+    loss = jnp.log(jnp.sum(jnp.exp(shifted), -1)) - chosen
+    return loss + jnp.where((labels >= 0) & (labels < size), 0, jnp.nan)
+
+
+def gelu_tanh(x: Array) -> Array:
+    return jax.nn.gelu(_widened(x), approximate=True).astype(x.dtype)
+
+
+def gelu_erf(x: Array) -> Array:
+    return jax.nn.gelu(_widened(x), approximate=False).astype(x.dtype)
+
+
+def _pullback(function: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda x, dy: jax.vjp(function, x)[1](dy)[0]
+
+
+BY_OP: dict[str, Callable[..., Array]] = {
+    "rms_norm": rms_norm,
+    "layer_norm": layer_norm,
+    "softmax": softmax,
+    "softmax_grad": softmax_grad,
+    "log_softmax": log_softmax,
+    "softmax_cross_entropy": softmax_cross_entropy,
+    "gelu_tanh": gelu_tanh,
+    "gelu_tanh_grad": _pullback(gelu_tanh),
+    "gelu_erf": gelu_erf,
+    "gelu_erf_grad": _pullback(gelu_erf),
+}

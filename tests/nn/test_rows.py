@@ -1,0 +1,273 @@
+"""The row ops against plain JAX: values, gradients and the size of their errors."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import assert_close, lowered, normal
+
+from jax_ops import nn
+
+
+def rms_norm(x, scale):
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale
+
+
+def layer_norm(x, scale, bias):
+    deviation = x - x.mean(-1, keepdims=True)
+    return deviation * jax.lax.rsqrt((deviation**2).mean(-1, keepdims=True) + 1e-6) * scale + bias
+
+
+def labelled(loss):
+    def function(x):
+        labels = np.arange(1, x[..., 0].size + 1, dtype=np.int32) * 7 % x.shape[-1]
+        return loss(x, labels.reshape(x.shape[:-1]))
+
+    return function
+
+
+# Ours, the plain one, and how many weights follow x.
+OPS = {
+    "rms_norm": (nn.rms_norm, rms_norm, 1),
+    "layer_norm": (nn.layer_norm, layer_norm, 2),
+    "softmax": (nn.softmax, jax.nn.softmax, 0),
+    "log_softmax": (nn.log_softmax, jax.nn.log_softmax, 0),
+    "gelu_tanh": (nn.gelu, jax.nn.gelu, 0),
+    "gelu_erf": (partial(nn.gelu, approximate=False), partial(jax.nn.gelu, approximate=False), 0),
+    "cross_entropy": (
+        labelled(nn.softmax_cross_entropy),
+        labelled(optax.softmax_cross_entropy_with_integer_labels),
+        0,
+    ),
+}
+each_op = pytest.mark.parametrize("name", OPS)
+each_softmax = pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+
+
+def arguments(name, *shape):
+    return [normal(*shape), *(normal(shape[-1], seed=1 + k) for k in range(OPS[name][2]))]
+
+
+def with_gradients(function, precision=np.float32):
+    @jax.jit
+    def both(*args):
+        y, pull = jax.vjp(function, *args)
+        dy = normal(*y.shape, seed=9, dtype=precision).astype(y.dtype)
+        # XLA would sum a constant while it compiles, and more exactly than it does at run time.
+        return y, *pull(jax.lax.optimization_barrier(dy))
+
+    return both
+
+
+def assert_at_most_twice_the_error(name, args):
+    """In the root mean square over the finite entries; the others must be equal."""
+    ours, plain = (with_gradients(function, args[0].dtype) for function in OPS[name][:2])
+    with jax.enable_x64(True):
+        exact = [np.asarray(y) for y in plain(*(x.astype(np.float64) for x in args))]
+    for mine, theirs, due in zip(ours(*args), plain(*args), exact, strict=True):
+        mine, theirs, finite = np.float64(mine), np.float64(theirs), np.isfinite(due)
+        np.testing.assert_array_equal(mine[~finite], due[~finite])
+        errors = [np.linalg.norm(y[finite] - due[finite]) for y in (mine, theirs)]
+        assert errors[0] <= 2 * errors[1]
+
+
+@each_op
+@pytest.mark.parametrize(
+    "dtype, shape",
+    [
+        ("float32", (70, 173)),
+        ("float32", (24, 9001)),
+        ("bfloat16", (40, 2099)),
+        ("float16", (40, 77)),
+    ],
+)
+def test_error_is_at_most_twice_plain_jaxs(name, dtype, shape):
+    args = [(2 * x).astype(jnp.dtype(dtype)) for x in arguments(name, *shape)]
+    assert "jax_ops" in lowered(OPS[name][0], *args)
+    assert_at_most_twice_the_error(name, args)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "softmax", "log_softmax", "cross_entropy"])
+def test_large_mean_with_small_variance(name):
+    x, *weights = arguments(name, 70, 173)
+    assert_at_most_twice_the_error(name, [1000 + x / 100, *weights])
+
+
+def test_layer_norm_loses_nothing_to_a_large_mean():
+    x = 1000 + normal(8, 768) / 100
+    wide = np.float64(x)
+    exact = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-6)
+    assert_close(nn.layer_norm(x), exact, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy"])
+def test_logits_of_minus_infinity(name):
+    x = normal(24, 9001)
+    x[:, 1::3] = x[1, :5000] = x[2, 100:] = -np.inf
+    assert_at_most_twice_the_error(name, [x])
+
+
+@each_op
+def test_float64(name, x64):
+    args = [np.float64(x) for x in arguments(name, 3, 5, 75)]
+    assert_close(*(with_gradients(function)(*args) for function in OPS[name][:2]), 1e-12)
+
+
+def test_weight_gradients_over_many_rows():
+    assert_at_most_twice_the_error("layer_norm", arguments("layer_norm", 5000, 67))
+
+
+@each_op
+def test_forward_mode_and_second_order(name):
+    def derivatives(function, *args):
+        loss = lambda *xs: jnp.sin(function(*xs)).sum()  # noqa: E731
+        gradient = jax.grad(loss, range(len(args)))
+        twice = jax.grad(lambda *xs: sum((g**2).sum() for g in gradient(*xs)))
+        return jax.jvp(function, args, args), jax.jvp(gradient, args, args), twice(*args)
+
+    args = arguments(name, 2, 65)
+    assert_close(*(jax.jit(partial(derivatives, f))(*args) for f in OPS[name][:2]), 5e-4)
+
+
+@each_op
+def test_vmap_of_grad_gives_each_example_its_own_gradients(name):
+    def per_example(function, x, *weights):
+        gradient = jax.grad(lambda *xs: jnp.sin(function(*xs)).sum(), range(1 + len(weights)))
+        return jax.vmap(gradient, (1, *[None] * len(weights)))(x, *weights)
+
+    args = arguments(name, 20, 3, 65)
+    assert_close(*(jax.jit(partial(per_example, f))(*args) for f in OPS[name][:2]), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "scale, bias",
+    [((3, 65), (65,)), ((65,), (2, 1, 1, 65)), ((2, 1, 3, 1), ()), ((2, 20, 3, 65),) * 2],
+)
+def test_weights_broadcast(scale, bias):
+    args = normal(2, 20, 3, 65), normal(*scale, seed=1), normal(*bias, seed=2)
+    assert_close(with_gradients(nn.layer_norm)(*args), with_gradients(layer_norm)(*args), 1e-4)
+
+
+def test_float32_weights_beside_bfloat16_rows():
+    x, scale = normal(4, 80, dtype=jnp.bfloat16), normal(80)
+    y, dx, dscale = with_gradients(nn.rms_norm)(x, scale)
+    assert (y.dtype, dx.dtype, dscale.dtype) == (x.dtype, x.dtype, scale.dtype)
+    assert_close(dscale, with_gradients(rms_norm, x.dtype)(np.float32(x), scale)[2])
+
+
+def test_weights_are_optional():
+    x = normal(4, 80)
+    assert_close((nn.rms_norm(x), nn.layer_norm(x)), (rms_norm(x, 1), layer_norm(x, 1, 0)))
+
+
+@each_op
+@pytest.mark.parametrize("shape", [(0, 80), (5, 1), (5, 3)])
+def test_empty_and_short_arrays(name, shape):
+    args = arguments(name, *shape)
+    assert_close(*(with_gradients(function)(*args) for function in OPS[name][:2]), 2e-4)
+
+
+@each_softmax
+@pytest.mark.parametrize("axis", [0, (1, 2), (2, 0), None])
+def test_axes(name, axis):
+    x, where = normal(3, 5, 70), normal(3, 1, 70) > -1
+    ours, plain = (partial(function, axis=axis, where=where) for function in OPS[name][:2])
+    assert_close(with_gradients(ours)(x), with_gradients(plain)(x))
+
+
+@each_softmax
+def test_nothing_masked_reaches_a_result(name):
+    where = normal(4, 77) > 0
+    where[1] = False
+    x, dy = (np.where(where, normal(2, 4, 77, seed=seed), np.nan) for seed in (0, 1))
+
+    def both(function):
+        y, pull = jax.vjp(partial(function, where=where), x)
+        return y, pull(dy)[0]
+
+    (y, dx), plain = both(OPS[name][0]), both(OPS[name][1])
+    assert_close((y, dx), plain)
+    assert (y[:, ~where] == (0 if name == "softmax" else -np.inf)).all()
+    assert (dx[:, ~where] == 0).all()
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy", "layer_norm"])
+def test_rows_without_an_answer_are_nan_and_spare_the_others(name):
+    x, *weights = arguments(name, 5, 3000)
+    x[0], x[1, 2999], x[2, 1500], x[3, 0] = -np.inf, np.nan, np.inf, np.nan
+    y = np.asarray(OPS[name][0](x, *weights))
+    assert np.isnan(y[:4]).all()
+    assert_close(y[4], jax.jit(OPS[name][1])(x, *weights)[4])
+
+
+@pytest.mark.parametrize("approximate", [True, False])
+def test_gelu_far_from_zero(approximate):
+    x = np.array([-3e38, -1e20, -30, 0, 30, 1e20, 3e38, np.nan], np.float32)
+    y, pull = jax.vjp(partial(nn.gelu, approximate=approximate), x)
+    assert_close((y, pull(np.ones_like(x))), (np.maximum(x, 0), (np.sign(x) + 1) / 2), 1e-7)
+
+
+@pytest.mark.parametrize("classes", [3, 100])
+def test_a_label_that_is_no_class_gives_nan_and_can_be_masked(classes, x64):
+    x, labels = normal(4, classes), np.array([1, -1, classes, 2**32 + 1])
+    assert np.isnan(nn.softmax_cross_entropy(x, labels)).tolist() == [False, True, True, True]
+    dx = jax.grad(lambda x: jnp.where(labels == 1, nn.softmax_cross_entropy(x, labels), 0).sum())(x)
+    assert_close(dx[0], jax.nn.softmax(x[0]) - np.eye(classes)[1])
+    assert not dx[1:].any()
+
+
+def test_integers_and_complex_numbers_are_taken_as_jax_takes_them():
+    x, z = np.arange(80, dtype=np.int32) % 5, normal(80) * 1j
+    assert_close(
+        (nn.softmax(x), nn.gelu(x), nn.gelu(1)), (jax.nn.softmax(x), *map(jax.nn.gelu, (x, 1)))
+    )
+    assert_close(nn.gelu(z), jax.nn.gelu(z))
+
+
+@each_op
+def test_a_platform_without_kernels_gets_the_reference(name):
+    both = with_gradients(OPS[name][0])
+    assert "@jax_ops" not in lowered(both, *arguments(name, 2, 80), platform="tpu")
+
+
+@each_op
+def test_sharded_rows_are_not_gathered(name):
+    x, *weights = arguments(name, 16, 80)
+    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,))
+    split = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
+    compiled = with_gradients(OPS[name][0]).lower(split, *weights).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert_close(compiled(split, *weights), with_gradients(OPS[name][1])(x, *weights))
+
+
+X = np.ones((4, 80), np.float32)
+
+
+@pytest.mark.parametrize(
+    "call, error, text",
+    [
+        (lambda: nn.rms_norm(X, X[0, :5]), ValueError, r"rms_norm: .* x \(4, 80\), scale \(5,\)"),
+        (lambda: nn.rms_norm(X[:, :1], X[0]), ValueError, "rms_norm: x has rows of length 1"),
+        (lambda: nn.rms_norm(1.0), ValueError, "rms_norm: x is a scalar"),
+        (lambda: nn.rms_norm(X * 1j), TypeError, "rms_norm: x is complex64"),
+        (lambda: nn.layer_norm(X, None, 1j), TypeError, "layer_norm: bias is complex64"),
+        (lambda: nn.layer_norm(X, eps=-1), ValueError, "layer_norm: eps is -1"),
+        (lambda: jax.jit(lambda e: nn.layer_norm(X, eps=e))(0.1), TypeError, "a Python number"),
+        (lambda: nn.gelu([1.0]), TypeError, "gelu: x is a list"),
+        (lambda: nn.softmax(X, 2), ValueError, "softmax: axis"),
+        (lambda: nn.softmax(X, (1, -1)), ValueError, "distinct axes"),
+        (lambda: nn.softmax(X, 1.0), TypeError, "softmax: axis must be"),
+        (lambda: nn.softmax(X, where=X), TypeError, "softmax: where is float32"),
+        (lambda: nn.log_softmax(X[0], where=X > 0), ValueError, "log_softmax: where .* to x"),
+        (lambda: nn.softmax_cross_entropy(X, X), TypeError, "integer_labels is float32"),
+        (lambda: nn.softmax_cross_entropy(X, np.ones((4, 1), int)), ValueError, "one label a row"),
+        (lambda: nn.softmax_cross_entropy(X, np.ones(3, int)), ValueError, r"labels \(3,\)"),
+        (lambda: nn.softmax_cross_entropy(X[:, :0], 0), ValueError, "a class or more"),
+    ],
+)
+def test_bad_arguments(call, error, text):
+    with pytest.raises(error, match=text):
+        call()

@@ -1,0 +1,155 @@
+// The team of team.h on a CPU: the SIMD lanes of one thread. Later passes find a row in the cache.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "team.h"
+
+namespace rows {
+
+template <class T>
+class CpuTeam {
+  using C = Compute<T>;
+  // A step of four registers gives the processor four chains of dependent operations to overlap.
+  static constexpr int kLanes = jo::lanes<C>, kStep = 4 * kLanes;
+  // So many steps are summed apart from the others, which keeps a long row's error small.
+  static constexpr int kStepsPerBlock = 16;
+  using Narrow = jo::Vec<C, kLanes>;
+  using Wide = jo::Vec<C, kStep>;
+  using Step = jo::Lanes<kStep, false>;
+  using Tail = jo::Lanes<kLanes, true>;
+
+ public:
+  // `scratch` has room for a row, if T is a half type and the op calls `cache`.
+  CpuTeam(int64_t size, C* scratch) : size(size), scratch_(scratch) {}
+
+  const int64_t size;
+
+  struct Row {
+    const T* data;
+    int64_t size;
+
+    template <class At>
+    JO_INLINE auto operator[](At at) const {
+      return at.load(data);
+    }
+    JO_INLINE void prefetch(Step at) const {
+      // An address past the array does no harm here, but may not be formed as a pointer.
+      const uintptr_t next = reinterpret_cast<uintptr_t>(data + at.start) + size * sizeof(T);
+#pragma GCC unroll 4
+      for (size_t byte = 0; byte < kStep * sizeof(T); byte += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(next + byte));
+      }
+    }
+    JO_INLINE void prefetch(Tail) const {}
+  };
+
+  template <class F>
+  struct Cache {
+    C* data;
+    F compute;
+
+    template <class At>
+    JO_INLINE auto fill(At at) {
+      const auto value = compute(at);
+      at.store(data, value);
+      return value;
+    }
+    template <class At>
+    JO_INLINE auto operator[](At at) const {
+      return at.load(data);
+    }
+  };
+
+  struct Total {
+    C* data;
+
+    template <class At, class V>
+    JO_INLINE void add(At at, V value) {
+      at.store(data, at.load(data) + value);
+    }
+  };
+
+  JO_INLINE Row read(const T* data) const { return {data, size}; }
+
+  template <class F>
+  JO_INLINE Cache<F> cache(T* result, F compute) const {
+    if constexpr (std::is_same_v<T, C>) {
+      return {result, compute};
+    } else {
+      return {scratch_, compute};
+    }
+  }
+
+  JO_INLINE int64_t span() const { return 4096 / sizeof(T); }
+  JO_INLINE CpuTeam part(int64_t begin) const { return {std::min(span(), size - begin), scratch_}; }
+  JO_INLINE bool leads() const { return true; }
+  JO_INLINE void wait() const {}
+
+  template <class F>
+  JO_INLINE void each(F f) const {
+    int64_t i = 0;
+    for (; i + kStep <= size; i += kStep) f(Step{i, kStep});
+    for (; i < size; i += kLanes) f(tail(i));
+  }
+
+  template <class F>
+  JO_INLINE C max(F f) const {
+    Narrow peak = minus_infinity<C>();
+    auto larger = [](Narrow a, Narrow b) { return jo::max(a, b); };
+    int64_t i = 0;
+    for (; i + kStep <= size; i += kStep) peak = larger(peak, fold(f(Step{i, kStep}), larger));
+    for (; i < size; i += kLanes) peak = larger(peak, within(i, f(tail(i)), minus_infinity<C>()));
+    return jo::reduce_max(peak);
+  }
+
+  template <class F>
+  JO_INLINE Two<C> sums(F f) const {
+    Two<Narrow> total{0, 0};
+    auto plus = [](Narrow a, Narrow b) { return a + b; };
+    int64_t i = 0;
+    while (i + kStep <= size) {
+      Two<Narrow> block{0, 0};
+      for (const int64_t last = std::min(size, i + kStepsPerBlock * kStep) - kStep; i <= last;
+           i += kStep) {
+        const Two<Wide> terms = f(Step{i, kStep});
+        block.first += fold(terms.first, plus), block.second += fold(terms.second, plus);
+      }
+      total.first += block.first, total.second += block.second;
+    }
+    for (; i < size; i += kLanes) {
+      const Two<Narrow> terms = f(tail(i));
+      total.first += within(i, terms.first, 0), total.second += within(i, terms.second, 0);
+    }
+    return {jo::reduce_sum(total.first), jo::reduce_sum(total.second)};
+  }
+
+  // The compiler drops the second sum, which nothing reads.
+  template <class F>
+  JO_INLINE C sum(F f) const {
+    auto twice = [&](auto at) {
+      const auto term = f(at);
+      return two(term, term);
+    };
+    return sums(twice).first;
+  }
+
+ private:
+  JO_INLINE Tail tail(int64_t i) const { return {i, int(size - i)}; }
+
+  JO_INLINE Narrow within(int64_t i, Narrow value, C fill) const {
+    return jo::select(Narrow::iota() < int(size - i), value, fill);
+  }
+
+  template <class Combine>
+  JO_INLINE static Narrow fold(const Wide& v, Combine combine) {
+    const auto low = jo::low_half(v), high = jo::high_half(v);
+    return combine(combine(jo::low_half(low), jo::high_half(low)),
+                   combine(jo::low_half(high), jo::high_half(high)));
+  }
+
+  C* scratch_;
+};
+
+}  // namespace rows

@@ -1,0 +1,126 @@
+// RMS and layer normalisation. Weights and statistics have the compute type C.
+#pragma once
+
+#include "team.h"
+
+namespace rows {
+
+template <class On>
+struct RmsNorm {
+  template <class Team, class T, class C>
+  JO_FN static void row(const Team& team, const T* input, const C* scale, C eps, T* y, C* rstd) {
+    const auto x = team.read(input);
+    const C r = jo::rsqrt(team.sum([&](auto at) { return x[at] * x[at]; }) / team.size + eps);
+    team.each([&](auto at) {
+      x.prefetch(at);
+      at.store(y, x[at] * r * at.load(scale));
+    });
+    if (team.leads()) *rstd = r;
+  }
+
+  template <class T>
+  void operator()(jo::Context& ctx, In<T> x, In<Compute<T>> scale, double eps, Out<T> y,
+                  jo::Batch<jo::Out<Compute<T>>> rstd) const {
+    On::template run<RmsNorm>(ctx, x, scale, Compute<T>(eps), y, rstd);
+  }
+};
+
+// With n = r x and g = dy scale, dx = r (g - n mean(g n)).
+template <class On>
+struct RmsNormGrad {
+  template <class Team, class T, class C, class Total>
+  JO_FN static void row(const Team& team, const T* input, const C* scale, const C* rstd,
+                        const T* cotangent, T* dx, Total& dscale) {
+    const auto x = team.read(input), dy = team.read(cotangent);
+    const C r = *rstd;
+    const C pull = team.sum([&](auto at) {
+      const auto share = dy[at] * (x[at] * r);
+      dscale.add(at, share);
+      return share * at.load(scale);
+    }) / team.size;
+    team.each([&](auto at) {
+      x.prefetch(at), dy.prefetch(at);
+      at.store(dx, jo::fma(dy[at], at.load(scale), x[at] * r * -pull) * r);
+    });
+  }
+
+  template <class T>
+  void operator()(jo::Context& ctx, In<T> x, In<Compute<T>> scale,
+                  jo::Batch<jo::In<Compute<T>>> rstd, In<T> dy, Out<T> dx,
+                  Sum<Compute<T>> dscale) const {
+    const Sum<Compute<T>> sums[] = {dscale};
+    On::template run_summing<RmsNormGrad>(ctx, sums, x, scale, rstd, dy, dx);
+  }
+};
+
+// The mean is kept as a rounded part and a rest. Beside a large mean, its own rounding error would
+// otherwise be a good share of a small deviation.
+template <class C>
+struct Moments {
+  C mean, rest, rstd;
+
+  template <class V>
+  JO_FN V normalise(V x) const {
+    return jo::fma(x - mean, rstd, -rest * rstd);
+  }
+};
+
+template <class On>
+struct LayerNorm {
+  template <class Team, class T, class C>
+  JO_FN static void row(const Team& team, const T* input, const C* scale, const C* bias, C eps,
+                        T* y, C* saved) {
+    const auto x = team.read(input);
+    const C mean = team.sum([&](auto at) { return x[at]; }) / team.size;
+    const auto sums = team.sums([&](auto at) {
+      const auto deviation = x[at] - mean;
+      return two(deviation, deviation * deviation);
+    });
+    const C rest = sums.first / team.size;
+    const C variance = jo::max(sums.second / team.size - rest * rest, 0);
+    const Moments<C> moments{mean, rest, jo::rsqrt(variance + eps)};
+    team.each([&](auto at) {
+      x.prefetch(at);
+      at.store(y, jo::fma(moments.normalise(x[at]), at.load(scale), at.load(bias)));
+    });
+    if (team.leads()) saved[0] = mean, saved[1] = rest, saved[2] = moments.rstd;
+  }
+
+  template <class T>
+  void operator()(jo::Context& ctx, In<T> x, In<Compute<T>> scale, In<Compute<T>> bias, double eps,
+                  Out<T> y, Out<Compute<T>> moments) const {
+    On::template run<LayerNorm>(ctx, x, scale, bias, Compute<T>(eps), y, moments);
+  }
+};
+
+// With n the normalised row and g = dy scale, dx = rstd (g - mean(g) - n mean(g n)).
+template <class On>
+struct LayerNormGrad {
+  template <class Team, class T, class C, class Total>
+  JO_FN static void row(const Team& team, const T* input, const C* scale, const C* saved,
+                        const T* cotangent, T* dx, Total& dscale, Total& dbias) {
+    const auto x = team.read(input), dy = team.read(cotangent);
+    const Moments<C> moments{saved[0], saved[1], saved[2]};
+    const auto sums = team.sums([&](auto at) {
+      const auto given = dy[at], share = given * moments.normalise(x[at]), weight = at.load(scale);
+      dscale.add(at, share);
+      dbias.add(at, given);
+      return two(given * weight, share * weight);
+    });
+    const C shift = -sums.first / team.size, pull = -sums.second / team.size;
+    team.each([&](auto at) {
+      x.prefetch(at), dy.prefetch(at);
+      const auto centred = jo::fma(dy[at], at.load(scale), shift);
+      at.store(dx, jo::fma(moments.normalise(x[at]), pull, centred) * moments.rstd);
+    });
+  }
+
+  template <class T>
+  void operator()(jo::Context& ctx, In<T> x, In<Compute<T>> scale, In<Compute<T>> moments, In<T> dy,
+                  Out<T> dx, Sum<Compute<T>> dscale, Sum<Compute<T>> dbias) const {
+    const Sum<Compute<T>> sums[] = {dscale, dbias};
+    On::template run_summing<LayerNormGrad>(ctx, sums, x, scale, moments, dy, dx);
+  }
+};
+
+}  // namespace rows

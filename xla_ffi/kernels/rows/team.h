@@ -1,0 +1,95 @@
+// Each op is written once, as what a team does with one row. On a CPU the team is the SIMD lanes of
+// one thread (cpu_team.h), and on a GPU it is some threads of a block (cuda/team.cuh).
+//
+//   team.size               the length of the row
+//   team.each(f)            calls f(at) for groups of positions that cover the row
+//   team.sum(f), .max(f)    reduces the vectors f(at). Every member gets the answer
+//   team.sums(f)            the same for an f that returns Two vectors
+//   at.load(p), .store(p)   memory at those positions, as vectors of the compute type
+//   team.read(p)            a row for several passes: `x[at]`. `x.prefetch(at)`, in the slowest
+//                           pass, asks for the memory that follows it
+//   team.cache(p, f)        f's values, computed by `.fill(at)` and read again by `[at]`. It may
+//                           overwrite the row at p
+//   team.part(begin)        a team for the team.span() positions from `begin` on, or the rest
+//   team.leads(), .wait()   true for one member; waits for the stores of all
+//
+// An op is a struct with a static `row(team, ...)`, and a kernel that hands its arrays to a
+// platform, `On`. `row` sees each as a pointer to one item, null if the array is absent, and each
+// jo::Acc as an object with `add(at, value)`.
+#pragma once
+
+#include <jax_ops/op.h>
+
+namespace rows {
+
+using jo::Compute;
+
+template <class T>
+using In = jo::Batch<jo::In<T, 1>>;
+template <class T>
+using Out = jo::Batch<jo::Out<T, 1>>;
+template <class T>
+using Sum = jo::Batch<jo::Acc<T, 1>>;
+using Where = jo::Optional<In<bool>>;
+
+template <class V>
+struct Two {
+  V first, second;
+};
+template <class V>
+JO_FN Two<V> two(V first, V second) {
+  return {first, second};
+}
+
+template <class C>
+JO_FN C minus_infinity() {
+  return C(-__builtin_huge_val());
+}
+
+// What `row` sees of an argument of its kernel.
+template <class Attribute>
+JO_FN Attribute item_of(const Attribute& value, int64_t) {
+  return value;
+}
+template <class V>
+JO_FN auto item_of(const jo::Batch<V>& array, int64_t item) {
+  return array[item].data();
+}
+JO_FN const bool* item_of(const Where& where, int64_t item) {
+  return where ? where[item].data() : nullptr;
+}
+
+// Sorts the items of a call by the row of a Sum that they add to. Mostly there is one such row;
+// under vmap, or with a weight for each head, there are several.
+class SumPlan {
+ public:
+  template <class T>
+  explicit SumPlan(const Sum<T>& sum) : rank_(sum.batch_rank()) {
+    for (int axis = 0; axis < rank_; ++axis) {
+      shape_[axis] = sum.batch_dim(axis);
+      summed_[axis] = sum.batch_stride(axis) == 0;
+      (summed_[axis] ? depth : slots) *= shape_[axis];
+    }
+  }
+
+  int64_t slots = 1;  // The rows of the Sum.
+  int64_t depth = 1;  // The items that add to each.
+
+  // The k-th item that adds to a slot.
+  JO_FN int64_t item(int64_t slot, int64_t k) const {
+    int64_t found = 0, stride = 1;
+    for (int axis = rank_ - 1; axis > 0; stride *= shape_[axis--]) {
+      const int64_t rest = summed_[axis] ? k : slot, above = rest / shape_[axis];
+      found += (rest - above * shape_[axis]) * stride;
+      summed_[axis] ? k = above : slot = above;
+    }
+    return found + (summed_[0] ? k : slot) * stride;
+  }
+
+ private:
+  int rank_;
+  int64_t shape_[JO_MAX_RANK];
+  bool summed_[JO_MAX_RANK];
+};
+
+}  // namespace rows
