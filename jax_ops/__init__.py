@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from jax_ops import nn
 from jax_ops._build import cmake_dir, include_dir
 from jax_ops._errors import BuildError, LoadError, SchemaError
 from jax_ops._library import Library, load, load_inline
@@ -18,6 +19,7 @@ __all__ = [
     "include_dir",
     "load",
     "load_inline",
+    "nn",
 ]
 
 
