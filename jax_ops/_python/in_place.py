@@ -1,0 +1,113 @@
+"""The CPU kernel of a Python op: the bridge calls it on views of XLA's own buffers."""
+
+import atexit
+import gc
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ops import _bridge, _dtypes
+from jax_ops._core.call import Call
+from jax_ops._core.definition import Arrays, DTypes
+from jax_ops._native.kernel import BridgeKernel
+from jax_ops._python import identity
+from jax_ops._python.body import Body
+from jax_ops._schema import Attribute, Size
+from jax_ops._schema.checks import MAX_RANK
+
+Slots = Sequence[Sequence[tuple[memoryview, int, list[int]]]]
+
+# The bridge would merge leading axes, and the function should see those of the call. So the bridge
+# is told of one item, and these two numbers follow the attributes. `mapped` is a bit mask.
+_LAYOUT = (Size("rank"), Size("mapped"))
+
+
+class InPlaceKernel:
+    def __init__(self, body: Body, served: Sequence[DTypes]) -> None:
+        schema, origin = body.schema, identity.origin(body)
+        kernel = _bridge.python_kernel(partial(_serve, body))
+        self._variants = {}
+        for dtypes in served:
+            variables = dict(zip(schema.variables, dtypes))
+            slots = [
+                _dtypes.compute(dtype) if spec.like else dtype
+                for spec in (*schema.args, *schema.outputs)
+                for dtype in [spec.dtype.resolve(variables)]
+            ]
+            variant = ", ".join(f"{name}={dtype}" for name, dtype in variables.items())
+            self._variants[dtypes] = BridgeKernel(origin, schema, variant, kernel, slots, _LAYOUT)
+
+    def __call__(self, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
+        shapes = call.result_shapes(operands)
+        if max(map(len, [*shapes, *(x.shape for x in operands)])) > MAX_RANK:
+            problem = f"a Python op takes arrays of at most {MAX_RANK} dimensions. Reshape them"
+            raise ValueError(call.schema.explain(problem))
+        whole = replace(
+            call,
+            rank=0,
+            mapped=(),
+            sizes=(("rank", call.rank), ("mapped", sum(1 << axis for axis in call.mapped))),
+            results=tuple(replace(r, core=shape) for r, shape in zip(call.results, shapes)),
+        )
+        return self._variants[call.dtypes](whole, operands, tile_axes)
+
+
+def _serve(body: Body, args: Slots, outputs: Slots, values: list[Any]) -> bytes | None:
+    schema = body.schema
+    attrs = {attr.name: _attribute(attr, value) for attr, value in zip(schema.attrs, values)}
+    (rank,), (mask,) = values[-2:]
+    mapped = [axis for axis in range(rank) if mask >> axis & 1]
+    # Every view that is derived from one of these arrays holds on to it.
+    lent: list[tuple[str, weakref.ref[np.ndarray]]] = []
+
+    def lend(specs: Sequence[Any], slots: Slots) -> list[list[np.ndarray]]:
+        groups = [
+            [np.ndarray(shape, _dtypes.BY_CODE[code], memory) for memory, code, shape in slot]
+            for slot in slots
+        ]
+        lent.extend([(spec.name, weakref.ref(x)) for spec, xs in zip(specs, groups) for x in xs])
+        return groups
+
+    problem = body.run(lend(schema.args, args), lend(schema.outputs, outputs), attrs, rank, mapped)
+    if not problem and (kept := _kept(lent)):
+        problem = (
+            f"its function kept a view of {kept}, whose memory XLA now reuses. Do not read that "
+            f"view, and keep a .copy() instead. Schema: {schema}"
+        )
+    return problem.replace("\0", "\\0").encode(errors="backslashreplace") if problem else None
+
+
+def _attribute(attr: Attribute, items: list[Any] | None) -> Any:
+    if items is None:
+        return None
+    if attr.kind in ("bool", "dtype"):
+        items = [bool(item) if attr.kind == "bool" else _dtypes.BY_CODE[item] for item in items]
+    return tuple(items) if attr.is_list else items[0]
+
+
+def _kept(lent: Sequence[tuple[str, weakref.ref[np.ndarray]]]) -> str | None:
+    """The name of an array that is still in use. Garbage in a cycle does not count."""
+    for name, array in lent:
+        for generation in range(3):
+            if array() is None:
+                break
+            gc.collect(generation)
+        if array() is not None:
+            return name
+    return None
+
+
+@atexit.register
+def _close() -> None:
+    try:
+        # JAX promises to finish programs that print or call back, and they may hold Python ops.
+        with suppress(jax.errors.JaxRuntimeError):
+            jax.effects_barrier()
+    finally:
+        _bridge.close_python_kernels()
