@@ -6,8 +6,10 @@ from types import ModuleType
 from jax_ops import nn
 from jax_ops._build import cmake_dir, include_dir
 from jax_ops._errors import BuildError, LoadError, SchemaError
+from jax_ops._from_ffi import from_ffi
 from jax_ops._library import Library, load, load_inline
 from jax_ops._op import Op
+from jax_ops._python import op
 
 __all__ = [
     "BuildError",
@@ -16,10 +18,12 @@ __all__ = [
     "Op",
     "SchemaError",
     "cmake_dir",
+    "from_ffi",
     "include_dir",
     "load",
     "load_inline",
     "nn",
+    "op",
 ]
 
 
