@@ -30,7 +30,7 @@ class Row:
 
 
 def jitted(function: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
-    """A contender that runs a jitted function on arrays that are on the device, and waits for it."""
+    """A contender that runs a jitted function on device arrays, and waits for it."""
     compiled, arrays = jax.jit(function, **options), jax.device_put(args)
     return lambda: jax.block_until_ready(compiled(*arrays))
 

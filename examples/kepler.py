@@ -11,7 +11,7 @@ kepler = jo.load(Path(__file__).with_suffix(".cc")).kepler
 
 @kepler.def_jvp
 def kepler_jvp(inputs: tuple, outputs: tuple, tangents: tuple) -> tuple:
-    # From M = E - e sin E: dM = (1 - e cos E) dE - sin E de. Nothing divides by e, so it holds at 0.
+    # From M = E - e sin E: dM = (1 - e cos E) dE - sin E de. It holds at e = 0 too.
     (_, ecc), (sin, cos), (d_mean, d_ecc) = inputs, outputs, tangents
     d_anomaly = (d_mean + sin * d_ecc) / (1 - ecc * cos)
     return cos * d_anomaly, -sin * d_anomaly

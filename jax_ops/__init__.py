@@ -6,6 +6,7 @@ from types import ModuleType
 from jax_ops import nn
 from jax_ops._build import cmake_dir, include_dir
 from jax_ops._errors import BuildError, LoadError, SchemaError
+from jax_ops._export import export
 from jax_ops._from_ffi import from_ffi
 from jax_ops._library import Library, load, load_inline
 from jax_ops._op import Op
@@ -18,6 +19,7 @@ __all__ = [
     "Op",
     "SchemaError",
     "cmake_dir",
+    "export",
     "from_ffi",
     "include_dir",
     "load",

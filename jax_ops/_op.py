@@ -36,6 +36,7 @@ class Op:
         # An eager call costs one lookup here, and then what a jitted function's call does.
         self._by_repr: dict[str, Callable[..., Any]] = {}
         self._by_attrs = lru_cache(_CACHED_ATTRS)(partial(_jitted, definition))
+        definition.as_result  # noqa: B018  (A stored program may need its type before any call.)
         self.__name__ = self.__qualname__ = schema.name
         self.__doc__ = str(schema)
         self.__signature__ = _signature(schema)

@@ -99,7 +99,9 @@ def named_tuple(name: str, fields: tuple[str, ...]) -> type:
     if (name, fields) not in _NAMED_TUPLES:
         made: Any = namedtuple(name, fields)  # type: ignore[misc]
         made.__reduce__ = lambda self: (_rebuild, (name, fields, tuple(self)))
-        _NAMED_TUPLES.setdefault((name, fields), made)
+        if _NAMED_TUPLES.setdefault((name, fields), made) is made:
+            stored_name = f"jax_ops.{name}({','.join(fields)})"
+            jax.export.register_namedtuple_serialization(made, serialized_name=stored_name)
     return _NAMED_TUPLES[name, fields]
 
 

@@ -2,8 +2,8 @@
 
 Explicit axes are handled by wrapping the call in a shard_map of our own. The primitive and its
 derivative rules then see only local arrays, and JAX supplies the all-reduce of a weight's gradient.
-On a mesh that has other kinds of axes too, a partial shard_map would gather, so there the explicit
-axes are made automatic for the call, and tiles.py splits it.
+A shard_map over only some axes gathers the others, so where the mesh has other kinds too, or a vmap
+hides some, the explicit axes are made automatic for the call, and tiles.py splits it.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,12 +55,14 @@ def _choose(axes: Sequence[splits.Axis], operands: Arrays) -> list[tuple[Any, ..
 
 
 def _bind_explicit(call: Call, operands: Arrays, bind_local: Bind, mesh: Any) -> Arrays:
+    if mesh.manual_axes:
+        # Inside a partial shard_map JAX can differentiate neither way of splitting: gather.
+        whole = NamedSharding(mesh, PartitionSpec())
+        return bind_local(call, _vary_alike([jax.sharding.reshard(x, whole) for x in operands]))
     axes = splits.axes_of(call, operands)
     chosen = _choose(axes, operands)
     pieces = [prod(mesh.shape[name] for name in names) for names in chosen]
-    if _jax.mesh_axes_of_vmap().issuperset(mesh.axis_names):
-        return bind_local(call, operands)
-    if set(mesh.axis_types) != {AxisType.Explicit}:
+    if set(mesh.axis_types) != {AxisType.Explicit} or _jax.mesh_axes_of_vmap():
         shardings = [NamedSharding(mesh, spec) for spec in _result_specs(call, axes, chosen)]
         run = lambda *arrays: bind_local(call, _vary_alike(arrays))  # noqa: E731
         return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(

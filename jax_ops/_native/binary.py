@@ -21,7 +21,7 @@ _opened_in_place: dict[Path, int] = {}
 
 
 def open_library(path: Path, immutable: bool) -> tuple[str, list[_bridge.Declaration]]:
-    """Returns the hash of its contents, and its ops. `immutable` says that the file never changes."""
+    """Returns the hash of its contents, and its ops. An `immutable` file never changes."""
     contents = path.read_bytes()
     digest = hashlib.sha256(contents).hexdigest()[:32]
     if digest not in _opened:

@@ -21,8 +21,8 @@ def test_every_listed_dtype_is_served_and_halves_sum_in_float32(dtype, x64):
 
 @pytest.mark.parametrize(
     ("xs", "ws"),
-    [((5,), ()), ((700,), ()), ((3, 1), (4,)), ((40, 1), (1, 50)), ((64, 9), (64, 1)), ((2, 600), (2, 1)),
-     ((2, 3, 4), (3, 1)), ((0,), ()), ((), (0,))],
+    [((5,), ()), ((700,), ()), ((3, 1), (4,)), ((40, 1), (1, 50)), ((64, 9), (64, 1)),
+     ((2, 600), (2, 1)), ((2, 3, 4), (3, 1)), ((0,), ()), ((), (0,))],
 )  # fmt: skip
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_values_and_like_results_follow_broadcasting(xs, ws, dtype):

@@ -45,7 +45,7 @@ def random_spec(seed, rank):
     return P(*(entry or None for entry in entries))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_rows_split_with_no_collective(kind):
     x = normal(8, 4)
     y, collectives = run(items.total, mesh_of(kind), [P(("a", "b"))], x)

@@ -56,9 +56,7 @@ int32_t Runtime::device() const {
 
 void* Runtime::stream() const {
   XLA_FFI_Stream_Get_Args args{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame_->ctx, nullptr};
-  if (!succeeded(frame_->api, frame_->api->XLA_FFI_Stream_Get(&args))) {
-    throw std::runtime_error("XLA gave no CUDA stream");
-  }
+  succeeded(frame_->api, frame_->api->XLA_FFI_Stream_Get(&args));
   return args.stream;
 }
 

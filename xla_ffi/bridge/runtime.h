@@ -27,7 +27,7 @@ class Runtime {
   // Returns false if the pool refused.
   bool schedule(void (*task)(void*), void* data) const;
   int32_t device() const;
-  void* stream() const;
+  void* stream() const;  // Null on a CPU.
   // Freed with the Runtime. XLA's allocator is ordered on the stream, so queued work is safe.
   void* allocate_on_device(int64_t bytes);
 

@@ -1,0 +1,19 @@
+"""jax.export for programs that hold ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_ops._native.kernel import TARGET, TILED_TARGET
+
+
+def export(
+    jitted: Any, *, disabled_checks: Sequence[jax.export.DisabledSafetyCheck] = (), **options: Any
+) -> Callable[..., jax.export.Exported]:
+    """`jax.export.export`, with the custom calls of ops allowed.
+
+    The program names its libraries, so a process that runs it must have loaded them.
+    """
+    allowed = map(jax.export.DisabledSafetyCheck.custom_call, (TARGET, TILED_TARGET))
+    return jax.export.export(jitted, disabled_checks=(*disabled_checks, *allowed), **options)
