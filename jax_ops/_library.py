@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_ops import _build, _jax
+from jax_ops._core.definition import Definition
 from jax_ops._errors import BuildError, LoadError
 from jax_ops._native import binary, declarations
 from jax_ops._native.kernel import Origin
@@ -61,7 +62,7 @@ def load(
     include_dirs: Sequence[PathLike] = (),
     verbose: bool = False,
 ) -> Library:
-    """Returns the ops of C++ and CUDA sources, built unless the cache has them, or of a built library.
+    """Returns the ops of a built library, or of C++ and CUDA sources, which it builds and caches.
 
     Each call returns new `Op` objects. After an edit they run the new code, and older ones the old.
     """
@@ -135,5 +136,14 @@ def _open(path: Path, name: str, immutable: bool) -> Library:
     if not declared:
         raise LoadError(f"the library '{name}' declares no op. Add m.op(...) in a JO_LIBRARY block")
     name = name.encode(errors="replace").decode()
-    ops = declarations.define(Origin(name, digest), declared)
-    return Library(name, {name: Op(definition) for name, definition in ops.items()})
+    ops = declarations.define_overloads(Origin(name, digest), declared)
+    return Library(name, {name: _as_op(overloads) for name, overloads in ops.items()})
+
+
+def _as_op(overloads: Sequence[Definition]) -> Op:
+    if not any(definition.schema.is_sparse for definition in overloads):
+        return Op(overloads[0])
+    # The sparse types load their own kernels through this module.
+    from jax_ops.sparse._overloads import from_definitions
+
+    return from_definitions(overloads)

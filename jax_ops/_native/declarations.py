@@ -17,32 +17,58 @@ from jax_ops._native import abi, named_rules
 from jax_ops._native.abi import Form, Purpose
 from jax_ops._native.automatic import EachDerivative, ElementwiseDerivative
 from jax_ops._native.kernel import BridgeKernel, Origin
-from jax_ops._native.signature import Signature, elementwise_dtypes
-from jax_ops._schema import Schema, Size, parse, parse_size
+from jax_ops._native.signature import Signature, elementwise_dtypes, storage_key
+from jax_ops._schema import Schema, Size, parse, parse_size, storage
 
 
 def define(origin: Origin, declarations: Sequence[_bridge.Declaration]) -> dict[str, Definition]:
-    builders: dict[str, _Builder] = {}
+    """The ops of a library that has no sparse arrays."""
+    return {name: op for name, (op,) in define_overloads(origin, declarations, False).items()}
+
+
+def define_overloads(
+    origin: Origin, declarations: Sequence[_bridge.Declaration], sparse: bool = True
+) -> dict[str, list[Definition]]:
+    """The ops of each name. There are several where it is overloaded by storage."""
+    builders: dict[str, dict[storage.Key, _Builder]] = {}
     # A bare name refers to an op that any block declares, so those come last.
     for declaration in sorted(declarations, key=lambda d: d.schema.strip().isidentifier()):
         name = declaration.schema.strip()
         if not name.isidentifier():
-            schema = parse(declaration.schema)
-            name = schema.name
-            known = builders.setdefault(name, _Builder(origin, schema)).schema
-            if str(known) != str(schema):
-                raise SchemaError(schema.explain(f"the library also declares it as {known}"))
-        elif name not in builders:
+            schema = parse(declaration.schema, sparse)
+            overloads = builders.setdefault(schema.name, {})
+            builder = overloads.setdefault(storage.key(schema), _Builder(origin, schema))
+            if str(builder.schema) != str(schema):
+                problem = f"the library also declares it as {builder.schema}"
+                raise SchemaError(schema.explain(problem))
+        elif name in builders:
+            builder = _overload_for(declaration, builders[name])
+        else:
             raise SchemaError(f"{name}: no m.op of the library '{origin.library}' gives its schema")
-        builders[name].kernels[:0] = declaration.kernels
+        builder.kernels[:0] = declaration.kernels
         # A file that both compilers build declares its ops twice, so properties do not add up.
         for key in {key for key, _ in declaration.properties}:
-            builders[name].properties[key] = [v for k, v in declaration.properties if k == key]
+            builder.properties[key] = [v for k, v in declaration.properties if k == key]
 
-    ops = {name: builder.build() for name, builder in builders.items()}
-    for builder in builders.values():
-        builder.link(ops)
+    ops = {name: [each.build() for each in group.values()] for name, group in builders.items()}
+    for group in builders.values():
+        for builder in group.values():
+            builder.link(ops)
     return ops
+
+
+def _overload_for(
+    declaration: _bridge.Declaration, overloads: Mapping[storage.Key, "_Builder"]
+) -> "_Builder":
+    """The op that a bare name stands for, which its kernels' parameters tell."""
+    first, *others = overloads.values()
+    if not others:
+        return first
+    keys = {storage_key(k) for k in declaration.kernels if k.purpose != Purpose.SHAPE}
+    if len(keys) != 1 or not keys <= overloads.keys():
+        problem = "it is overloaded by storage, and its bare name does not tell which op is meant"
+        raise SchemaError(first.schema.explain(f"{problem}. Give m.op the whole schema"))
+    return overloads[keys.pop()]
 
 
 class _Builder:
@@ -74,14 +100,14 @@ class _Builder:
         op.shape_functions += [_shape_function(self.schema, kernel) for kernel in shapes]
         return op
 
-    def link(self, ops: Mapping[str, Definition]) -> None:
+    def link(self, ops: Mapping[str, Sequence[Definition]]) -> None:
         def find(method: str, name: str) -> Definition:
             if name not in ops:
                 problem = (
                     f"its .{method} rule {name} is none of the library's ops: {', '.join(ops)}"
                 )
                 raise SchemaError(self.schema.explain(problem))
-            return ops[name]
+            return named_rules.overload_for(self.schema, method, ops[name])
 
         for name in self.properties["jvp"]:
             self.op.jvp = named_rules.jvp(self.op, find("jvp", name))
@@ -89,6 +115,7 @@ class _Builder:
             self.op.vjp = named_rules.vjp(self.op, find("vjp", name))
         for text in self.properties["transpose"]:
             linear, _, name = text.partition(" ")
+            linear = storage.values_of(self.schema, linear)
             self.op.transposes[linear] = named_rules.transpose(
                 self.op, linear, find("transpose", name)
             )
@@ -159,6 +186,8 @@ def _check_parallel(schema: Schema, name: str) -> None:
         fail("it is an attribute")
     for spec in (*schema.args, *schema.outputs):
         uses = [dim for dim in spec.dims or () if name in dim.names]
+        if uses and spec.part == "shape":
+            fail(f"it is a dimension of {spec.name}, which is sparse")
         if len(uses) > 1 or (uses and not uses[0].name):
             fail(f"{spec.name} must have it once, and with no arithmetic")
         if not uses and spec in schema.outputs and not spec.like:
@@ -196,7 +225,8 @@ def _shape_function(schema: Schema, kernel: _bridge.Kernel) -> Callable[..., dic
         named |= {f"attribute {a.name}": (a.kind, attrs[a.name]) for a in schema.attrs}
         for arg, group in zip(schema.args, items):
             named[f"argument {arg.name}"] = ("int", len(group))
-            named |= {f"array {arg.name}[{k}]": ("int", x.shape) for k, x in enumerate(group)}
+            shapes = [x.shape[1:] if arg.part == "shape" else x.shape for x in group]
+            named |= {f"array {arg.name}[{k}]": ("int", shape) for k, shape in enumerate(shapes)}
         if not all(isinstance(size, int) for group in items for x in group for size in x.shape):
             raise ValueError(
                 schema.explain("its C++ shape function needs concrete core dimensions")

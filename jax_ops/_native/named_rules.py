@@ -1,7 +1,7 @@
 """Derivative rules that are other ops of a library, wired to their op by the names in the schemas.
 
-A rule's argument is an input `x` of the op, a result `y`, or a (co)tangent `dx` or `dy`. Its results
-are the (co)tangents that it computes.
+A rule's argument is an input `x` of the op, a result `y`, or a (co)tangent `dx` or `dy`. It returns
+the (co)tangents that it computes. Those of a sparse array have its structure.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,9 +31,13 @@ class _Wiring:
     ) -> None:
         self.schema, self.rule, self.method = schema, rule, method
         values = {spec.name for spec in primals}
+        self.structure = _structure(primals, given)
+        given, computed = (
+            [s for s in group if not _is_structure(s)] for group in (given, computed)
+        )
         dots = {f"d{spec.name}": spec.name for spec in given if f"d{spec.name}" not in values}
         for arg in rule.schema.args:
-            if arg.name not in values and arg.name not in dots:
+            if arg.name not in (*values, *dots, *self.structure):
                 self._fail(
                     f"takes {arg.name}, which is none of {', '.join([*sorted(values), *dots])}"
                 )
@@ -41,6 +45,8 @@ class _Wiring:
 
         targets = {f"d{spec.name}": spec.name for spec in computed}
         results = [result for result in rule.schema.outputs if not result.saved]
+        if made := [result.name for result in results if result.part == "shape"]:
+            self._fail(f"makes a new structure for {made[0]}. Declare it `like` the sparse array")
         if len(results) == len(computed) == 1:
             targets = {results[0].name: computed[0].name}
         for result in results:
@@ -75,7 +81,7 @@ class _Wiring:
         args = []
         for arg in self.rule.schema.args:
             if arg.name not in self.dots:
-                args.append(values[arg.name])
+                args.append(values[self.structure.get(arg.name, arg.name)])
                 continue
             name = self.dots[arg.name]
             dot = dots[name]
@@ -86,6 +92,38 @@ class _Wiring:
         call, results = primitive.apply(self.rule, args, Attrs(self.rule, shared))
         pairs = zip(self.rule.schema.outputs, call.grouped(results))
         return {self.targets[spec.name]: value for spec, value in pairs if not spec.saved}
+
+
+def _is_structure(spec: Array) -> bool:
+    return spec.part not in (None, "data")
+
+
+def _structure(primals: Sequence[Array], given: Sequence[Array]) -> dict[str, str]:
+    """Where to find the indices of (co)tangents and `like` results, which have none."""
+    found = {}
+    for spec in (*primals, *given):
+        if spec.part != "data" or not spec.whole:
+            continue
+        name, owner = spec.whole.name, spec.whole.like or spec.whole.name
+        for part in filter(_is_structure, primals):
+            if part.whole and part.whole.name == owner:
+                for prefix in ("", "d")[: 1 + (spec in given)]:
+                    found[prefix + name + part.name.removeprefix(owner)] = part.name
+    return {name: at for name, at in found.items() if all(name != p.name for p in primals)}
+
+
+def overload_for(schema: Schema, method: str, rules: Sequence[Definition]) -> Definition:
+    """The overload of a rule that takes each array in the storage that the op has it in."""
+    if len(rules) == 1:
+        return rules[0]
+    arrays = (*schema.declared.args, *schema.declared.results)
+    kinds = {d + a.name: a.storage and a.storage.kind for d in ("d", "") for a in arrays}
+    for rule in rules:
+        args = rule.schema.declared.args
+        if all(kinds.get(arg.name) == (arg.storage and arg.storage.kind) for arg in args):
+            return rule
+    problem = f"no overload of its .{method} rule {rules[0].schema.name} has its arrays' storage"
+    raise SchemaError(schema.explain(problem))
 
 
 def _or_zeros(dot: Any, like: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,45 @@ from jax_ops._core.definition import DTypes
 from jax_ops._errors import SchemaError
 from jax_ops._native import abi
 from jax_ops._native.abi import Form, Role
-from jax_ops._schema import Array, Attribute, Schema
+from jax_ops._schema import Array, Attribute, Schema, storage
 
 _VIEWS = {Role.IN: "In", Role.OUT: "Out", Role.ACC: "Acc", Role.MUT: "Mut", Role.KEY: "Key"}
+# The sparse values of JoRole.
+_SPARSE = {
+    11: ("csr", Role.IN),
+    12: ("csr", Role.OUT),
+    13: ("rows", Role.IN),
+    14: ("rows", Role.OUT),
+}
+
+
+class _Param(NamedTuple):
+    role: int
+    dtype: int
+    rank: int
+    is_optional: bool = False
+    is_list: bool = False
+    kind: str | None = None  # The storage of the sparse view that it is the data of.
+
+
+def _expanded(kernel: _bridge.Kernel) -> Iterator[_Param]:
+    """A kernel's parameters, with each sparse view as the parts that the schema has."""
+    for param in kernel.params:
+        if param.role not in _SPARSE:
+            flags = bool(param.is_optional), bool(param.is_list)
+            yield _Param(param.role, param.dtype, param.rank, *flags)
+            continue
+        (kind, role), index_dtype = _SPARSE[param.role], param.rank
+        yield _Param(role, param.dtype, 1 if kind == "csr" else 2, kind=kind)
+        yield _Param(role, index_dtype, 1)
+        yield _Param(role, index_dtype, 1 if kind == "csr" else 0)
+        yield _Param(role, _dtypes.CODES[np.dtype(bool)], 3)
+
+
+def storage_key(kernel: _bridge.Kernel) -> storage.Key:
+    """The storage that a kernel takes its arguments in."""
+    pairs = (_SPARSE.get(param.role, (None, param.role)) for param in kernel.params)
+    return storage.key_of(kind for kind, role in pairs if role in (Role.IN, Role.MUT, Role.KEY))
 
 
 class Signature:
@@ -25,8 +61,8 @@ class Signature:
         platform = abi.PLATFORMS[kernel.platform]
         self.method = platform if self.form == Form.WHOLE else self.form.name.lower()
 
-        def having(*roles: Role) -> list[_bridge.Param]:
-            return [param for param in kernel.params if param.role in roles]
+        def having(*roles: Role) -> list[_Param]:
+            return [param for param in _expanded(kernel) if param.role in roles]
 
         self.args = having(Role.IN, Role.MUT, Role.KEY)
         self.results = having(Role.OUT, Role.ACC)
@@ -36,6 +72,8 @@ class Signature:
     def check(self, scratch: int) -> None:
         schema, elementwise = self.schema, self.form == Form.ELEMENTWISE
         results = schema.outputs if elementwise else schema.results
+        self._check_storage(self.args, schema.args, "In")
+        self._check_storage(self.results, results, "Out")
         for what, params, specs in (
             ("array arguments", self.args, schema.args),
             ("results", self.results, results),
@@ -89,13 +127,23 @@ class Signature:
         plain = [taken for spec, taken in mine if not spec.tie]
         return plain[0] if plain else _dtypes.real(mine[0][1])
 
-    def _check_element(self, param: _bridge.Param, spec: Array) -> None:
+    def _check_storage(self, params: Sequence[_Param], specs: Sequence[Array], way: str) -> None:
+        for param, spec in zip(params, specs):
+            whole = spec.whole if spec.part == "data" and not spec.like else None
+            if whole and whole.storage and whole.storage.kind != param.kind:
+                view = f"jo::{whole.storage.kind.title()}{way}<T>"
+                view = f"jo::Batch<{view}>" if self.form == Form.WHOLE else view
+                self._fail(f"must take {whole.name}, which is {whole.type}, as {view}")
+            if param.kind and not whole:
+                self._fail(f"takes {spec.name} as {param.kind}, but the schema has {spec.type}")
+
+    def _check_element(self, param: _Param, spec: Array) -> None:
         if spec.key != (param.role == Role.KEY):
             self._fail(f"must take {spec.name} as {'jo::Random<X>' if spec.key else 'a number'}")
         if not spec.key and (spec.dims != () or spec.optional or spec.is_list):
             self._fail(f"takes plain numbers, but {spec.name} is {spec.type}. Use .each")
 
-    def _check_array(self, param: _bridge.Param, spec: Array, is_result: bool) -> None:
+    def _check_array(self, param: _Param, spec: Array, is_result: bool) -> None:
         if is_result:
             role = Role.ACC if spec.like else Role.OUT
         else:
@@ -114,7 +162,7 @@ class Signature:
         )
         self._fail(f"must take {spec.name}, which is {spec.type}, as {view}")
 
-    def _check_attribute(self, param: _bridge.Param, attr: Attribute) -> None:
+    def _check_attribute(self, param: _Param, attr: Attribute) -> None:
         if param.role == Role.NUMBER:
             kinds = {"b": ["bool"], "f": ["float"]}.get(_dtypes.BY_CODE[param.dtype].kind, ["int"])
         else:

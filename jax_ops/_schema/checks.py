@@ -59,5 +59,5 @@ def fits(value: float, dtype: np.dtype) -> bool:
     """Whether a result of this dtype can be filled with the value."""
     if _dtypes.is_inexact(dtype):
         return abs(value) < 2**1023 or isinstance(value, float)
-    low, high = (0, 1) if dtype == bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return low <= value <= high and value == int(value)

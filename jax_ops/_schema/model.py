@@ -32,6 +32,22 @@ class DTypeSpec:
         return f"{self.tie}[{self.name}]" if self.tie else self.name
 
 
+INT32 = DTypeSpec("int32")
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The `csr[I](capacity)` or `rows[I](capacity)` before an array's dtype."""
+
+    kind: str
+    index: DTypeSpec = INT32
+    capacity: Size | None = None
+
+    def __str__(self) -> str:
+        index = "" if self.index == INT32 else f"[{self.index}]"
+        return self.kind + index + (f"({self.capacity})" if self.capacity else "")
+
+
 @dataclass(frozen=True)
 class Array:
     """An array argument or a result. A `like` result repeats its argument's type."""
@@ -47,6 +63,10 @@ class Array:
     saved: bool = False
     like: str | None = None
     fill: bool | int | float | None = None
+    storage: Storage | None = None  # Only in `Schema.declared`.
+    # The sparse array that this dense one is a part of, and which: see storage.py.
+    whole: "Array | None" = None
+    part: str | None = None
 
     @property
     def type(self) -> str:
@@ -54,6 +74,7 @@ class Array:
             return f"like {self.like}"
         dims = "..." if self.dims is None else ", ".join(map(str, self.dims))
         text = "Key" if self.key else f"{self.dtype}[{dims}]" if dims else str(self.dtype)
+        text = f"{self.storage} {text}" if self.storage else text
         text = (
             "mut " * self.mut + "saved " * self.saved + (f"list[{text}]" if self.is_list else text)
         )
@@ -108,6 +129,17 @@ class Schema:
     def is_random(self) -> bool:
         return any(arg.key for arg in self.args)
 
+    @cached_property
+    def is_sparse(self) -> bool:
+        return any(array.whole for array in (*self.args, *self.results))
+
+    @cached_property
+    def declared(self) -> "Schema":
+        """The schema as it was written, with each sparse array in place of its parts."""
+        if not self.is_sparse:
+            return self
+        return replace(self, args=_gathered(self.args), results=_gathered(self.results))
+
     def explain(self, problem: str) -> str:
         """The text of an error about this op."""
         return f"{self.name}: {problem}. Schema: {self}"
@@ -123,4 +155,15 @@ class Schema:
         return f"{self.name}({', '.join(params)}) -> {results}"
 
     def __str__(self) -> str:
-        return self._text
+        return self.declared._text
+
+
+def _gathered(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+    # The dtypes are those of the parts, which a derived op changes.
+    found: list[Array] = []
+    for array in arrays:
+        if not array.whole or array.part == "data":
+            found.append(replace(array.whole or array, dtype=array.dtype))
+        elif array.part == "indices" and array.whole.storage:
+            found[-1] = replace(found[-1], storage=replace(array.whole.storage, index=array.dtype))
+    return tuple(found)

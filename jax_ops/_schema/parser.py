@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar
 
 from jax_ops import _dtypes
 from jax_ops._errors import SchemaError
-from jax_ops._schema import checks, values
-from jax_ops._schema.model import Array, Attribute, DTypeSpec, Schema
+from jax_ops._schema import checks, storage, values
+from jax_ops._schema.model import Array, Attribute, DTypeSpec, Schema, Storage
 from jax_ops._schema.sizes import PRECEDENCE, Size
 
 MAX_LENGTH = 4096
@@ -34,9 +34,16 @@ _CONSTANTS = {
 Item = TypeVar("Item")
 
 
-def parse(text: str) -> Schema:
+def parse(text: str, sparse: bool = False) -> Schema:
+    """With `sparse`, it takes sparse arrays too, and replaces each with its dense parts."""
     schema = _Parser(text).schema()
     checks.check(schema)
+    if any(array.storage for array in (*schema.args, *schema.results)):
+        if not sparse:
+            problem = "only the ops of jax_ops.load, load_inline and op take sparse arrays"
+            raise SchemaError(schema.explain(f"{problem}. Declare its parts as dense arrays"))
+        schema = storage.expand(schema)
+        checks.check(schema)
     return schema
 
 
@@ -172,6 +179,7 @@ class _Parser:
         is_list = self.accept("list")
         if is_list:
             self.expect("[")
+        stored = self.storage()
         dtype = self.dtype()
         dims: tuple[Size, ...] | None = ()
         if self.accept("["):
@@ -185,7 +193,19 @@ class _Parser:
         optional = self.optional()
         if is_list and optional:
             self.fail("a list of arrays cannot be None, though it may be empty", back=1)
-        return Array(name, dtype, dims, optional=optional, is_list=is_list)
+        return Array(name, dtype, dims, optional=optional, is_list=is_list, storage=stored)
+
+    def storage(self) -> Storage | None:
+        if self.peek() not in storage.PARTS:
+            return None
+        stored = Storage(self.take())
+        if self.accept("["):
+            stored = replace(stored, index=DTypeSpec(self.name("the dtype of the indices")))
+            self.expect("]")
+        if self.accept("("):
+            stored = replace(stored, capacity=self.dimension())
+            self.expect(")")
+        return stored
 
     def dtype(self) -> DTypeSpec:
         if self.peek() in ("int", "float", "str"):

@@ -130,14 +130,20 @@ typedef enum JoRole {
   JO_ROLE_CONTEXT = 7,
   JO_ROLE_NUMBER = 8, /* An attribute: bool, integer or float, as `dtype` says. */
   JO_ROLE_TEXT = 9,
-  JO_ROLE_DTYPE = 10
+  JO_ROLE_DTYPE = 10,
+  /* A sparse matrix takes four slots: its data, its indices, its indptr or count, and an empty
+   * array of core shape [0, rows, columns]. */
+  JO_ROLE_CSR_IN = 11,
+  JO_ROLE_CSR_OUT = 12,
+  JO_ROLE_ROWS_IN = 13,
+  JO_ROLE_ROWS_OUT = 14
 } JoRole;
 
 /* One parameter of a kernel, as its C++ type describes it. */
 typedef struct JoParam {
   int32_t role;  /* JoRole */
   int32_t dtype; /* JoDType, or 0. */
-  int32_t rank;  /* -1 for any. */
+  int32_t rank;  /* -1 for any. For a sparse matrix it is the JoDType of the indices. */
   uint8_t is_optional;
   uint8_t is_list;
   uint8_t reserved[2];

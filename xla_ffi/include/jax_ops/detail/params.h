@@ -16,7 +16,7 @@ namespace jo::detail {
 struct Cursor : Target {
   bool for_cuda = false;  // The kernel is a `.cuda` one, whose workspace is on the device.
   int64_t threads = 1;    // How many items may be in flight, each with scratch of its own.
-  int arg = 0, mut = 0, result = 0, attr = 0, scratch = 0;
+  int arg = 0, mut = 0, result = 0, attr = 0, scratch = 0, sparse = 0;
 
   const JoSlot& next(int32_t role) {
     if (role == JO_ROLE_OUT || role == JO_ROLE_ACC) return call.results[result++];

@@ -1,0 +1,220 @@
+"""Matrices in compressed sparse row format."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops import _dtypes
+from jax_ops.sparse import _indices, _kernels, _scipy
+from jax_ops.sparse._matrix import Matrix, as_dense, as_size, compiled, fit
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class CSR(Matrix):
+    """Row `i` holds the entries `indptr[i]:indptr[i + 1]`, and entry `e` is in column `indices[e]`.
+
+    Columns may come in any order, and entries in one place add up. Whatever lies past `indptr[-1]`
+    is padding. The structure is checked by each operation that follows it.
+    """
+
+    __module__ = "jax_ops.sparse"
+    _fields = ("data", "indices", "indptr")
+    _ranks = (1, 1, 1)
+
+    indptr: jax.Array
+
+    def __init__(self, data: Any, indices: Any, indptr: Any, shape: Sequence[int]) -> None:
+        self._assign(data, indices, indptr, shape)
+
+    def _core_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return (self.capacity,), (self.capacity,), (self.shape[0] + 1,)
+
+    @property
+    def count(self) -> jax.Array:
+        """How many entries are in use."""
+        return self.indptr[..., -1]
+
+    @classmethod
+    def from_dense(cls, array: Any, capacity: int | None = None) -> Self:
+        """Stores the elements that are not zero. Under jit it needs a capacity."""
+        owner = "CSR.from_dense"
+        array = as_dense(owner, "the array", array, 2)
+        m, n = array.shape[-2:]
+        dtype = _indices.dtype_for(owner, m, n, m * n if capacity is None else 0)
+        count, capacity = fit(owner, (array != 0).sum((-2, -1), dtype), capacity)
+        return cls.tree_unflatten((m, n), _compress(array, count, capacity))
+
+    @classmethod
+    def from_scipy(cls, matrix: Any, capacity: int | None = None) -> Self:
+        """From a scipy.sparse array or matrix of any format."""
+        capacity = None if capacity is None else as_size("CSR.from_scipy", "capacity", capacity)
+        data, indices, indptr = _scipy.to_csr("CSR.from_scipy: the matrix", matrix, capacity)
+        return cls(data, indices, indptr, matrix.shape)
+
+    @classmethod
+    def _from_csr(cls, matrix: "CSR", capacity: int | None) -> Self:
+        kept = matrix if capacity is None else matrix.with_capacity(capacity)
+        return cls.tree_unflatten(kept.shape, kept._leaves)
+
+    def with_capacity(self, capacity: int) -> Self:
+        """The same matrix with more or less padding. It is an error if the entries do not fit."""
+        count, capacity = fit("CSR.with_capacity", self.count, capacity)
+        live = jnp.arange(capacity, dtype=count.dtype) < count[..., None]
+
+        def resized(x: jax.Array) -> jax.Array:
+            room = [(0, 0)] * (x.ndim - 1) + [(0, max(capacity - self.capacity, 0))]
+            return jnp.where(live, jnp.pad(x[..., :capacity], room), jnp.zeros((), x.dtype))
+
+        return type(self)(resized(self.data), resized(self.indices), self.indptr, self.shape)
+
+    def to_csr(self) -> "CSR":
+        return self
+
+    def to_scipy(self, format: str = "csr") -> Any:
+        data, indices, indptr = self._on_host()
+        return _scipy.from_csr("CSR.to_scipy", data, indices, indptr, self.shape).asformat(format)
+
+    def _places(self) -> tuple[jax.Array, jax.Array]:
+        """Each entry's row and column, checked. For padding they are the matrix's shape."""
+        rows = _kernels.ops().csr_rows(self.indices, self.indptr, n=self.shape[1])
+        return rows, jnp.where(rows < self.shape[0], self.indices, self.shape[1])
+
+    @compiled
+    def to_dense(self) -> jax.Array:
+        def scatter(data: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+            return jnp.zeros(self.shape, data.dtype).at[rows, columns].add(data, mode="drop")
+
+        return jnp.vectorize(scatter, signature="(c),(c),(c)->(m,n)")(self.data, *self._places())
+
+    @property
+    def T(self) -> "CSR":
+        """The transpose, whose rows are sorted."""
+        return _transpose(self)
+
+    @compiled
+    def sum_duplicates(self) -> Self:
+        m, n = self.shape
+        # Two transposes sort in linear time, but the first has a row for each column.
+        presorted = n <= 16 * (self.capacity + m)
+        matrix = self.T.T if presorted else self
+
+        def merge(data: Any, rows: Any, columns: Any, indptr: Any) -> tuple[jax.Array, ...]:
+            if not presorted:
+                rows, columns, data = jax.lax.sort((rows, columns, data), num_keys=2)
+            live = rows < m
+            repeats = (rows == jnp.roll(rows, 1)) & (columns == jnp.roll(columns, 1))
+            opens = live & (~repeats | (jnp.arange(rows.size) == 0))
+            opened = jnp.cumulative_sum(opens, dtype=rows.dtype, include_initial=True)
+            slots = jnp.where(live, opened[1:] - 1, rows.size)
+            merged = jnp.zeros_like(data).at[slots].add(data, mode="drop")
+            return merged, jnp.zeros_like(rows).at[slots].set(columns, mode="drop"), opened[indptr]
+
+        merge_all = jnp.vectorize(merge, signature="(c),(c),(c),(p)->(c),(c),(p)")
+        parts = merge_all(matrix.data, *matrix._places(), matrix.indptr)
+        return self.tree_unflatten(self.shape, parts)
+
+    def _times(self, x: jax.Array, transpose: bool) -> jax.Array:
+        if x.dtype not in _dtypes.FLOATS:
+            return self._times_by_scatter(x, transpose)
+        ops, wide = _kernels.ops(), _dtypes.compute(x.dtype)
+        product = (
+            partial(ops.csr_matmul_transposed, n=self.shape[1]) if transpose else ops.csr_matmul
+        )
+        y = product(self.data.astype(wide), self.indices, self.indptr, x.astype(wide))
+        return y.astype(x.dtype)
+
+    def _times_by_scatter(self, x: jax.Array, transpose: bool) -> jax.Array:
+        def item(data: Any, targets: Any, sources: Any, x: Any) -> jax.Array:
+            y = jnp.zeros((self.shape[transpose], x.shape[1]), x.dtype)
+            return y.at[targets].add(data[:, None] * take(x, sources), mode="drop")
+
+        places = self._places()[:: -1 if transpose else 1]
+        each = jnp.vectorize(item, signature="(c),(c),(c),(n,k)->(m,k)")
+        return each(self._used_data(), *places, x)
+
+    def _sample(self, other: Any) -> jax.Array:
+        if not isinstance(other, Matrix):
+            return jnp.vectorize(take, signature="(m,n),(c),(c)->(c)")(other, *self._places())
+        return other.to_csr()._at(*self._places())
+
+    @compiled
+    def _at(self, rows: jax.Array, columns: jax.Array) -> jax.Array:
+        each = jnp.vectorize(_look_up, signature="(d),(d),(p),(c),(c)->(c)")
+        return each(*self.sum_duplicates()._leaves, rows, columns)
+
+
+def take(array: jax.Array, *indices: jax.Array) -> jax.Array:
+    """`array[indices]`, with zeros for indices past the end."""
+    if 0 in array.shape[: len(indices)]:
+        return jnp.zeros((*indices[0].shape, *array.shape[len(indices) :]), array.dtype)
+    return array.at[indices].get(mode="fill", fill_value=array.dtype.type(0).item())
+
+
+@partial(compiled, static_argnums=2)
+def _compress(array: jax.Array, count: jax.Array, capacity: int) -> tuple[jax.Array, ...]:
+    def item(x: jax.Array, count: jax.Array) -> tuple[jax.Array, ...]:
+        rows, columns = jnp.nonzero(x, size=capacity)
+        live = jnp.arange(capacity) < count
+        ends = jnp.cumulative_sum((x != 0).sum(1), dtype=count.dtype, include_initial=True)
+        data = take(x, jnp.where(live, rows, x.shape[0]), columns)
+        # Each array depends on the count, so that its check runs whichever of them is used.
+        return data, jnp.where(live, columns, 0).astype(count.dtype), jnp.minimum(ends, count)
+
+    return jnp.vectorize(item, signature="(m,n),()->(c),(c),(p)")(array, count)
+
+
+@compiled
+def _transpose(a: CSR) -> CSR:
+    transpose = partial(_kernels.ops().csr_transpose, n=a.shape[1])
+    if a.dtype in (np.float32, np.float64):
+        return CSR.tree_unflatten(a.shape[::-1], transpose(*a._leaves))
+    entries = jnp.arange(a.capacity, dtype=a.indices.dtype)
+    order, indices, indptr = transpose(entries, a.indices, a.indptr)
+    order = jnp.where(a._in_use(), order, a.capacity)
+    data = jnp.vectorize(take, signature="(c),(c)->(c)")(a.data, order)
+    return CSR.tree_unflatten(a.shape[::-1], (data, indices, indptr))
+
+
+def _look_up(data: Any, indices: Any, indptr: Any, rows: Any, columns: Any) -> jax.Array:
+    """The elements at some places of a matrix whose indices are sorted and distinct."""
+
+    def halve(_: Any, bounds: Any) -> Any:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        below = (low < high) & (take(indices, middle) < columns)
+        return jnp.where(below, middle + 1, low), jnp.where(below, high, middle)
+
+    start, end = take(indptr, rows), take(indptr, rows + 1)
+    at, _ = jax.lax.fori_loop(0, indices.size.bit_length(), halve, (start, end))
+    return take(data, jnp.where((at < end) & (take(indices, at) == columns), at, data.size))
+
+
+def sampled_matmul(a: CSR, u: Any, v: Any) -> CSR:
+    """`a * (u @ v.T)`, computed only where `a` has entries. It has the structure of `a`."""
+    if not isinstance(a, CSR):
+        raise TypeError(f"sampled_matmul: a must be a CSR, not {type(a).__name__}")
+    u, v = as_dense("sampled_matmul", "u", u, 2), as_dense("sampled_matmul", "v", v, 2)
+    if (u.shape[-2], v.shape[-2]) != a.shape or u.shape[-1] != v.shape[-1]:
+        raise ValueError(
+            f"sampled_matmul: u has shape {u.shape} and v has {v.shape}, but a of shape {a.shape} "
+            f"needs ({a.shape[0]}, k) and ({a.shape[1]}, k)"
+        )
+    return a._with(_sampled_values(a, u, v))
+
+
+@compiled
+def _sampled_values(a: CSR, u: jax.Array, v: jax.Array) -> jax.Array:
+    dtype = jnp.result_type(a.data, u, v)
+    wide = _dtypes.compute(dtype)
+    u, v = u.astype(wide), v.astype(wide)
+    if dtype in _dtypes.FLOATS:
+        dots = _kernels.ops().csr_sampled_matmul(u, a.indices, a.indptr, v)
+    else:
+        rows_of = jnp.vectorize(take, signature="(m,k),(c)->(c,k)")
+        rows, columns = a._places()
+        dots = (rows_of(u, rows) * rows_of(v, columns)).sum(-1)
+    return (a._used_data().astype(wide) * dots).astype(dtype)

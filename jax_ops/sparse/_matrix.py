@@ -1,0 +1,281 @@
+"""What CSR and RowSparse share."""
+
+import numbers
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops.sparse import _indices, _kernels
+
+if TYPE_CHECKING:
+    from jax_ops.sparse._csr import CSR
+
+# An eager call then costs one dispatch.
+compiled = partial(jax.jit, inline=True)
+
+
+class Matrix(ABC):
+    """A matrix whose arrays have room for `capacity` entries, of which the first `count` are used.
+
+    Its arrays may have leading dimensions, which broadcast and make it a batch of matrices.
+    """
+
+    _fields: ClassVar[tuple[str, str, str]]
+    _ranks: ClassVar[tuple[int, int, int]]  # Of those arrays, for one matrix.
+    __array_ufunc__ = None  # So that NumPy leaves `array @ matrix` to us.
+
+    data: jax.Array
+    indices: jax.Array
+    shape: tuple[int, int]
+
+    def _assign(self, data: Any, indices: Any, third: Any, shape: Sequence[int]) -> None:
+        """Checks all that does not depend on values."""
+        owner = type(self).__name__
+        if not isinstance(shape, Sequence) or len(shape) != 2:
+            raise ValueError(f"{owner}: shape must be (rows, columns), not {shape!r}")
+        rows, columns = (as_size(owner, "shape", size) for size in shape)
+        self.shape, self.data = (rows, columns), jnp.asarray(data)
+        wide = _indices.is_wide(indices, third)
+        arrays = [_indices.as_integers(owner, *p) for p in zip(self._fields[1:], (indices, third))]
+        if arrays[0].ndim == 0:
+            raise ValueError(f"{owner}: indices is a scalar, but must have one index an entry")
+        dtype = _indices.dtype_for(owner, rows, columns, arrays[0].shape[-1], wide=wide)
+        for name, array in zip(self._fields[1:], arrays):
+            setattr(self, name, _indices.convert(array, dtype))
+        self._check_shapes()
+
+    def _check_shapes(self) -> None:
+        owner = type(self).__name__
+        for name, array, due in zip(self._fields, self._leaves, self._core_shapes()):
+            if array.ndim < len(due) or array.shape[array.ndim - len(due) :] != due:
+                raise ValueError(
+                    f"{owner}: {name} has shape {array.shape}, but must end in {due} for a matrix "
+                    f"of shape {self.shape} with {self.capacity} indices"
+                )
+        try:
+            self._batch_shape()
+        except ValueError:
+            shapes = ", ".join(f"{n} {x.shape}" for n, x in zip(self._fields, self._leaves))
+            raise ValueError(f"{owner}: leading dimensions do not broadcast: {shapes}") from None
+
+    @property
+    def _leaves(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self._fields)
+
+    def _batch_shape(self) -> tuple[int, ...]:
+        pairs = zip(self._leaves, self._ranks)
+        return jnp.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        return list(zip(map(jax.tree_util.GetAttrKey, self._fields), self._leaves)), self.shape
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return self._leaves, self.shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: Any, leaves: Any) -> Self:
+        # JAX puts any objects in place of the arrays, so nothing is checked.
+        matrix = object.__new__(cls)
+        vars(matrix).update(zip(cls._fields, leaves), shape=shape)
+        return matrix
+
+    def _with(self, data: Any) -> Self:
+        return self.tree_unflatten(self.shape, (data, *self._leaves[1:]))
+
+    def with_data(self, data: Any) -> Self:
+        """The matrix of this structure with other values. Use it to take gradients, or to vmap."""
+        matrix = self._with(jnp.asarray(data))
+        matrix._check_shapes()
+        return matrix
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    @property
+    def capacity(self) -> int:
+        return self.indices.shape[-1]
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if not all(hasattr(leaf, "dtype") and hasattr(leaf, "shape") for leaf in self._leaves):
+            return f"{name}({', '.join(map(repr, self._leaves))}, shape={self.shape})"
+        return f"{name}({self.dtype}{list(self.shape)}, capacity={self.capacity})"
+
+    @classmethod
+    def from_bcoo(cls, matrix: Any, capacity: int | None = None) -> Self:
+        """From a two-dimensional BCOO of jax.experimental.sparse."""
+        from jax_ops.sparse import _experimental
+
+        return cls._from_csr(_experimental.from_bcoo(cls.__name__, matrix), capacity)
+
+    @classmethod
+    def from_bcsr(cls, matrix: Any, capacity: int | None = None) -> Self:
+        """From a two-dimensional BCSR of jax.experimental.sparse."""
+        from jax_ops.sparse import _experimental
+
+        return cls._from_csr(_experimental.from_bcsr(cls.__name__, matrix), capacity)
+
+    def to_bcoo(self) -> Any:
+        from jax_ops.sparse import _experimental
+
+        return _experimental.to_bcoo(self._single("to_bcoo").to_csr())
+
+    def to_bcsr(self) -> Any:
+        from jax_ops.sparse import _experimental
+
+        return _experimental.to_bcsr(self._single("to_bcsr").to_csr())
+
+    def _single(self, method: str) -> Self:
+        if batch := self._batch_shape():
+            raise ValueError(
+                f"{type(self).__name__}.{method} takes one matrix, but this is a batch of shape "
+                f"{batch}. Index its arrays, or use jax.vmap"
+            )
+        return self
+
+    def _on_host(self) -> list[np.ndarray]:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in self._leaves):
+            raise TypeError(
+                f"{type(self).__name__}.to_scipy needs values, but the matrix is traced. To run "
+                "SciPy under jit, write an op with jax_ops.op"
+            )
+        return [np.asarray(leaf) for leaf in self._single("to_scipy")._leaves]
+
+    def _in_use(self) -> jax.Array:
+        """A mask of the entries, which broadcasts against `data`."""
+        count = jnp.expand_dims(self.count, -1)  # type: ignore[attr-defined]
+        live = jnp.arange(self.capacity, dtype=count.dtype) < count
+        return live if self._ranks[0] == 1 else live[..., None]
+
+    def _used_data(self) -> jax.Array:
+        """The values, with zeros for whatever the padding holds."""
+        return jnp.where(self._in_use(), self.data, jnp.zeros((), self.dtype))
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return matmul(other, self)
+
+    def __neg__(self) -> Self:
+        return self._with(-self.data)
+
+    def __mul__(self, other: Any) -> Self:
+        """The elementwise product with a scalar, or with a dense or sparse matrix of its shape."""
+        if not isinstance(other, _FACTORS):
+            return NotImplemented
+        shape = other.shape if isinstance(other, Matrix) else np.shape(other)[-2:]
+        if shape not in ((), self.shape):
+            raise ValueError(
+                f"{type(self).__name__}: * takes a scalar or a matrix of shape {self.shape}, "
+                f"not {shape}"
+            )
+        return self._with(self._used_data() * (self._sample(other) if shape else other))
+
+    __rmul__ = __mul__
+
+    def __pow__(self, power: float) -> Self:
+        """The elementwise power, after entries in one place have been added up."""
+        if not isinstance(power, int | float) or not power > 0:
+            name = type(self).__name__
+            raise ValueError(f"{name}: ** takes a Python number above 0, which keeps zeros zero")
+        merged = self.sum_duplicates()
+        return merged._with(merged.data**power)
+
+    @abstractmethod
+    def sum_duplicates(self) -> Self:
+        """The same matrix and capacity, with sorted and distinct indices, and zeros as padding."""
+
+    @abstractmethod
+    def to_csr(self) -> "CSR": ...
+
+    @abstractmethod
+    def to_dense(self) -> jax.Array: ...
+
+    @classmethod
+    @abstractmethod
+    def _from_csr(cls, matrix: "CSR", capacity: int | None) -> Self: ...
+
+    @abstractmethod
+    def _core_shapes(self) -> tuple[tuple[int, ...], ...]: ...
+
+    @abstractmethod
+    def _times(self, x: jax.Array, transpose: bool) -> jax.Array:
+        """The product with a dense matrix that has this one's dtype and a size that fits."""
+
+    @abstractmethod
+    def _sample(self, other: Any) -> jax.Array:
+        """The elements of another matrix at the places of `data`."""
+
+
+_FACTORS: Any = (Matrix, jax.Array, np.ndarray, np.generic, numbers.Number)
+
+
+def as_size(owner: str, name: str, value: Any) -> Any:
+    if jax.export.is_symbolic_dim(value):
+        return value
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{owner}: {name} must be static and an integer, not {value!r}") from None
+    if size < 0:
+        raise ValueError(f"{owner}: {name} must not be negative, but has {size}")
+    return size
+
+
+def as_dense(owner: str, name: str, value: Any, rank: int) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | list | tuple):
+        raise TypeError(f"{owner}: {name} must be a dense array, not {type(value).__name__}")
+    array = jnp.asarray(value)
+    if array.ndim < rank:
+        raise ValueError(f"{owner}: {name} has shape {array.shape}, but needs {rank} dimensions")
+    return array
+
+
+def fit(owner: str, needed: jax.Array, capacity: int | None) -> tuple[jax.Array, int]:
+    """Returns the counts and a capacity for them. Only the returned counts have been checked."""
+    traced = isinstance(needed, jax.core.Tracer)
+    if capacity is None and traced:
+        raise TypeError(f"{owner}: under jit or vmap the count is not known yet. Give capacity=")
+    if capacity is not None:
+        capacity = as_size(owner, "capacity", capacity)
+    if traced:
+        return _kernels.ops().sparse_capacity(needed, capacity=capacity), capacity or 0
+    most = int(np.asarray(needed).max(initial=0))
+    if capacity is not None and most > capacity:
+        raise ValueError(f"{owner}: the result needs a capacity of {most}, but has {capacity}")
+    return needed, most if capacity is None else capacity
+
+
+def matmul(a: Any, b: Any, *, transpose: bool = False) -> jax.Array:
+    """The dense `a @ b`, where one is sparse and the other a dense vector or matrix.
+
+    With `transpose` the sparse one is read transposed, which is faster than taking its `.T`.
+    """
+    on_left = isinstance(a, Matrix)
+    if on_left == isinstance(b, Matrix):
+        kinds = f"{type(a).__name__} and {type(b).__name__}"
+        raise TypeError(f"matmul: one operand must be sparse and one dense, but they are {kinds}")
+    matrix, name, dense = (a, "b", b) if on_left else (b, "a", a)
+    dense = as_dense("matmul", name, dense, 1)
+    shape = matrix.shape[::-1] if transpose else matrix.shape
+    if dense.shape[-2 if on_left and dense.ndim > 1 else -1] != shape[on_left]:
+        left, right = (shape, dense.shape) if on_left else (dense.shape, shape)
+        raise ValueError(f"matmul: a has shape {left} and b has {right}; the inner sizes differ")
+    return _matmul(matrix, dense, on_left, on_left == bool(transpose))
+
+
+@partial(compiled, static_argnums=(2, 3))
+def _matmul(matrix: Matrix, dense: jax.Array, on_left: bool, transpose: bool) -> jax.Array:
+    dtype = jnp.result_type(matrix.data, dense)
+    matrix, dense = matrix._with(matrix.data.astype(dtype)), dense.astype(dtype)
+    if dense.ndim == 1:
+        return matrix._times(dense[:, None], transpose).squeeze(-1)
+    return matrix._times(dense, transpose) if on_left else matrix._times(dense.mT, transpose).mT

@@ -1,0 +1,89 @@
+// One CSR matrix as the CPU kernels see it, and how its rows are shared among threads.
+#pragma once
+
+#include <jax_ops/sparse/structure.h>
+
+#include <algorithm>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace sparse {
+
+// Its indptr is sound. Each kernel checks the indices as it reaches them, while they are in cache.
+template <class I>
+struct Pattern {
+  explicit Pattern(const jo::detail::Structure<I>& checked)
+      : structure(checked),
+        indices(checked.indices.data()),
+        indptr(checked.ends.data()),
+        rows(checked.ends.size() - 1),
+        columns(checked.bound),
+        count(checked.count()) {}
+
+  void check_rows(int64_t begin, int64_t end) const {
+    structure.check_indices(indptr[begin], indptr[end]);
+  }
+
+  // A row costs one unit of work, and one more for each entry.
+  int64_t units() const { return rows + count; }
+
+  // The first row that starts at this unit or after it.
+  int64_t row_at(int64_t unit) const {
+    const I* found = std::partition_point(
+        indptr, indptr + rows, [&](const I& start) { return start + (&start - indptr) < unit; });
+    return found - indptr;
+  }
+
+  int64_t first_row_of(int64_t part, int64_t parts) const {
+    return part == parts ? rows : row_at(units() / parts * part);
+  }
+
+  // Calls body(begin, end) on ranges of rows of equal work, where a unit has `width` elements.
+  template <class F>
+  void for_rows(const jo::Context& ctx, int64_t width, F body) const {
+    ctx.parallel_for(units(), 1 + 100000 / (width + 4),
+                     [&](int64_t begin, int64_t end) { body(row_at(begin), row_at(end)); });
+  }
+
+  jo::detail::Structure<I> structure;
+  const I *indices, *indptr;
+  int64_t rows, columns, count;
+};
+
+// Calls body(item, pattern) for each matrix of a call.
+template <class I, class F>
+void for_matrices(const jo::Context& ctx, const jo::Batch<jo::In<I, 1>>& indices,
+                  const jo::Batch<jo::In<I, 1>>& indptr, int64_t columns, F body) {
+  const jo::detail::Structures<I> all{indices, indptr, true, columns};
+  const int64_t grain = 1 + 20000 / (indices.dim(0) + indptr.dim(0));
+  ctx.parallel_for(indices.count(), grain, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      all[item].check_ends();
+      // Workspace lasts as long as the range that asks for it, so each item gets a range.
+      ctx.parallel_for(1, 1, [&](int64_t, int64_t) { body(item, Pattern<I>(all[item])); });
+    }
+  });
+}
+
+// A large result is fresh memory, and faulting it in 4 KiB at a time would cost more than the
+// kernel does. NumPy asks the same for its arrays.
+template <class T>
+T* with_huge_pages(T* data, int64_t count) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t huge = 2 << 20;
+  const uintptr_t begin = (uintptr_t(data) + huge - 1) / huge * huge;
+  const uintptr_t end = uintptr_t(data + count) / huge * huge;
+  if (end > begin) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+  return data;
+}
+
+// Asks for the cache lines of `count` elements.
+template <class T>
+JO_INLINE void prefetch(const T* data, int64_t count) {
+  for (int64_t j = 0; j < count; j += 64 / sizeof(T)) __builtin_prefetch(data + j);
+}
+
+}  // namespace sparse
