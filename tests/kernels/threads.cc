@@ -4,7 +4,7 @@
 
 using namespace jo::detail;
 
-struct Body {
+struct Noisy {
   template <class X>
   JO_FN auto operator()(X x, jo::Random<X> random, X w, double shift) const {
     return jo::results(x * w + shift, x * random.uniform());
@@ -22,12 +22,12 @@ struct Row {
 constexpr int kThreads = 7;
 
 template <template <class, class> class Form, class S>
-struct Emulated : BodyBinder<typename Form<Body, Vector<S, 1>>::Code, S> {
-  using Step = Form<Body, Vector<S, 1>>;
+struct Emulated : BodyBinder<typename Form<Noisy, Vector<S, 1>>::Code, S> {
+  using Step = Form<Noisy, Vector<S, 1>>;
   static int run(const void*, const JoCall* call) {
-    const ElementwiseThreads<Body, Step, S> threads(*call, StepArrays<Step>(*call),
+    const ElementwiseThreads<Noisy, Step, S> threads(*call, StepArrays<Step>(*call),
                                                     Emulated::attributes({*call, false}));
-    for (int thread = 0; thread < kThreads; ++thread) threads.run(Body{}, thread, kThreads);
+    for (int thread = 0; thread < kThreads; ++thread) threads.run(Noisy{}, thread, kThreads);
     return 0;
   }
 };
@@ -57,7 +57,7 @@ struct Emulator : jo::OpBuilder {
 
 JO_LIBRARY(m) {
   Emulator body{m.op("body(x: T, key: Key, w: T, *, shift: float = 1) -> (T, T)")
-                    .elementwise<jo::half, float>(Body{})};
+                    .elementwise<jo::half, float>(Noisy{})};
   body.add_body<jo::half>();
   body.add_body<float>();
   Emulator{m.op("row(xs: list[T[n]]) -> T[n]").each<float>(Row{}).scratch("n")}.add_row();

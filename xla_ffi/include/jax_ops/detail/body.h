@@ -210,7 +210,7 @@ using Vector = typename VectorImpl<S, N>::type;
 
 template <class... Xs>
 struct std::tuple_size<jo::Results<Xs...>> : std::integral_constant<size_t, sizeof...(Xs)> {};
-template <size_t I, class... Xs>
+template <std::size_t I, class... Xs>
 struct std::tuple_element<I, jo::Results<Xs...>> {
   using type = decltype(std::declval<jo::Results<Xs...>>().template get<I>());
 };

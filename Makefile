@@ -1,0 +1,36 @@
+# `make digits` and `make test` work on a fresh clone. PINS may hold more requirements: jax==0.10.2
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+
+BIN := $(VENV)/bin
+NATIVE := pyproject.toml CMakeLists.txt $(shell find cmake cuda xla_ffi -type f)
+CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu' '*.cuh')
+
+.PHONY: digits test test-gpu lint bench
+
+digits: $(VENV)/installed
+	$(BIN)/python examples/train_digits.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+bench: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m benchmarks
+
+# Downloads nothing: it needs PYTHON to have JAX with CUDA, and what pyproject.toml builds and tests with.
+test-gpu:
+	bash .ci/gpu $(PYTHON)
+
+$(VENV)/installed: $(NATIVE)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet --editable ".[test,lint]" $(PINS)
+	touch $@
