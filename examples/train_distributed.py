@@ -44,7 +44,9 @@ def launch(processes: int) -> float:
     with socket.socket() as probe:
         probe.bind(("localhost", 0))
         port = probe.getsockname()[1]
-    commands = [[sys.executable, __file__, str(port), str(processes), str(k)] for k in range(processes)]
+    commands = [
+        [sys.executable, __file__, str(port), str(processes), str(k)] for k in range(processes)
+    ]
     workers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     try:
         printed = [worker.communicate(timeout=300)[0] for worker in workers]

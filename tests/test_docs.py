@@ -1,4 +1,4 @@
-"""Runs the Python blocks of each page in order. A C++ block that starts with `// name.cc` is a file."""
+"""Runs the Python blocks of each page in order. A block that starts with `// a.cc` is a file."""
 
 import re
 import sys
@@ -7,7 +7,9 @@ from types import ModuleType
 import pytest
 from support import ROOT
 
-PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()]
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -27,7 +29,9 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
             (tmp_path / name.group(1)).write_text(code)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name
+)
 def test_the_links_of_a_page_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)

@@ -13,7 +13,7 @@ from support import EXAMPLES, ROOT, assert_close, lowered, needs_gpu, needs_nvcc
 import jax_ops as jo
 from jax_ops import _jax
 
-pytestmark = [needs_nvcc, pytest.mark.xdist_group("nvcc")]
+pytestmark = needs_nvcc
 
 KEY = jax.random.key(0)
 X, W = normal(33, 70), normal(70, seed=1)
@@ -59,7 +59,7 @@ def test_cpu_kernels_work_in_a_library_that_nvcc_built():
 def test_a_platform_without_a_kernel_is_named():
     assert (ops().host.platforms, ops().device.platforms) == (("cpu",), ("cuda",))
     with pytest.raises(
-        NotImplementedError, match="device: it has no kernel for cpu, only for cuda"
+        NotImplementedError, match=r"device: it has no kernel for cpu.*only for cuda"
     ):
         ops().device(1.0, block=32)
 

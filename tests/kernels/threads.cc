@@ -26,7 +26,7 @@ struct Emulated : BodyBinder<typename Form<Noisy, Vector<S, 1>>::Code, S> {
   using Step = Form<Noisy, Vector<S, 1>>;
   static int run(const void*, const JoCall* call) {
     const ElementwiseThreads<Noisy, Step, S> threads(*call, StepArrays<Step>(*call),
-                                                    Emulated::attributes({*call, false}));
+                                                     Emulated::attributes({*call, false}));
     for (int thread = 0; thread < kThreads; ++thread) threads.run(Noisy{}, thread, kThreads);
     return 0;
   }

@@ -187,6 +187,6 @@ def test_a_declaration_that_disagrees_is_refused_at_load(
 
 def test_a_branch_on_a_vector_is_told_to_use_select():
     with pytest.raises(jo.BuildError, match="jo::select"):
-        inline(
-            'JO_LIBRARY(m) { m.op("f(x: T) -> T").elementwise([](auto x) { return x > 0 ? x : -x; }); }'
-        )
+        inline("""JO_LIBRARY(m) {
+          m.op("f(x: T) -> T").elementwise([](auto x) { return x > 0 ? x : -x; });
+        }""")

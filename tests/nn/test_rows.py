@@ -123,7 +123,7 @@ def test_weight_gradients_over_many_rows():
 @each_op
 def test_forward_mode_and_second_order(name):
     def derivatives(function, *args):
-        loss = lambda *xs: jnp.sin(function(*xs)).sum()  # noqa: E731
+        loss = lambda *xs: jnp.sin(function(*xs)).sum()
         gradient = jax.grad(loss, range(len(args)))
         twice = jax.grad(lambda *xs: sum((g**2).sum() for g in gradient(*xs)))
         return jax.jvp(function, args, args), jax.jvp(gradient, args, args), twice(*args)

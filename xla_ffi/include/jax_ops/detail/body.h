@@ -68,9 +68,9 @@ struct BodyImpl<F, X, Signature<R, Ps...>, Indices<I...>> {
   using Params = Types<Plain<Ps>...>;
   using Attributes = Tuple<If<is_attribute<Ps>, Plain<Ps>, Nothing>...>;
 
-  template <class Source>
-  JO_FN static void eval(const F& f, const Attributes& attrs, const X* in, const Source& source,
-                         X* out) {
+  template <class Callable, class Source>
+  JO_FN static void eval(const Callable& f, const Attributes& attrs, const X* in,
+                         const Source& source, X* out) {
     if constexpr (keys == 0) {
       Nothing none;
       unpack(f(pick<Plain<Ps>, I>(attrs, in, none)...), out);
@@ -129,9 +129,9 @@ struct ValueStep {
   static constexpr int inputs = Code::inputs, outputs = Code::outputs;
   static constexpr bool is_derivative = false, has_gaps = false;
 
-  template <class Source>
-  JO_FN static void step(const F& f, const typename Code::Attributes& attrs, Direction, const V* in,
-                         const Source& source, V* out) {
+  template <class Callable, class Source>
+  JO_FN static void step(const Callable& f, const typename Code::Attributes& attrs, Direction,
+                         const V* in, const Source& source, V* out) {
     Code::eval(f, attrs, in, source, out);
   }
 };
@@ -147,9 +147,9 @@ struct DerivativeStep {
   static constexpr int outputs = K > M ? K : M, inputs = K + outputs;
   static constexpr bool is_derivative = true, has_gaps = outputs > 1;
 
-  template <class Source>
-  JO_FN static void step(const F& f, const typename Code::Attributes& attrs, Direction direction,
-                         const V* in, const Source& source, V* out) {
+  template <class Callable, class Source>
+  JO_FN static void step(const Callable& f, const typename Code::Attributes& attrs,
+                         Direction direction, const V* in, const Source& source, V* out) {
     D x[K], y[M];
     seed(in, x, IndicesTo<K>());
     Code::eval(f, attrs, x, source, y);

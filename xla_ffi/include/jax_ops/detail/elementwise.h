@@ -121,6 +121,20 @@ JO_FN Streams<N> streams_at(const Batch<Key>& key, int64_t first) {
   return key.streams<N>(first);
 }
 
+// Steps are host and device code. Through this they may call a body that is for the host alone.
+template <class F>
+struct OnHost {
+  const F& f;
+
+#if defined(__CUDACC__)
+#pragma nv_exec_check_disable
+#endif
+  template <class... Args>
+  JO_FN auto operator()(Args&&... args) const {
+    return f(static_cast<Args&&>(args)...);
+  }
+};
+
 // The bridge converts, broadcasts and pads, so this loop is all that a library compiles.
 template <class F, class Step, class T, class Ks = IndicesTo<Step::inputs>,
           class Js = IndicesTo<Step::outputs>>
@@ -142,7 +156,8 @@ struct SimdLoop<F, Step, T, Indices<K...>, Indices<J...>> : BodyBinder<typename 
     for (int64_t i = 0, n = call.batch_shape[0]; i < n; i += V::size) {
       const V in[] = {(!Step::has_gaps || from[K] ? V::load(from[K] + i) : V(0))..., V(0)};
       V out[Step::outputs];
-      Step::step(f, attrs, arrays.direction, in, streams_at<V::size>(arrays.key, i), out);
+      Step::step(OnHost<F>{f}, attrs, arrays.direction, in, streams_at<V::size>(arrays.key, i),
+                 out);
       ((!Step::has_gaps || to[J] ? out[J].store(to[J] + i) : void()), ...);
     }
   }
@@ -165,8 +180,8 @@ struct Recorder : BodyBinder<Body<F, X>, T> {
           in[k] = tape.complex_input(k);
         }
       }
-      Code::eval(*static_cast<const F*>(functor), Recorder::attributes({*call, false}), in, &tape,
-                 out);
+      Code::eval(OnHost<F>{*static_cast<const F*>(functor)}, Recorder::attributes({*call, false}),
+                 in, &tape, out);
       for (const X& result : out) tape.output(result);
       const JoText text{tape.text(), int64_t(__builtin_strlen(tape.text()))};
       const JoValue value{JO_VALUE_TEXT, 1, &text};
