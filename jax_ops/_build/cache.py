@@ -68,10 +68,10 @@ def _hash(value: object) -> str:
 class Entry:
     """All the versions of one library that differ only in headers and linked files."""
 
-    def __init__(self, name: str, recipe: object) -> None:
+    def __init__(self, name: str, recipe: object, suffix: str = ".so") -> None:
         self._key = f"{name}-{_hash(recipe)}"
         self._folder = cache_location() / "libraries" / self._key
-        self._library_name = f"lib{name}.so"
+        self._library_name = f"lib{name}{suffix}"
 
     def find(self) -> Path | None:
         """The intact library that was built from the files as they are now."""

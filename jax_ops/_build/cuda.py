@@ -79,7 +79,7 @@ def present_archs() -> tuple[str, ...]:
     return tuple(sorted(archs, key=int))
 
 
-def _requested_archs() -> tuple[str, ...]:
+def requested_archs() -> tuple[str, ...]:
     text = os.environ.get("JAX_OPS_CUDA_ARCHS", "")
     archs = set(re.findall(r"[^;,\s]+", text.replace(".", "").replace("sm_", "")))
     if not all(re.fullmatch(r"\d{2,3}[af]?", arch) for arch in archs):
@@ -136,7 +136,7 @@ class Nvcc:
                     "Pass flags for the host compiler in cflags."
                 )
         chooses = any(flag.startswith(_ARCH_OPTIONS) for flag in own)
-        requested = () if chooses else _requested_archs()
+        requested = () if chooses else requested_archs()
         asks_driver = any(f.endswith("native") for f in own) if chooses else not requested
         gpus = present_archs() if asks_driver else ()
         archs = () if chooses else requested or gpus or _DEFAULT_ARCHS

@@ -9,17 +9,99 @@ namespace jo::detail {
 
 // Threads take packets of 16 bytes along the last batch axis, where an array is either contiguous
 // or broadcast. A whole, aligned packet is one vector load.
+//
+// `at` is the call: an ElementwiseThreads, or its like for a kernel that NVRTC compiles.
 template <class F, class Step, class S>
-struct ElementwiseThreads {
+struct PacketLoop {
   static constexpr int width = sizeof(S) >= 16 ? 1 : sizeof(S) == 1 ? 8 : 16 / sizeof(S);
+
+  template <class Call>
+  JO_FN static void run(const F& f, const Call& at, int64_t thread, int64_t threads) {
+    for (int64_t packet = thread; packet < at.packets; packet += threads) {
+      run_packet(f, at, packet, IndicesTo<Step::inputs>(), IndicesTo<Step::outputs>());
+    }
+  }
+
+ private:
   using V = typename Step::Vector;
 
   struct alignas(width * sizeof(S)) Packet {
     S at[width];
   };
 
+  template <class Call, int... K, int... J>
+  JO_FN static void run_packet(const F& f, const Call& at, int64_t packet, Indices<K...>,
+                               Indices<J...>) {
+    const int last = at.rank - 1;
+    const int64_t row = last ? packet / at.packets_per_row : 0;
+    const int64_t column = (packet - row * at.packets_per_row) * width;
+    const int count = at.shape[last] - column < width ? int(at.shape[last] - column) : width;
+
+    int64_t from[] = {column * at.input(K).strides[last]..., 0};
+    int64_t rest = row;
+    for (int axis = last - 1; axis >= 0; --axis) {
+      const int64_t index = axis ? rest % at.shape[axis] : rest;
+      if (axis) rest /= at.shape[axis];
+      ((from[K] += index * at.input(K).strides[axis]), ...);
+    }
+    // Results are never broadcast.
+    const int64_t first = row * at.shape[last] + column;
+
+    const Packet loaded[] = {load(at.input(K), last, from[K], count)..., Packet()};
+    Packet stored[Step::outputs];
+#if defined(__CUDA_ARCH__)
+#pragma unroll
+#endif
+    for (int lane = 0; lane < width; ++lane) {
+      const V x[] = {V::load(&loaded[K].at[lane])..., V(0)};
+      V y[Step::outputs];
+      if constexpr (Step::Code::keys != 0) {
+        const int64_t item = first + (lane < count ? lane : 0);
+        Step::step(f, at.attrs, at.direction, x, at.key.template streams<1>(item), y);
+      } else {
+        Step::step(f, at.attrs, at.direction, x, Nothing(), y);
+      }
+      (y[J].store(&stored[J].at[lane]), ...);
+    }
+    (store(at.output(J).data, first, count, stored[J]), ...);
+  }
+
+  JO_FN static bool is_whole(const S* data, int count) {
+    return count == width && reinterpret_cast<uint64_t>(data) % sizeof(Packet) == 0;
+  }
+
+  template <class Operand>
+  JO_FN static Packet load(const Operand& operand, int last, int64_t offset, int count) {
+    Packet packet = {};
+    if (Step::has_gaps && !operand.data) return packet;
+    const S* data = reinterpret_cast<const S*>(static_cast<const char*>(operand.data) + offset);
+    const bool steps = operand.strides[last] != 0;
+    if (steps && is_whole(data, count)) return *reinterpret_cast<const Packet*>(data);
+    for (int lane = 0; lane < width; ++lane)
+      packet.at[lane] = data[steps && lane < count ? lane : 0];
+    return packet;
+  }
+
+  JO_FN static void store(void* result, int64_t first, int count, const Packet& packet) {
+    if (Step::has_gaps && !result) return;
+    S* data = static_cast<S*>(result) + first;
+    if (is_whole(data, count)) {
+      *reinterpret_cast<Packet*>(data) = packet;
+      return;
+    }
+    for (int lane = 0; lane < width; ++lane) {
+      if (lane < count) data[lane] = packet.at[lane];
+    }
+  }
+};
+
+// A copy of all that the threads need of a call, which the host passes as a kernel's parameter.
+template <class F, class Step, class S>
+struct ElementwiseThreads {
+  static constexpr int width = PacketLoop<F, Step, S>::width;
+
   struct Operand {
-    char* data;
+    void* data;
     int64_t strides[JO_MAX_RANK];
   };
 
@@ -39,7 +121,7 @@ struct ElementwiseThreads {
     for (int axis = 0; axis < rank; ++axis) shape[axis] = call.batch_shape[axis];
     for (int axis = 0; axis + 1 < rank; ++axis) packets *= shape[axis];
     auto copy = [&](Operand& operand, const JoArray* array) {
-      operand.data = array ? static_cast<char*>(array->data) : nullptr;
+      operand.data = array ? array->data : nullptr;
       for (int axis = 0; axis < rank; ++axis)
         operand.strides[axis] = array ? array->strides[axis] : 0;
     };
@@ -47,74 +129,11 @@ struct ElementwiseThreads {
     for (int j = 0; j < Step::outputs; ++j) copy(out[j], arrays.out[j]);
   }
 
+  JO_FN const Operand& input(int k) const { return in[k]; }
+  JO_FN const Operand& output(int j) const { return out[j]; }
+
   JO_FN void run(const F& f, int64_t thread, int64_t threads) const {
-    for (int64_t packet = thread; packet < packets; packet += threads) {
-      run_packet(f, packet, IndicesTo<Step::inputs>(), IndicesTo<Step::outputs>());
-    }
-  }
-
- private:
-  template <int... K, int... J>
-  JO_FN void run_packet(const F& f, int64_t packet, Indices<K...>, Indices<J...>) const {
-    const int last = rank - 1;
-    const int64_t row = last ? packet / packets_per_row : 0;
-    const int64_t column = (packet - row * packets_per_row) * width;
-    const int count = shape[last] - column < width ? int(shape[last] - column) : width;
-
-    int64_t from[] = {column * in[K].strides[last]..., 0};
-    int64_t rest = row;
-    for (int axis = last - 1; axis >= 0; --axis) {
-      const int64_t at = axis ? rest % shape[axis] : rest;
-      if (axis) rest /= shape[axis];
-      ((from[K] += at * in[K].strides[axis]), ...);
-    }
-    // Results are never broadcast.
-    const int64_t first = row * shape[last] + column;
-
-    const Packet loaded[] = {load(in[K], from[K], count)..., Packet()};
-    Packet stored[Step::outputs];
-#if defined(__CUDA_ARCH__)
-#pragma unroll
-#endif
-    for (int lane = 0; lane < width; ++lane) {
-      const V x[] = {V::load(&loaded[K].at[lane])..., V(0)};
-      V y[Step::outputs];
-      if constexpr (Step::Code::keys != 0) {
-        const int64_t item = first + (lane < count ? lane : 0);
-        Step::step(f, attrs, direction, x, key.template streams<1>(item), y);
-      } else {
-        Step::step(f, attrs, direction, x, Nothing(), y);
-      }
-      (y[J].store(&stored[J].at[lane]), ...);
-    }
-    (store(out[J], first, count, stored[J]), ...);
-  }
-
-  JO_FN static bool is_whole(const S* data, int count) {
-    return count == width && reinterpret_cast<uint64_t>(data) % sizeof(Packet) == 0;
-  }
-
-  JO_FN Packet load(const Operand& operand, int64_t offset, int count) const {
-    Packet packet = {};
-    if (Step::has_gaps && !operand.data) return packet;
-    const S* data = reinterpret_cast<const S*>(operand.data + offset);
-    const bool steps = operand.strides[rank - 1] != 0;
-    if (steps && is_whole(data, count)) return *reinterpret_cast<const Packet*>(data);
-    for (int lane = 0; lane < width; ++lane)
-      packet.at[lane] = data[steps && lane < count ? lane : 0];
-    return packet;
-  }
-
-  JO_FN static void store(const Operand& operand, int64_t first, int count, const Packet& packet) {
-    if (Step::has_gaps && !operand.data) return;
-    S* data = reinterpret_cast<S*>(operand.data) + first;
-    if (is_whole(data, count)) {
-      *reinterpret_cast<Packet*>(data) = packet;
-      return;
-    }
-    for (int lane = 0; lane < width; ++lane) {
-      if (lane < count) data[lane] = packet.at[lane];
-    }
+    PacketLoop<F, Step, S>::run(f, *this, thread, threads);
   }
 };
 

@@ -1,0 +1,122 @@
+"""Compiles CUDA text with NVRTC, which needs no toolkit, host compiler or GPU."""
+
+import ctypes
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jax_ops._build.cache import Entry, file_state
+from jax_ops._build.cuda import present_archs, requested_archs
+from jax_ops._build.folders import include_dir, plain_name, writing_to_cache
+from jax_ops._errors import BuildError
+
+MISSING = (
+    "NVRTC was not found. It comes with JAX's CUDA extra, and with `pip install nvidia-cuda-nvrtc`"
+)
+
+# NVRTC does not tell which files it read, so a source that names one by its path is never cached.
+_OWN_HEADER = re.compile(r'#\s*include\s*("|<[/.])')
+
+
+@dataclass(frozen=True)
+class Nvrtc:
+    library: ctypes.CDLL
+    path: str
+    version: tuple[int, int]
+    archs: tuple[int, ...]
+    cuda_headers: str | None  # The folder of cuda_fp16.h and its like.
+
+
+@functools.cache
+def find_nvrtc() -> Nvrtc | None:
+    """The copy that the process has loaded, or else that of pip, conda or the toolkit."""
+    try:
+        from cuda import pathfinder
+
+        path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+        headers = pathfinder.find_nvidia_header_directory("cudart")
+    except (ImportError, RuntimeError):
+        return None
+    library = ctypes.CDLL(path)
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    major, minor, count = (ctypes.c_int() for _ in range(3))
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    archs = (ctypes.c_int * count.value)()
+    library.nvrtcGetSupportedArchs(archs)
+    return Nvrtc(library, str(path), (major.value, minor.value), tuple(archs), headers)
+
+
+def compile_cuda(source: str, name: str) -> tuple[bytes, ...]:
+    """A cubin or PTX for each architecture, the newest first."""
+    nvrtc = find_nvrtc()
+    if nvrtc is None:
+        raise BuildError(f"Could not compile {name}: {MISSING}.")
+    return tuple(_cached(nvrtc, source, name, target) for target in _targets(nvrtc))
+
+
+def _targets(nvrtc: Nvrtc) -> list[str]:
+    """A cubin where NVRTC can write one, since a driver refuses the PTX of a newer NVRTC."""
+    if requested := requested_archs():
+        return [f"sm_{arch}" for arch in reversed(requested)]
+    targets = []
+    for arch in map(int, reversed(present_archs())):
+        older = max((known for known in nvrtc.archs if known <= arch), default=arch)
+        targets.append(f"sm_{arch}" if older == arch else f"compute_{older}")
+    # With no GPU in sight, any will do. Arguments stay in place only from compute capability 7.0.
+    return targets or [f"compute_{min(arch for arch in nvrtc.archs if arch >= 70)}"]
+
+
+def _cached(nvrtc: Nvrtc, source: str, name: str, target: str) -> bytes:
+    folders = filter(None, (include_dir(), nvrtc.cuda_headers))
+    options = ["--std=c++17", "--device-as-default-execution-space", f"--gpu-architecture={target}"]
+    options += [f"--include-path={folder}" for folder in folders]
+    if _OWN_HEADER.search(source):
+        return _compile(nvrtc, source, name, options, target)
+    status = os.stat(nvrtc.path)
+    recipe = [source, options, nvrtc.path, nvrtc.version, status.st_size, status.st_mtime_ns]
+    entry = Entry(plain_name(name), recipe, ".cubin" if target.startswith("sm_") else ".ptx")
+    if image := entry.find():
+        return image.read_bytes()
+    with writing_to_cache(), entry.locked():
+        if image := entry.find():
+            return image.read_bytes()
+        headers = {str(path): file_state(str(path)) for path in Path(include_dir()).rglob("*.h")}
+        with entry.scratch() as scratch:
+            built = scratch / "image"
+            built.write_bytes(_compile(nvrtc, source, name, options, target))
+            return entry.publish(built, headers).read_bytes()
+
+
+def _compile(nvrtc: Nvrtc, source: str, name: str, options: list[str], target: str) -> bytes:
+    api, program = nvrtc.library, ctypes.c_void_p()
+
+    def check(status: int, log: bytes = b"") -> None:
+        if not status:
+            return
+        version = ".".join(map(str, nvrtc.version))
+        heading = f"Could not compile {name} for {target}: NVRTC {version} says"
+        words = log.decode(errors="replace").strip("\0\n")
+        if "--gpu-architecture" in words:
+            known = ", ".join(map(str, nvrtc.archs))
+            words += f"\n\nThis NVRTC knows {known}. Set JAX_OPS_CUDA_ARCHS, or install another."
+        raise BuildError(f"{heading} {api.nvrtcGetErrorString(status).decode()}.\n\n{words}")
+
+    def read(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        check(api[f"nvrtcGet{what}Size"](program, ctypes.byref(size)))
+        buffer: Any = ctypes.create_string_buffer(size.value)
+        check(api[f"nvrtcGet{what}"](program, buffer))
+        return buffer.raw
+
+    text, label = source.encode(), f"{plain_name(name)}.cu".encode()
+    check(api.nvrtcCreateProgram(ctypes.byref(program), text, label, 0, None, None))
+    try:
+        words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
+        check(api.nvrtcCompileProgram(program, len(options), words), read("ProgramLog"))
+        return read("CUBIN" if target.startswith("sm_") else "PTX")
+    finally:
+        api.nvrtcDestroyProgram(ctypes.byref(program))

@@ -1,0 +1,176 @@
+"""jo.elementwise: a body becomes a functor, for the host compiler and for NVRTC."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_ops import _bridge, _build, _dtypes
+from jax_ops._build import host
+from jax_ops._errors import BuildError, SchemaError
+from jax_ops._native import binary, declarations
+from jax_ops._native.abi import Purpose, Role
+from jax_ops._native.kernel import Origin
+from jax_ops._native.signature import elementwise_dtypes
+from jax_ops._op import Op
+from jax_ops._runtime import cxx, device
+from jax_ops._schema import Attribute, Schema, parse
+
+_ATTRIBUTE_TYPES = {
+    "bool": "bool",
+    "int": "int64_t",
+    "float": "double",
+    "dtype": "jo::DType",
+    "str": "std::string_view",
+}
+# The words of C++ that a schema might use for a name, and the body's number type.
+_RESERVED = re.compile(
+    "X|auto|bool|case|catch|char|compl|const|default|delete|do|double|enum|explicit|export|extern|"
+    "false|float|friend|goto|inline|int|long|mutable|namespace|new|operator|private|protected|"
+    "public|register|short|signed|sizeof|static|struct|switch|template|this|throw|true|typedef|"
+    "typename|union|unsigned|using|virtual|void|volatile|xor"
+)
+
+
+def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = None) -> Op:
+    """Compiles `body`, the C++ statements that compute one element, into an op with derivatives.
+
+        swish = jo.elementwise("swish(x: T, *, beta: float) -> T", "return x * sigmoid(beta * x);")
+
+    The schema's names and all of the namespace `jo` are in scope. `dtypes` lists what the body is
+    compiled for, by default the four float dtypes.
+    """
+    parsed = parse(schema)
+    body = cxx.checked_text(parsed, "the body", body)
+    _check(parsed, body)
+    listed = _listed(parsed, dtypes)
+    functor = _functor(parsed, body)
+
+    digests, declared = [], list[Any]()
+    on_device = device.is_wanted() and all(attr.kind != "str" for attr in parsed.attrs)
+    with cxx.pointing_into(parsed, "body", body):
+        if not on_device or _has_host_compiler():
+            source = _build.stage(_host_source(parsed, functor, listed), ".cc", parsed.name)
+            digest, ops = binary.open_library(_build.build(source, name=parsed.name), True)
+            digests.append(digest)
+            declared += ops
+        if on_device:
+            digest, kernels = _device_kernels(parsed, functor, listed)
+            digests.append(digest)
+            declared.append(SimpleNamespace(schema=str(parsed), kernels=kernels, properties=[]))
+    origin = Origin("elementwise", hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32])
+    return Op(declarations.define(origin, declared)[parsed.name])
+
+
+def _check(schema: Schema, body: str) -> None:
+    def fail(problem: str) -> None:
+        raise SchemaError(schema.explain(problem))
+
+    for spec in (*schema.args, *schema.results):
+        if not spec.key and (spec.dims != () or spec.optional or spec.is_list):
+            fail(f"an elementwise body has plain numbers, but {spec.name} is {spec.type}")
+    if sum(arg.key for arg in schema.args) > 1:
+        fail("an elementwise body takes one Key, and draws from it at will")
+    for name in (*(arg.name for arg in schema.args), *(attr.name for attr in schema.attrs)):
+        if _RESERVED.fullmatch(name):
+            fail(f"{name} has a meaning of its own in the body's C++. Give it another name")
+    if not re.search(r"\breturn\b", cxx.without_comments(body)):
+        problem = 'the body returns nothing. Write statements, as in "return 2 * x;"'
+        raise ValueError(schema.explain(problem))
+
+
+def _listed(schema: Schema, dtypes: Any) -> list[np.dtype]:
+    """The dtypes that some call computes in. A schema of fixed dtypes needs just one."""
+    if dtypes is not None:
+        listed = cxx.checked_dtypes(schema, dtypes)
+    else:
+        listed = _dtypes.FLOATS if schema.variables else tuple(_dtypes.CODES)
+    try:
+        used = elementwise_dtypes(schema, listed).values()
+    except SchemaError:
+        problem = f"its arrays compute in none of {', '.join(map(str, listed))}. Give it dtypes="
+        raise SchemaError(schema.explain(problem)) from None
+    return list(dict.fromkeys((*used, *(listed if schema.variables else ()))))
+
+
+def _has_host_compiler() -> bool:
+    try:
+        return bool(host.find_compiler())
+    except BuildError:
+        return False
+
+
+def _attribute_type(attr: Attribute) -> str:
+    text = _ATTRIBUTE_TYPES[attr.kind]
+    text = f"jo::List<{text}>" if attr.is_list else text
+    return f"jo::Optional<{text}>" if attr.optional else text
+
+
+def _functor(schema: Schema, body: str) -> str:
+    """It lies inside `jo`, whose functions then hide those of C and CUDA that share their names."""
+    params = [f"{'jo::Random<X>&' if arg.key else 'X'} {arg.name}" for arg in schema.args]
+    params += [f"{_attribute_type(attr)} {attr.name}" for attr in schema.attrs]
+    return (
+        f"namespace jo {{\n{cxx.GENERATED}struct UserBody {{\n"
+        f"template <class X> JO_FN auto operator()({', '.join(params)}) const {{\n"
+        f"{cxx.line_marker(schema)}{body}\n}}\n{cxx.GENERATED}}};\n}}\n"
+    )
+
+
+def _host_source(schema: Schema, functor: str, listed: Sequence[np.dtype]) -> str:
+    # A schema's text is printable ASCII, for which JSON's escapes are those of C++.
+    op = f"m.op({json.dumps(str(schema))})"
+    kernel = f"elementwise<{', '.join(map(cxx.type_of, listed))}>(jo::UserBody())"
+    return f"#include <jax_ops/op.h>\n{functor}JO_LIBRARY(m) {{ {op}.{kernel}; }}\n"
+
+
+def _device_kernels(
+    schema: Schema, functor: str, listed: Sequence[np.dtype]
+) -> tuple[str, list[_bridge.Kernel]]:
+    source = f"#include <jax_ops/nvrtc/elementwise.h>\n{functor}"
+    launches = []
+    for dtype in listed:
+        for step, launch in _launches(schema, dtype):
+            arguments = f"jo::detail::{step}, jo::UserBody, {cxx.type_of(dtype)}"
+            source += f"{launch.header('__launch_bounds__(256)')} {{\n"
+            source += f"  jo::detail::run_elementwise<{arguments}>(jo_launch);\n}}\n"
+            launches.append(launch)
+    return device.build(schema.name, source, launches)
+
+
+def _launches(schema: Schema, dtype: np.dtype) -> Iterator[tuple[str, device.Launch]]:
+    """The steps of detail/body.h that a dtype has, as OpBuilder::add_body chooses them."""
+    code, key = _dtypes.CODES[dtype], _dtypes.CODES[np.dtype(np.uint32)]
+    params = [
+        device.Param(Role.KEY, key, 1) if arg.key else device.Param(Role.IN, code)
+        for arg in schema.args
+    ]
+    params += map(device.attribute_param, schema.attrs)
+    params += [device.Param(Role.OUT, code)] * len(schema.outputs)
+    value = device.Launch(
+        f"{schema.name}_{dtype}",
+        tuple(params),
+        len(schema.args),
+        len(schema.outputs),
+        trailing=0,
+        dtypes=(code,),
+        width=min(16 // dtype.itemsize, 8),
+    )
+    yield "ValueStep", value
+    numbers = sum(not arg.key for arg in schema.args)
+    if numbers and jnp.issubdtype(dtype, jnp.floating):
+        linear = max(numbers, len(schema.outputs))
+        derivative = value._replace(
+            symbol=f"{value.symbol}_derivative",
+            purpose=Purpose.DERIVATIVE,
+            args=value.args + linear,
+            results=linear,
+            trailing=1,
+        )
+        yield "DerivativeStep", derivative

@@ -1,0 +1,74 @@
+"""What the generated sources share: C++ types, and line numbers that point at the user's text."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops import _dtypes
+from jax_ops._errors import BuildError
+from jax_ops._schema import Schema
+
+_SPECIAL = {"bool": "bool", "float16": "jo::half", "float32": "float", "float64": "double"}
+
+
+def type_of(dtype: np.dtype) -> str:
+    return _SPECIAL.get(dtype.name) or (f"{dtype}_t" if dtype.kind in "iu" else f"jo::{dtype}")
+
+
+def checked_dtypes(schema: Schema, dtypes: Any) -> tuple[np.dtype, ...]:
+    """The dtypes that a `dtypes=` argument lists."""
+    items = list(dtypes) if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else []
+    try:
+        found = tuple(jnp.dtype(item) for item in items)
+    except TypeError:
+        found = ()
+    if not found or not all(dtype in _dtypes.CODES for dtype in found):
+        problem = f"dtypes is {dtypes!r:.80}, but must list some of {', '.join(_dtypes.BY_NAME)}"
+        raise TypeError(schema.explain(problem))
+    return found
+
+
+def checked_text(schema: Schema, what: str, text: Any) -> str:
+    """The text with the line ends that every compiler counts alike."""
+    if not isinstance(text, str):
+        raise TypeError(schema.explain(f"{what} must be a string of C++, not {text!r:.60}"))
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError(schema.explain(f"{what} has a NUL or a surrogate, which no source may"))
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def without_comments(text: str) -> str:
+    """The text with blanks for its comments and literals, so that positions stay as they are."""
+    skipped = r"//(?:\\\n|[^\n])*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"|'(?:\\.|[^'\\\n])'"
+    return re.sub(skipped, lambda match: re.sub(r".", " ", match[0]), text, flags=re.S)
+
+
+def line_marker(schema: Schema, line: int = 1) -> str:
+    """Makes the compiler count what follows as that line of the user's text."""
+    return f'#line {line} "<{schema.name}>"\n'
+
+
+GENERATED = '#line 1 "<generated>"\n'
+
+
+@contextmanager
+def pointing_into(schema: Schema, what: str, text: str) -> Iterator[None]:
+    """Starts a compiler's complaint with the line of the user's text that it is about."""
+    try:
+        yield
+    except BuildError as error:
+        place = rf"<{schema.name}>\"?(?:[:(]|, line )(\d+)"
+        message = str(error)
+        # An error inside a header names the user's line only in its trail of instantiations.
+        found = re.search(rf"{place}[:)\d ]*(?:fatal |catastrophic )?error", message)
+        found = found or re.search(rf"{place}|line (\d+) of <{schema.name}>", message)
+        if not found:
+            raise
+        lines = text.rstrip().split("\n")
+        number = min(int(found[found.lastindex or 1]), len(lines))
+        heading = f"{schema.name}: line {number} of its {what} does not compile:"
+        raise BuildError(f"{heading}\n\n    {lines[number - 1].strip()}\n\n{message}") from None

@@ -1,0 +1,137 @@
+"""jo.cuda_kernel: a `__global__` function becomes an op, by way of NVRTC."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+from jax.typing import DTypeLike
+
+from jax_ops import _dtypes
+from jax_ops._build import nvrtc
+from jax_ops._core.call import Call
+from jax_ops._core.definition import Arrays, Definition, DTypes, Kernel
+from jax_ops._errors import BuildError
+from jax_ops._native.kernel import BridgeKernel, Origin
+from jax_ops._op import Op
+from jax_ops._runtime import cxx, declaration, device
+from jax_ops._runtime.binding import Binding, buffer_dtype
+from jax_ops._runtime.geometry import Extent, Extents, Geometry
+from jax_ops._schema import Schema, Size, parse
+
+
+def cuda_kernel(
+    schema: str,
+    source: str,
+    *,
+    grid: Extents,
+    block: Extents,
+    shared_bytes: Extent = 0,
+    dtypes: Sequence[DTypeLike] | Sequence[Sequence[DTypeLike]] | None = None,
+) -> Op:
+    """Compiles a `__global__` function that computes one item of the schema into an op.
+
+    The function's parameters bind by name to the schema's arrays, attributes and sizes, and its
+    template parameters to the dtype variables. `grid`, `block` and `shared_bytes` are for one
+    item, as numbers or as arithmetic on sizes: `grid="(n + 255) // 256"`. `dtypes` lists what a
+    variable may be, or tuples with one dtype for each; the default is the four float dtypes.
+    """
+    parsed = parse(schema)
+    source = cxx.checked_text(parsed, "the source", source)
+    function = declaration.read(parsed, source)
+    binding = Binding(parsed, function)
+    geometry = Geometry(parsed, grid, block, shared_bytes)
+    served = _served(parsed, dtypes)
+
+    op = Definition(parsed, shape_functions=[_count_elements(parsed)])
+    op.limits = {a.name: binding.ranges[a.name] for a in parsed.attrs if a.name in binding.ranges}
+    op.deterministic = "atomic" not in source and not any(result.like for result in parsed.results)
+    if device.setting() is False or (device.setting() is None and not nvrtc.find_nvrtc()):
+        op.kernels = {("cuda", dtypes): _uncompiled for dtypes in served}
+        return Op(op)
+
+    # Items lie along the grid's z, unless the function has a use for it.
+    uses_z = geometry.has_z or bool(re.search(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)", source))
+    launches = [_launch(parsed, dtypes, len(binding.sizes), not uses_z) for dtypes in served]
+    text = f"#include <jax_ops/nvrtc/function.h>\n{cxx.line_marker(parsed)}{function.source}\n\n"
+    for dtypes, launch in zip(served, launches):
+        text += binding.kernel(launch, dict(zip(parsed.variables, dtypes)))
+    with cxx.pointing_into(parsed, "source", source):
+        digest, kernels = device.build(parsed.name, text, launches)
+
+    # A stored program holds the values of these sizes, so it must not meet any other source.
+    sizes = [*map(Size, binding.sizes), *geometry.sizes()]
+    identity = hashlib.sha256(repr((source, list(map(str, sizes)))).encode()).hexdigest()[:12]
+    origin = Origin(f"cuda_kernel-{identity}", digest)
+    for dtypes, kernel in zip(served, kernels):
+        variables = dict(zip(parsed.variables, dtypes))
+        variant = ", ".join(f"{name}={dtype}" for name, dtype in variables.items())
+        slots = [buffer_dtype(s, s.dtype.resolve(variables)) for s in parsed.args + parsed.outputs]
+        emit = BridgeKernel(origin, parsed, variant, kernel, slots, sizes)
+        op.kernels["cuda", dtypes] = _within_limits(emit, binding, geometry)
+    return Op(op)
+
+
+def _served(schema: Schema, dtypes: Any) -> list[DTypes]:
+    count = len(schema.variables)
+    rows = dtypes if isinstance(dtypes, list | tuple) else ()
+    if not rows or not all(isinstance(row, list | tuple) for row in rows):
+        listed = _dtypes.FLOATS if dtypes is None else cxx.checked_dtypes(schema, dtypes)
+        return list(dict.fromkeys(itertools.product(listed, repeat=count)))
+    if any(len(row) != count for row in rows):
+        names = ", ".join(schema.variables) or "none"
+        raise TypeError(schema.explain(f"each tuple of dtypes needs one for each of: {names}"))
+    return list(dict.fromkeys(cxx.checked_dtypes(schema, row) for row in rows))
+
+
+def _launch(schema: Schema, dtypes: DTypes, sizes: int, stacks_items: bool) -> device.Launch:
+    outputs = enumerate(schema.outputs)
+    return device.Launch(
+        "_".join([schema.name, *map(str, dtypes), "kernel"]),
+        tuple(map(device.attribute_param, schema.attrs)),
+        len(schema.args),
+        len(schema.outputs),
+        trailing=sizes,
+        stacks_items=stacks_items,
+        unfilled=tuple(j for j, s in outputs if not (s.mut or s.like) and s.fill is None),
+    )
+
+
+def _count_elements(schema: Schema) -> Any:
+    """A shape function that adds `x_size` to the call's sizes, for each `x: T[...]`."""
+
+    def count(items: Sequence[Sequence[jax.ShapeDtypeStruct]], _: Any, sizes: Any) -> None:
+        for arg, group in zip(schema.args, items):
+            if arg.dims is None:
+                sizes[f"{arg.name}_size"] = group[0].size if group else 0
+
+    return count
+
+
+def _within_limits(emit: Kernel, binding: Binding, geometry: Geometry) -> Kernel:
+    """Checks at lowering, which alone knows that the call is for a GPU."""
+
+    def kernel(call: Call, operands: Arrays, tile_axes: int) -> Arrays:
+        sizes = dict(call.sizes)
+        needed = {*binding.sizes, *(name for size in geometry.sizes() for name in size.names)}
+        for name in sorted(needed):
+            if not isinstance(sizes.get(name), int):
+                problem = (
+                    f"its kernel needs the size {name}, which is symbolic or belongs only to "
+                    "arguments that are absent"
+                )
+                raise ValueError(call.schema.explain(problem))
+            if name in binding.sizes and sizes[name] > binding.ranges[name][1]:
+                problem = f"{name} is {sizes[name]}, too large for its parameter. Make it int64_t"
+                raise ValueError(call.schema.explain(problem))
+        geometry.check(sizes)
+        return emit(call, operands, tile_axes)
+
+    return kernel
+
+
+def _uncompiled(call: Call, operands: Arrays, tile_axes: int) -> NoReturn:
+    reason = nvrtc.MISSING if not nvrtc.find_nvrtc() else "JAX_OPS_CUDA was 0"
+    raise BuildError(call.schema.explain(f"its CUDA kernel was not compiled: {reason}"))
