@@ -39,6 +39,12 @@ def cpu_identity() -> list[str]:
     return [sys.platform, platform.machine(), *model, *sorted(cpu_features())]
 
 
+def model_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string")
+    return _cpuinfo().get("model name", platform.machine())
+
+
 def is_arm() -> bool:
     return platform.machine().lower() in ("aarch64", "arm64")
 

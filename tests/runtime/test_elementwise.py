@@ -146,7 +146,7 @@ def test_compile_errors_point_at_the_line(request, compiler, line):
 
 
 def test_cuda_counts_the_results(compiles):
-    with pytest.raises(jo.BuildError, match="one value for each `mut` argument and each result"):
+    with pytest.raises(jo.BuildError, match="one value for each mut argument and each result"):
         jo.elementwise("f(x: float32) -> (a: float32, b: float32)", "return x;")
 
 

@@ -61,7 +61,7 @@ __device__ JO_INLINE void run_elementwise(const Launch<Args, Results, Values>& l
   using Step = Steps<F, Vector<S, 1>>;
   using Loop = PacketLoop<F, Step, S>;
   static_assert(Step::outputs == Results,
-                "the body must return one value for each `mut` argument and each result. Return "
+                "the body must return one value for each mut argument and each result. Return "
                 "several as results(a, b)");
   const LaunchView<Step, Launch<Args, Results, Values>> view(launch, Loop::width);
   Loop::run(F(), view, int64_t(blockIdx.x) * blockDim.x + threadIdx.x,

@@ -7,6 +7,11 @@
 #include "../dtype.h"
 #include "../views.h"
 
+// JO_CHECK counts its uses for JO_LIBRARY, with a macro that NVRTC lacks.
+#if !defined(__COUNTER__)
+#define __COUNTER__ 0
+#endif
+
 namespace jo::detail {
 
 template <class T>
