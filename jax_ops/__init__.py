@@ -11,6 +11,7 @@ from jax_ops._from_ffi import from_ffi
 from jax_ops._library import Library, load, load_inline
 from jax_ops._op import Op
 from jax_ops._python import op
+from jax_ops._runtime import cuda_kernel, elementwise
 
 __all__ = [
     "BuildError",
@@ -19,6 +20,8 @@ __all__ = [
     "Op",
     "SchemaError",
     "cmake_dir",
+    "cuda_kernel",
+    "elementwise",
     "export",
     "from_ffi",
     "include_dir",

@@ -43,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
     for name in _FOLDERS:
         text = f"print the {name} folder alone"
-        group.add_argument(f"--{name}-dir", dest="only", action="store_const", const=name, help=text)
+        group.add_argument(
+            f"--{name}-dir", dest="only", action="store_const", const=name, help=text
+        )
 
 
 def run(options: argparse.Namespace) -> int:

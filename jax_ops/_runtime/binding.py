@@ -50,7 +50,9 @@ class Binding:
             bind = self._array if param.name in self._arrays else self._value
             condition, due, value = bind(param, taken, variables)
             message = json.dumps(f"{param.name} must be {due}")
-            lines += [f"{cxx.line_marker(schema, param.line)}static_assert({condition}, {message});"]
+            lines += [
+                f"{cxx.line_marker(schema, param.line)}static_assert({condition}, {message});"
+            ]
             values.append(value)
         return "\n".join([*lines, f"{here}{callee}({', '.join(values)});", "}\n"])
 
@@ -61,7 +63,7 @@ class Binding:
         slot, spec = self._arrays[param.name]
         array = f"jo_launch.call, jo_launch.arrays[{slot}]"
         if spec.key:
-            value = f"jo::Batch<jo::Key>({array})[jo_item]"
+            value = f"jo::detail::bind_key({array}, jo_item)"
             return f"jo::detail::is_same<{taken}, jo::Key>", "jo::Key", value
         dtype = spec.dtype.resolve(variables)
         is_input = slot < len(self._schema.args)
@@ -84,7 +86,9 @@ class Binding:
         value = f"jo::detail::Unpack<{taken}>::from(jo_launch.values[{position}])"
         if attr is None or attr.kind == "int":
             low, high = self.ranges[param.name]
-            condition = f"jo::detail::is_integer<{taken}> && sizeof({taken}) >= {4 << (high > 2**32)}"
+            condition = (
+                f"jo::detail::is_integer<{taken}> && sizeof({taken}) >= {4 << (high > 2**32)}"
+            )
             condition += f" && {taken}(-1) < {taken}(1)" * (low < 0)
             return condition, "an integer of 32 or 64 bits, such as int or int64_t", value
         due = {"float": "float, double", "bool": "bool", "dtype": "jo::DType"}[attr.kind]

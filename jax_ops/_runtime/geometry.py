@@ -60,7 +60,9 @@ class Geometry:
             isinstance(item, str | numbers.Integral) for item in items
         ):
             tuples = ", or a tuple of up to three" * (what != "shared_bytes")
-            problem = f'{what} is {value!r:.60}, but must be an int or a size such as "2 * n"{tuples}'
+            problem = (
+                f'{what} is {value!r:.60}, but must be an int or a size such as "2 * n"{tuples}'
+            )
             raise TypeError(schema.explain(problem))
         try:
             sizes = [parse_size(x) if isinstance(x, str) else Size(int(x)) for x in items]

@@ -126,7 +126,8 @@ EXPORT CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const
   return functions.back().run ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
-EXPORT CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t*, CUmodule module, const char* name) {
+EXPORT CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t*, CUmodule module,
+                                  const char* name) {
   *address = reinterpret_cast<CUdeviceptr>(dlsym(module, name));
   return *address ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }

@@ -102,21 +102,30 @@ def test_mut_like_filled_and_two_dtype_variables(cuda):
 @pytest.fixture(scope="module")
 def noise_from_a_library():
     ops = inline("""
-        void noise(jo::Key key, jo::In<float, jo::any_rank> x, jo::Out<float, jo::any_rank> y) {
+        void noise(jo::Key key, jo::In<float, 1> x, jo::Out<float, 1> y) {
           for (int i = 0; i < x.size(); ++i) y[i] = x[i] + key.at<float>(i).uniform();
         }
-        JO_LIBRARY(m) { m.op("noise(key: Key, x: float32[...]) -> float32[...]").each(noise); }""")
+        JO_LIBRARY(m) { m.op("noise(key: Key, x: float32[n]) -> float32[n]").each(noise); }""")
     return ops.noise(jax.random.key(3), normal(3, 5))
 
 
-def test_a_whole_array_and_a_key(noise_from_a_library, cuda):
-    source = """__global__ void noise(const float* x, float* out, jo::Key key, unsigned x_size) {
+def test_a_key_draws_as_in_a_library(noise_from_a_library, cuda):
+    source = """__global__ void noise(const float* x, float* out, jo::Key key, unsigned n) {
       const unsigned i = blockIdx.x * 4 + threadIdx.x;
-      if (i < x_size) out[i] = x[i] + key.at<float>(i).uniform();
+      if (i < n) out[i] = x[i] + key.at<float>(i).uniform();
     }"""
-    schema = "noise(key: Key, x: float32[...]) -> float32[...]"
-    noise = jo.cuda_kernel(schema, source, grid="(x_size + 3) // 4", block=4)
+    schema = "noise(key: Key, x: float32[n]) -> float32[n]"
+    noise = jo.cuda_kernel(schema, source, grid="(n + 3) // 4", block=4)
     assert_close(noise(jax.random.key(3), normal(3, 5)), noise_from_a_library, 0)
+
+
+def test_a_whole_array_has_a_size(cuda):
+    source = """__global__ void flip(const int* x, int* out, int x_size) {
+      out[blockIdx.x] = x[x_size - 1 - blockIdx.x];
+    }"""
+    flip = jo.cuda_kernel("flip(x: int32[...]) -> int32[...]", source, grid="x_size", block=1)
+    x = np.arange(6, dtype=np.int32).reshape(2, 3)
+    assert_close(flip(x), np.flip(x), 0)
 
 
 def test_the_softmax_loss_example(cuda):

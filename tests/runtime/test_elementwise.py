@@ -57,7 +57,12 @@ def test_integers_a_str_attribute_and_a_last_line_that_is_a_comment():
 def test_cuda_values_in_every_dtype(cuda, x64):
     swish = jo.elementwise(*SWISH)
     assert swish.platforms == ("cuda",)
-    for dtype, tol in [("float16", 2e-3), ("bfloat16", 2e-2), ("float32", 1e-5), ("float64", 1e-13)]:
+    for dtype, tol in [
+        ("float16", 2e-3),
+        ("bfloat16", 2e-2),
+        ("float32", 1e-5),
+        ("float64", 1e-13),
+    ]:
         x = normal(2051, dtype=jnp.dtype(dtype))
         assert_close(swish(x, beta=0.5), swish_reference(x.astype(np.float64), 0.5), tol)
     x = normal(9)

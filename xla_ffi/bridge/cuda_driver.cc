@@ -153,7 +153,8 @@ void CudaStream::raise_failed_check() {
   lock.unlock();
   if (!address) return;
   ErrorRecord record{};
-  api_.check(api_.to_host(&record, address, sizeof(record), stream_), "reading the kernel's checks");
+  api_.check(api_.to_host(&record, address, sizeof(record), stream_),
+             "reading the kernel's checks");
   api_.check(api_.synchronize(stream_), "the kernel");
   if (!record.raised) return;
   const ErrorRecord none{};

@@ -58,7 +58,8 @@ class CudaStream {
 
   void upload(void* device, const void* host, size_t bytes);
   void launch(const std::string& symbol, const Geometry& geometry, std::vector<char>& parameters);
-  // Where the program has a JO_CHECK, waits for the stream and throws the message of one that failed.
+  // Where the program has a JO_CHECK, waits for the stream and throws the message of one that
+  // failed.
   void raise_failed_check();
 
  private:

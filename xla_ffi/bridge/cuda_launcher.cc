@@ -47,7 +47,8 @@ void append(std::vector<char>& bytes, const T& value) {
   bytes.insert(bytes.end(), first, first + sizeof(T));
 }
 
-const void* upload_list(const JoCall& call, CudaStream& stream, JoParam param, const JoValue& list) {
+const void* upload_list(const JoCall& call, CudaStream& stream, JoParam param,
+                        const JoValue& list) {
   std::vector<char> bytes;
   for (int64_t k = 0; k < list.count; ++k) {
     int64_t bits;
@@ -159,8 +160,8 @@ Kernel make_kernel(std::shared_ptr<CudaModule> module, std::string symbol, int32
     if (role >= JO_ROLE_NUMBER) attrs.push_back(params.back());
   }
   // Never freed, like a library's functors: compiled programs hold it.
-  auto* launcher = new Launcher{module,   symbol, args,         results, attrs,
-                                trailing, width,  stacks_items, unfilled};
+  auto* launcher =
+      new Launcher{module, symbol, args, results, attrs, trailing, width, stacks_items, unfilled};
   const int32_t form = width ? JO_FORM_ELEMENTWISE : JO_FORM_WHOLE;
   return {JO_PLATFORM_CUDA, form, purpose, 1, dtypes, params, run, launcher};
 }

@@ -7,6 +7,22 @@
 
 namespace jo::detail {
 
+// The keys of items that lie along one axis. `words` is the length of a key, and `index` the first
+// item's place in the random stream. With its rank a constant, the result lives in registers.
+JO_FN Batch<Key> keys_along(void* data, int64_t words, int64_t stride, int64_t count, int64_t index,
+                            int64_t index_stride) {
+  JoCall call;
+  call.batch_rank = 1;
+  call.batch_shape[0] = count;
+  call.index = index;
+  call.index_strides[0] = index_stride;
+  JoArray array;
+  array.data = data;
+  array.shape[0] = words;
+  array.strides[0] = stride;
+  return Batch<Key>(call, array);
+}
+
 // Threads take packets of 16 bytes along the last batch axis, where an array is either contiguous
 // or broadcast. A whole, aligned packet is one vector load.
 //
@@ -38,11 +54,18 @@ struct PacketLoop {
     const int count = at.shape[last] - column < width ? int(at.shape[last] - column) : width;
 
     int64_t from[] = {column * at.input(K).strides[last]..., 0};
-    int64_t rest = row;
+    int64_t rest = row, key_offset = 0, place = 0;
+#if defined(__CUDA_ARCH__)
+#pragma unroll 1
+#endif
     for (int axis = last - 1; axis >= 0; --axis) {
       const int64_t index = axis ? rest % at.shape[axis] : rest;
       if (axis) rest /= at.shape[axis];
       ((from[K] += index * at.input(K).strides[axis]), ...);
+      if constexpr (Step::Code::keys != 0) {
+        key_offset += index * at.key().strides[axis];
+        place += index * at.index_strides[axis];
+      }
     }
     // Results are never broadcast.
     const int64_t first = row * at.shape[last] + column;
@@ -56,8 +79,11 @@ struct PacketLoop {
       const V x[] = {V::load(&loaded[K].at[lane])..., V(0)};
       V y[Step::outputs];
       if constexpr (Step::Code::keys != 0) {
-        const int64_t item = first + (lane < count ? lane : 0);
-        Step::step(f, at.attrs, at.direction, x, at.key.template streams<1>(item), y);
+        const Batch<Key> keys = keys_along(static_cast<char*>(at.key().data) + key_offset,
+                                           at.key_words, at.key().strides[last], at.shape[last],
+                                           at.index + place, at.index_strides[last]);
+        const int64_t item = column + (lane < count ? lane : 0);
+        Step::step(f, at.attrs, at.direction, x, keys.streams<1>(item), y);
       } else {
         Step::step(f, at.attrs, at.direction, x, Nothing(), y);
       }
@@ -108,15 +134,15 @@ struct ElementwiseThreads {
   int rank;  // At least 1.
   int64_t shape[JO_MAX_RANK];
   int64_t packets_per_row, packets;
-  Operand in[Step::inputs + 1], out[Step::outputs];
-  If<Step::Code::keys != 0, Batch<Key>, Nothing> key;
+  Operand in[Step::inputs + 1], out[Step::outputs];  // The last of `in` is the key, if any.
+  int64_t key_words = 0, index, index_strides[JO_MAX_RANK];
   Direction direction;
   typename Step::Code::Attributes attrs;
 
   template <class Arrays>
   ElementwiseThreads(const JoCall& call, const Arrays& arrays,
                      const typename Step::Code::Attributes& attrs)
-      : rank(call.batch_rank), key(arrays.key), direction(arrays.direction), attrs(attrs) {
+      : rank(call.batch_rank), index(call.index), direction(arrays.direction), attrs(attrs) {
     packets = packets_per_row = (call.batch_shape[rank - 1] + width - 1) / width;
     for (int axis = 0; axis < rank; ++axis) shape[axis] = call.batch_shape[axis];
     for (int axis = 0; axis + 1 < rank; ++axis) packets *= shape[axis];
@@ -127,10 +153,17 @@ struct ElementwiseThreads {
     };
     for (int k = 0; k < Step::inputs; ++k) copy(in[k], arrays.in[k]);
     for (int j = 0; j < Step::outputs; ++j) copy(out[j], arrays.out[j]);
+    if constexpr (Step::Code::keys != 0) {
+      const JoArray* key = call.args[Step::Code::key_slot].arrays;
+      copy(in[Step::inputs], key);
+      key_words = key->shape[0];
+      for (int axis = 0; axis < rank; ++axis) index_strides[axis] = call.index_strides[axis];
+    }
   }
 
   JO_FN const Operand& input(int k) const { return in[k]; }
   JO_FN const Operand& output(int j) const { return out[j]; }
+  JO_FN const Operand& key() const { return in[Step::inputs]; }
 
   JO_FN void run(const F& f, int64_t thread, int64_t threads) const {
     PacketLoop<F, Step, S>::run(f, *this, thread, threads);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "values.h"
+
 #include "../cuda/threads.h"
 
 namespace jo::detail {
@@ -16,7 +17,8 @@ struct LaunchView {
   int rank;
   const int64_t* shape;
   int64_t packets_per_row, packets;
-  If<Code::keys != 0, Batch<Key>, Nothing> key;
+  int64_t key_words, index;
+  const int64_t* index_strides;
   Direction direction;
   typename Code::Attributes attrs;
 
@@ -25,10 +27,12 @@ struct LaunchView {
       : launch(launch),
         rank(launch.call.batch_rank),
         shape(launch.call.batch_shape),
+        key_words(key().shape[0]),
+        index(launch.call.index),
+        index_strides(launch.call.index_strides),
         direction{present(IndicesTo<Step::inputs>()), false} {
     packets = packets_per_row = (shape[rank - 1] + width - 1) / width;
     for (int axis = 0; axis + 1 < rank; ++axis) packets *= shape[axis];
-    if constexpr (Code::keys != 0) key = Batch<Key>(launch.call, launch.arrays[Code::key_slot]);
     const PackedValue* next = launch.values;
     read_attributes(attrs, next);
     direction.transposed = Step::is_derivative && next->integer;
@@ -38,6 +42,7 @@ struct LaunchView {
     return launch.arrays[k + (Code::keys != 0 && k >= Code::key_slot)];
   }
   JO_FN const JoArray& output(int j) const { return launch.result(j); }
+  JO_FN const JoArray& key() const { return launch.arrays[Code::key_slot]; }
 
  private:
   template <int... K>

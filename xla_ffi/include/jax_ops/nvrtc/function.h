@@ -2,8 +2,9 @@
 #pragma once
 
 #include "values.h"
+
+#include "../cuda/threads.h"
 #include "../math.h"
-#include "../random.h"
 
 struct __half;
 struct __nv_bfloat16;
@@ -45,14 +46,26 @@ inline constexpr bool is_pointer = false;
 template <class T>
 inline constexpr bool is_pointer<T*> = true;
 
-template <class P, class V>
-JO_FN P bind_array(const JoCall& call, const JoArray& array, int64_t item) {
+// As Walk::offset, but it reads the kernel's parameter in place.
+JO_FN int64_t offset_of(const JoCall& call, const int64_t* strides, int64_t item) {
   int64_t offset = 0;
+#pragma unroll 1
   for (int axis = call.batch_rank - 1; axis > 0; --axis) {
-    offset += item % call.batch_shape[axis] * array.strides[axis];
+    offset += item % call.batch_shape[axis] * strides[axis];
     item /= call.batch_shape[axis];
   }
-  void* data = static_cast<char*>(array.data) + (offset + item * array.strides[0]);
+  return offset + item * strides[0];
+}
+
+JO_FN Key bind_key(const JoCall& call, const JoArray& array, int64_t item) {
+  void* data = static_cast<char*>(array.data) + offset_of(call, array.strides, item);
+  const int64_t index = call.index + offset_of(call, call.index_strides, item);
+  return keys_along(data, array.shape[0], 0, 1, index, 0)[0];
+}
+
+template <class P, class V>
+JO_FN P bind_array(const JoCall& call, const JoArray& array, int64_t item) {
+  void* data = static_cast<char*>(array.data) + offset_of(call, array.strides, item);
   if constexpr (is_pointer<P>) {
     return static_cast<P>(data);
   } else {

@@ -1,9 +1,10 @@
 // Reads a packed attribute as the type that a kernel takes it as.
 #pragma once
 
-#include "../detail/pack.h"
 #include "launch.h"
+
 #include "../check.h"
+#include "../detail/pack.h"
 #include "../dtype.h"
 #include "../views.h"
 
