@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import os
 import re
 from dataclasses import dataclass
@@ -34,8 +35,7 @@ class Nvrtc:
 def find_nvrtc() -> Nvrtc | None:
     """The copy that the process has loaded, or else that of pip, conda or the toolkit."""
     try:
-        from cuda import pathfinder
-
+        pathfinder = importlib.import_module("cuda.pathfinder")  # Only Linux has it.
         path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
         headers = pathfinder.find_nvidia_header_directory("cudart")
     except (ImportError, RuntimeError):

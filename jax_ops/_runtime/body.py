@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_ops import _bridge, _build, _dtypes
+from jax_ops import _bridge, _build, _dtypes, _served
 from jax_ops._build import host
 from jax_ops._errors import BuildError, SchemaError
 from jax_ops._native import binary, declarations
@@ -87,16 +87,14 @@ def _check(schema: Schema, body: str) -> None:
 
 def _listed(schema: Schema, dtypes: Any) -> list[np.dtype]:
     """The dtypes that some call computes in. A schema of fixed dtypes needs just one."""
-    if dtypes is not None:
-        listed = cxx.checked_dtypes(schema, dtypes)
-    else:
-        listed = _dtypes.FLOATS if schema.variables else tuple(_dtypes.CODES)
+    rows = _served.combinations(schema, dtypes, _dtypes.FLOATS)
+    listed = list(dict.fromkeys(dtype for row in rows for dtype in row)) or list(_dtypes.CODES)
     try:
         used = elementwise_dtypes(schema, listed).values()
     except SchemaError:
         problem = f"its arrays compute in none of {', '.join(map(str, listed))}. Give it dtypes="
         raise SchemaError(schema.explain(problem)) from None
-    return list(dict.fromkeys((*used, *(listed if schema.variables else ()))))
+    return listed if schema.variables else list(used)
 
 
 def _has_host_compiler() -> bool:
@@ -154,7 +152,7 @@ def _launches(schema: Schema, dtype: np.dtype) -> Iterator[tuple[str, device.Lau
     params += map(device.attribute_param, schema.attrs)
     params += [device.Param(Role.OUT, code)] * len(schema.outputs)
     value = device.Launch(
-        f"{schema.name}_{dtype}",
+        f"jax_ops_{schema.name}_{dtype}",
         tuple(params),
         len(schema.args),
         len(schema.outputs),

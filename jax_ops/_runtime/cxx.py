@@ -1,14 +1,12 @@
 """What the generated sources share: C++ types, and line numbers that point at the user's text."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _dtypes
 from jax_ops._errors import BuildError
 from jax_ops._schema import Schema
 
@@ -17,19 +15,6 @@ _SPECIAL = {"bool": "bool", "float16": "jo::half", "float32": "float", "float64"
 
 def type_of(dtype: np.dtype) -> str:
     return _SPECIAL.get(dtype.name) or (f"{dtype}_t" if dtype.kind in "iu" else f"jo::{dtype}")
-
-
-def checked_dtypes(schema: Schema, dtypes: Any) -> tuple[np.dtype, ...]:
-    """The dtypes that a `dtypes=` argument lists."""
-    items = list(dtypes) if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else []
-    try:
-        found = tuple(jnp.dtype(item) for item in items)
-    except TypeError:
-        found = ()
-    if not found or not all(dtype in _dtypes.CODES for dtype in found):
-        problem = f"dtypes is {dtypes!r:.80}, but must list some of {', '.join(_dtypes.BY_NAME)}"
-        raise TypeError(schema.explain(problem))
-    return found
 
 
 def checked_text(schema: Schema, what: str, text: Any) -> str:

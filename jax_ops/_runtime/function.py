@@ -1,7 +1,6 @@
 """jo.cuda_kernel: a `__global__` function becomes an op, by way of NVRTC."""
 
 import hashlib
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -9,7 +8,7 @@ from typing import Any, NoReturn
 import jax
 from jax.typing import DTypeLike
 
-from jax_ops import _dtypes
+from jax_ops import _dtypes, _served
 from jax_ops._build import nvrtc
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Definition, DTypes, Kernel
@@ -21,6 +20,8 @@ from jax_ops._runtime.binding import Binding, buffer_dtype
 from jax_ops._runtime.geometry import Extent, Extents, Geometry
 from jax_ops._schema import Schema, Size, parse
 
+_READS_Z = re.compile(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|ctaid|this_grid")
+
 
 def cuda_kernel(
     schema: str,
@@ -29,7 +30,7 @@ def cuda_kernel(
     grid: Extents,
     block: Extents,
     shared_bytes: Extent = 0,
-    dtypes: Sequence[DTypeLike] | Sequence[Sequence[DTypeLike]] | None = None,
+    dtypes: Sequence[DTypeLike | tuple[DTypeLike, ...]] | None = None,
 ) -> Op:
     """Compiles a `__global__` function that computes one item of the schema into an op.
 
@@ -43,7 +44,7 @@ def cuda_kernel(
     function = declaration.read(parsed, source)
     binding = Binding(parsed, function)
     geometry = Geometry(parsed, grid, block, shared_bytes)
-    served = _served(parsed, dtypes)
+    served = list(dict.fromkeys(_served.combinations(parsed, dtypes, _dtypes.FLOATS)))
 
     op = Definition(parsed, shape_functions=[_count_elements(parsed)])
     op.limits = {a.name: binding.ranges[a.name] for a in parsed.attrs if a.name in binding.ranges}
@@ -53,7 +54,7 @@ def cuda_kernel(
         return Op(op)
 
     # Items lie along the grid's z, unless the function has a use for it.
-    uses_z = geometry.has_z or bool(re.search(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)", source))
+    uses_z = geometry.has_z or bool(_READS_Z.search(cxx.without_comments(source)))
     launches = [_launch(parsed, dtypes, len(binding.sizes), not uses_z) for dtypes in served]
     text = f"#include <jax_ops/nvrtc/function.h>\n{cxx.line_marker(parsed)}{function.source}\n\n"
     for dtypes, launch in zip(served, launches):
@@ -74,22 +75,10 @@ def cuda_kernel(
     return Op(op)
 
 
-def _served(schema: Schema, dtypes: Any) -> list[DTypes]:
-    count = len(schema.variables)
-    rows = dtypes if isinstance(dtypes, list | tuple) else ()
-    if not rows or not all(isinstance(row, list | tuple) for row in rows):
-        listed = _dtypes.FLOATS if dtypes is None else cxx.checked_dtypes(schema, dtypes)
-        return list(dict.fromkeys(itertools.product(listed, repeat=count)))
-    if any(len(row) != count for row in rows):
-        names = ", ".join(schema.variables) or "none"
-        raise TypeError(schema.explain(f"each tuple of dtypes needs one for each of: {names}"))
-    return list(dict.fromkeys(cxx.checked_dtypes(schema, row) for row in rows))
-
-
 def _launch(schema: Schema, dtypes: DTypes, sizes: int, stacks_items: bool) -> device.Launch:
     outputs = enumerate(schema.outputs)
     return device.Launch(
-        "_".join([schema.name, *map(str, dtypes), "kernel"]),
+        "_".join(["jax_ops", schema.name, *map(str, dtypes)]),
         tuple(map(device.attribute_param, schema.attrs)),
         len(schema.args),
         len(schema.outputs),

@@ -75,6 +75,7 @@ def mock(driver, compiles, monkeypatch):
         (ptx,) = compile_cuda(source, name)
         sizes = re.findall(rb"\.entry \w+\(\s*\.param \.align 8 \.b8 \w+\[(\d+)\]", ptx)
         driver.parameter_sizes.update(map(int, sizes))
+        assert (b"jax_ops_error_record" in ptx) == ("JO_CHECK" in source)
         flags = ["-O0", "-include", HERE / "host_cuda.h"]
         library = _build.build(_build.stage(source, ".cc", name), name=name, cflags=flags)
         return b"an image for another GPU", os.fsencode(library)

@@ -27,7 +27,7 @@ AXPY = (
 SUM = (
     "total(x: float32[n]) -> float32",
     """
-    extern "C" __global__ void total(const float* x, float* out, size_t n) {
+    extern "C" __global__ void total_kernel(const float* x, float* out, size_t n) {
       extern __shared__ float dynamic_shared[];
       dynamic_shared[threadIdx.x] = x[threadIdx.x];
       __syncthreads();
@@ -209,13 +209,14 @@ def test_compile_errors_point_at_the_line(compiles, second_line, message):
         ({"schema": "f(x: list[T]) -> T"}, jo.SchemaError, "cannot take x, which is a list"),
         ({"schema": "f(x: T, *, s: str) -> T"}, jo.SchemaError, "cannot take s, which is str"),
         ({"schema": "f(n: T[n]) -> T"}, jo.SchemaError, "n names two things"),
+        ({"schema": "f(x: csr T[m, n]) -> T"}, jo.SchemaError, "parts as dense arrays"),
         ({"grid": "m // 2"}, jo.SchemaError, "its grid uses m, but its sizes are n"),
         ({"grid": "n / 2"}, jo.SchemaError, "its grid is no size"),
         ({"grid": 1.5}, TypeError, "must be an int or a size"),
         ({"grid": 0}, ValueError, "no thread would run"),
         ({"grid": -1}, ValueError, "its grid would have the size -1"),
         ({"block": (64, 32)}, ValueError, "1024 threads in all"),
-        ({"dtypes": [("float32", "int32")]}, TypeError, "needs one for each of: T"),
+        ({"dtypes": [("float32", "int32")]}, ValueError, "one dtype for each of: T"),
     ],
 )
 def test_misuse(change, error, message):

@@ -163,7 +163,7 @@ def test_cuda_counts_the_results(compiles):
         ("f(x: T) -> T", "2 * x // return", {}, ValueError, "the body returns nothing"),
         ("f(x: T) -> T", b"return x;", {}, TypeError, "the body must be a string"),
         ("f(x: T) -> T", "return x;\0", {}, ValueError, "has a NUL"),
-        ("f(x: T) -> T", "return x;", {"dtypes": "float32"}, TypeError, "must list some of"),
+        ("f(x: T) -> T", "return x;", {"dtypes": ["real"]}, TypeError, "none of the dtypes"),
         ("f(x: T, z: complex64) -> T", "return x;", {}, jo.SchemaError, "Give it dtypes="),
     ],
 )

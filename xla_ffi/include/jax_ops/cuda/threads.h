@@ -7,21 +7,19 @@
 
 namespace jo::detail {
 
-// The keys of items that lie along one axis. `words` is the length of a key, and `index` the first
-// item's place in the random stream. With its rank a constant, the result lives in registers.
-JO_FN Batch<Key> keys_along(void* data, int64_t words, int64_t stride, int64_t count, int64_t index,
-                            int64_t index_stride) {
-  JoCall call;
-  call.batch_rank = 1;
-  call.batch_shape[0] = count;
-  call.index = index;
-  call.index_strides[0] = index_stride;
-  JoArray array;
-  array.data = data;
-  array.shape[0] = words;
-  array.strides[0] = stride;
-  return Batch<Key>(call, array);
-}
+// What Batch<Key> reads for the item at `index` of the random stream. That class indexes its copy
+// of the strides, which would put it in each thread's local memory.
+struct ItemKey {
+  uint32_t k0, k1;
+  uint64_t item;
+
+  JO_FN ItemKey(const void* data, int64_t offset, int64_t length, int64_t index) {
+    auto* words = reinterpret_cast<const uint32_t*>(static_cast<const char*>(data) + offset);
+    k0 = words[0];
+    k1 = words[1];
+    item = index + (length == 4 ? uint64_t(words[3]) << 32 | words[2] : 0);
+  }
+};
 
 // Threads take packets of 16 bytes along the last batch axis, where an array is either contiguous
 // or broadcast. A whole, aligned packet is one vector load.
@@ -79,11 +77,10 @@ struct PacketLoop {
       const V x[] = {V::load(&loaded[K].at[lane])..., V(0)};
       V y[Step::outputs];
       if constexpr (Step::Code::keys != 0) {
-        const Batch<Key> keys = keys_along(static_cast<char*>(at.key().data) + key_offset,
-                                           at.key_words, at.key().strides[last], at.shape[last],
-                                           at.index + place, at.index_strides[last]);
         const int64_t item = column + (lane < count ? lane : 0);
-        Step::step(f, at.attrs, at.direction, x, keys.streams<1>(item), y);
+        const ItemKey key(at.key().data, key_offset + item * at.key().strides[last], at.key_words,
+                          at.index + place + item * at.index_strides[last]);
+        Step::step(f, at.attrs, at.direction, x, Streams<1>(key.k0, key.k1, key.item, 0, 0, 0), y);
       } else {
         Step::step(f, at.attrs, at.direction, x, Nothing(), y);
       }

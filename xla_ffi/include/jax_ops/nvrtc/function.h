@@ -58,9 +58,9 @@ JO_FN int64_t offset_of(const JoCall& call, const int64_t* strides, int64_t item
 }
 
 JO_FN Key bind_key(const JoCall& call, const JoArray& array, int64_t item) {
-  void* data = static_cast<char*>(array.data) + offset_of(call, array.strides, item);
-  const int64_t index = call.index + offset_of(call, call.index_strides, item);
-  return keys_along(data, array.shape[0], 0, 1, index, 0)[0];
+  const ItemKey key(array.data, offset_of(call, array.strides, item), array.shape[0],
+                    call.index + offset_of(call, call.index_strides, item));
+  return Key(key.k0, key.k1, key.item);
 }
 
 template <class P, class V>
