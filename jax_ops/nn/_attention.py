@@ -78,7 +78,7 @@ def dot_product_attention(
         if isinstance(factor, jax.core.Tracer):
             query = arrays["query"]
             arrays["query"], scale = (query * factor.astype(float)).astype(query.dtype), 1.0
-    options["scale"] = float(scale)  # type: ignore[arg-type]
+    options["scale"] = float(scale)
     if not _suits_cudnn(arrays, options):
         return _tiled(arrays, **options)
     return jax.lax.platform_dependent(

@@ -1,5 +1,6 @@
 """Dense layers: a matrix product fused with what follows it."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,10 @@ from jax.typing import ArrayLike
 
 from jax_ops import _dtypes
 from jax_ops.nn import _products
+from jax_ops.nn._softmax import softmax_cross_entropy
+
+# So few logits fit in one of the kernel's blocks, and keeping them saves backward a product.
+_FEW_CLASSES = 1024
 
 
 def linear(
@@ -58,6 +63,8 @@ def linear_cross_entropy(x: ArrayLike, w: ArrayLike, integer_labels: ArrayLike) 
             f"{name}: integer_labels has shape {labels.shape}, but x has shape {x.shape}. "
             "Give one label for each row of x"
         )
+    if isinstance(w.shape[1], int) and 0 < w.shape[1] <= _FEW_CLASSES:
+        return softmax_cross_entropy(linear(x, w), labels)
     if labels.dtype.itemsize > 4:
         labels = jnp.where((labels < 0) | (labels >= 2**31), 2**31 - 1, labels)
     return _products.ops().linear_cross_entropy(x, w, labels.astype(jnp.int32))
@@ -81,6 +88,13 @@ def _check_factors(op: str, x: jax.Array, w: jax.Array) -> None:
 
 
 def _prefers_xla(x: jax.Array, w: jax.Array) -> bool:
+    rows, (k, n) = math.prod(x.shape[:-1]), w.shape
+    # Tiles are mostly padding where the weights are narrow, and a small product is over before a
+    # custom call has paid for itself. Sizes are symbolic under jax.export.
+    if all(isinstance(size, int) for size in (rows, k, n)) and (
+        min(k, n) < 16 or k * n <= 1 << 12 or (k * n <= 1 << 16 and rows * k * n < 1 << 19)
+    ):
+        return True
     # XLA's partitioner can split its own product along any axis, and ours only through copies.
     meshes = (jax.typeof(array).sharding.mesh for array in (x, w))
     return any(

@@ -4,18 +4,18 @@ The gradient ops have no rules of their own, so forward mode, higher orders and 
 kernel all go through the references.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
-from numbers import Number
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_ops import _dtypes
 from jax_ops._builtin import load_builtin
 from jax_ops._library import Library
+from jax_ops.nn import _rows
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda z: z,
@@ -49,13 +49,7 @@ def ops() -> Library:
 
 
 def as_array(op: str, name: str, value: Any) -> jax.Array:
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, np.ndarray | np.generic | Number) or hasattr(value, "__jax_array__"):
-        return jnp.asarray(value)
-    raise TypeError(
-        f"{op}: {name} is {type(value).__name__}, not an array. Convert it with jnp.asarray"
-    )
+    return value if isinstance(value, jax.Array) else jnp.asarray(_rows.array(op, name, value))
 
 
 def _absent(**results: bool) -> dict[str, None]:
@@ -84,8 +78,24 @@ def _linear_vjp(
             slope = jax.jvp(ACTIVATIONS[activation], (z,), (jnp.ones_like(z),))[1]
         dz, db = ops().linear_activation_grad(dy, slope, b) if for_b else (dy * slope, None)
     dx = ops().linear_input_grad(dz, w) if for_x else None
-    dw = ops().linear_weight_grad(x, dz, w) if for_w else None
+    dw = _weight_grad(x, dz, w) if for_w else None
     return dx, dw, db
+
+
+def _weight_grad(x: jax.Array, dz: jax.Array, w: jax.Array) -> jax.Array:
+    """The leading axes that share a weight become the rows of one product."""
+    batch = dz.shape[:-1]
+    shared = [axis for axis in range(len(batch)) if w.shape[axis] == 1]
+    own = [axis for axis in range(len(batch)) if axis not in shared]
+    count = math.prod(batch[axis] for axis in shared)
+
+    def as_rows(array: jax.Array) -> jax.Array:
+        sizes = [array.shape[axis] for axis in own]
+        array = array.transpose(*own, *shared, -1)
+        array = jnp.broadcast_to(array, (*sizes, *(batch[a] for a in shared), array.shape[-1]))
+        return array.reshape(*sizes, count, array.shape[-1])
+
+    return ops().linear_weight_grad(as_rows(x), as_rows(dz)).reshape(w.shape)
 
 
 def cross_entropy_reference(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
@@ -153,9 +163,28 @@ def attention_reference(
 def _attention_vjp(inputs: Any, outputs: Any, cotangents: Any, *, wanted: Any, **attrs: Any) -> Any:
     if cotangents.out is None:
         return (None,) * len(inputs)
+    positions, _, groups, _ = inputs[0].shape[-4:]
+    if positions * groups == 1:
+        return _single_query_vjp(inputs, cotangents.out, attrs)
     for_bias = bool(wanted[3] or wanted[4])
     out = outputs.out if outputs.unrounded is None else outputs.unrounded
     grads = ops().attention_grad(
         *inputs, out, outputs.normalizer, cotangents.out, for_bias=for_bias, **attrs
     )
     return (*grads, None, None, None, None)
+
+
+def _single_query_vjp(inputs: Any, dout: jax.Array, attrs: dict[str, Any]) -> Any:
+    """One query fills one lane of the kernel's tiles, and has few scores, so XLA is faster."""
+
+    def pull(dout: jax.Array, *arrays: Any) -> Any:
+        def attend(*moved: Any) -> jax.Array:
+            return attention_reference(*moved, *arrays[5:], **attrs)[0]
+
+        return jax.vjp(attend, *arrays[:5])[1](dout)
+
+    batch = dout.shape[:-4]
+    for _ in batch:
+        pull = jax.vmap(pull)
+    spread = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[len(batch) :]), inputs)
+    return (*pull(dout, *spread), None, None, None, None)

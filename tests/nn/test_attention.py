@@ -294,7 +294,7 @@ def test_a_gpu_with_cudnn_gets_it_for_half_types(monkeypatch):
         ({"key": normal(1, 5, 2, 8)}, ValueError, r"key \(1, 5, 2, 8\) and value \(1, 4, 2, 8\)"),
         ({"query": normal(1, 3, 3, 8)}, ValueError, "3 heads, which must be a multiple of key's 2"),
         ({"query": normal(1, 3, 2, 8, dtype=np.float16)}, TypeError, "query is float16"),
-        ({"value": None}, TypeError, "value is NoneType"),
+        ({"value": None}, TypeError, "value is a NoneType"),
         ({"bias": normal(4, 3)}, ValueError, r"bias has shape \(4, 3\), but must broadcast"),
         ({"mask": normal(3, 4)}, TypeError, "mask is float32, but must be bool"),
         ({"query_seq_lengths": lengths(1, 2)}, ValueError, r"must be int32 of shape \(1,\)"),

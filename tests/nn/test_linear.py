@@ -70,8 +70,10 @@ SIZES = [
     (4, 263, 259),
     (5, 300, 250),
     (1100, 70, 530),
-    (9000, 3, 19),
-    (8000, 40, 1),
+    (3000, 17, 300),
+    (3, 130, 4100),
+    (20, 700, 900),
+    (90, 3, 2),
 ]
 
 
@@ -207,7 +209,7 @@ def test_dtypes_are_promoted():
         (lambda x, w: linear(x, w, x[0]), ValueError, r"b has shape \(4,\)"),
         (lambda x, w: linear(x, w, activation=jax.nn.relu), ValueError, "one of the strings"),
         (lambda x, w: linear(x, w * 1j), TypeError, "w is complex64"),
-        (lambda x, w: linear(x, None), TypeError, "w is NoneType"),
+        (lambda x, w: linear(x, None), TypeError, "w is a NoneType"),
         (lambda x, w: linear_cross_entropy(x, w, x[:, 0]), TypeError, "class numbers"),
         (lambda x, w: linear_cross_entropy(x, w, np.arange(2)), ValueError, "one label for each"),
     ],
@@ -225,7 +227,8 @@ def labels_for(classes, *shape):
     "dtype, sizes, offset",
     [
         (jnp.float32, (70, 45, 2311), 0),
-        (jnp.float32, (2100, 9, 300), 0),
+        (jnp.float32, (2100, 9, 1025), 0),
+        (jnp.float32, (70, 200, 300), 0),
         (jnp.float32, (3, 45, 2311), 0),
         (jnp.float32, (70, 45, 2311), 1000),
         (jnp.bfloat16, (70, 45, 2311), 0),
@@ -282,7 +285,7 @@ def test_a_label_that_is_no_class_gives_nan_and_no_gradient():
 
 
 def test_cross_entropy_under_transforms():
-    x, w, labels = normal(3, 70, 45), normal(45, 700) / 7, labels_for(700, 3, 70)
+    x, w, labels = normal(3, 70, 45), normal(45, 1100) / 7, labels_for(1100, 3, 70)
 
     def run(function):
         per_example = jax.vmap(jax.grad(lambda *args: function(*args).sum(), 1), (0, None, 0))

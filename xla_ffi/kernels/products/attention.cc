@@ -14,7 +14,7 @@ using jo::Optional;
 
 // An array of shape [head, group, position, key], or of the last two alone.
 template <class V>
-auto grid_of(const jo::Batch<V>& array, int64_t item, int64_t head) {
+__attribute__((noinline)) auto grid_of(const jo::Batch<V>& array, int64_t item, int64_t head) {
   const int64_t positions = array.dim(-2), keys = array.dim(-1);
   const int64_t group_step = array.rank() == 4 ? positions * keys : 0;
   return Grid<typename V::Element>{array[item].data() + head * array.dim(1) * group_step,
@@ -29,14 +29,14 @@ auto grid_of(const Optional<Own>& own, const Optional<Shared>& shared, int64_t i
 }
 
 template <class V>
-auto query_rows(const jo::Batch<V>& array, int64_t item, int64_t head) {
+__attribute__((noinline)) auto query_rows(const jo::Batch<V>& array, int64_t item, int64_t head) {
   const int64_t groups = array.dim(2), width = array.dim(3);
   return HeadRows<typename V::Element>{array[item].data() + head * groups * width,
                                        array.dim(1) * groups * width, groups, width};
 }
 
 template <class V>
-auto key_rows(const jo::Batch<V>& array, int64_t item, int64_t head) {
+__attribute__((noinline)) auto key_rows(const jo::Batch<V>& array, int64_t item, int64_t head) {
   return Rows<typename V::Element>{array[item].data() + head * array.dim(2),
                                    array.dim(1) * array.dim(2)};
 }
@@ -58,7 +58,7 @@ struct Problem {
   int64_t heads() const { return q.dim(1); }
   int64_t queries() const { return q.dim(0) * q.dim(2); }
 
-  Head<T> head(int64_t item, int64_t index) const {
+  __attribute__((noinline)) Head<T> head(int64_t item, int64_t index) const {
     auto length = [&](const Optional<In<int32_t, 0>>& given, int64_t most) {
       return given ? std::clamp<int64_t>(*(*given)[item], 0, most) : most;
     };
@@ -121,7 +121,8 @@ struct Attention {
 };
 
 template <class C>
-void add_rows(Rows<const C> from, Rows<C> to, int64_t count, int64_t width) {
+__attribute__((noinline)) void add_rows(Rows<const C> from, Rows<C> to, int64_t count,
+                                        int64_t width) {
   for (int64_t i = 0; i < count; ++i) {
     for (int64_t j = 0; j < width; j += kLine<C>) __builtin_prefetch(to[i + 8] + j, 1);
     const C* source = from[i];

@@ -7,12 +7,14 @@ namespace products {
 
 // Sets the first `count` elements of `to`, and zeroes the rest up to `padded`.
 template <class From, class To>
-JO_INLINE void copy_row(const From* from, To* to, int64_t count, int64_t padded = 0) {
+__attribute__((noinline)) void copy_row(const From* from, To* to, int64_t count,
+                                        int64_t padded = 0) {
   using V = jo::Vec<jo::Compute<From>>;
   int64_t j = 0;
+#pragma GCC unroll 4
   for (; j + V::size <= count; j += V::size) V::load(from + j).store(to + j);
-  for (; j < count; ++j) to[j] = To(from[j]);
-  for (; j < padded; ++j) to[j] = To(0.0f);
+  if (j < count) V::load(from + j, count - j).store(to + j, count - j);
+  if (count < padded) std::fill(to + count, to + padded, To(0.0f));
 }
 
 // to[j][i] = from[i][j] * scale for i < height and j < width. Either side is anything that gives a

@@ -22,16 +22,16 @@ struct Normalizer {
 };
 
 template <class C>
-Normalizer<C> normalizer_of(const Piece<C>& piece) {
+Normalizer<C> normalizer_of(C* logits, int64_t count) {
   using V = jo::Vec<C, 2 * jo::lanes<C>>;
-  const int64_t padded = round_up(piece.count, V::size);
-  std::fill(piece.values + piece.count, piece.values + padded, kMinusInfinity<C>);
+  const int64_t padded = round_up(count, V::size);
+  std::fill(logits + count, logits + padded, kMinusInfinity<C>);
   V tops = kMinusInfinity<C>, totals = 0;
-  for (int64_t j = 0; j < padded; j += V::size) tops = larger(V::load(piece.values + j), tops);
+  for (int64_t j = 0; j < padded; j += V::size) tops = larger(V::load(logits + j), tops);
   const C top = jo::reduce_max(tops);
   const V shift = shift_for<C>(V(top));
   for (int64_t j = 0; j < padded; j += V::size) {
-    totals += softmax_weight(V::load(piece.values + j) - shift);
+    totals += softmax_weight(V::load(logits + j) - shift);
   }
   return {top, jo::reduce_sum(totals)};
 }
@@ -62,7 +62,10 @@ struct CrossEntropy {
       auto reduce = [&](const Piece<C>& piece) {
         const int64_t at = *targets[piece.row] - piece.column;
         if (0 <= at && at < piece.count) picked[piece.row] = piece.values[at];
-        parts[piece.row][piece.column / kBlockColumns] = normalizer_of(piece);
+        for (int64_t j = 0; j < piece.count; j += kBlockColumns) {
+          parts[piece.row][(piece.column + j) / kBlockColumns] =
+              normalizer_of(piece.values + j, std::min(kBlockColumns, piece.count - j));
+        }
       };
       multiply<C>(ctx, {count, classes, w.dim(0), true}, {xs.data, xs.step},
                   {w[first].data(), classes}, {Rows<C>{}, reduce});

@@ -18,6 +18,8 @@ constexpr int64_t kPackedRows = 48;
 constexpr int kStripStep = 8;
 // Up to this many rows, packing the right factor would cost more than the product.
 constexpr int64_t kFewRows = 4;
+// Up to this depth, starting and ending a tile would.
+constexpr int64_t kShallow = 3;
 constexpr int64_t kProductsWorthAThread = 1 << 20;
 
 // Calls f(rows) with the matrix's own element type.
@@ -133,7 +135,8 @@ void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t dep
             static_cast<const char*>(a.data) + ((row + ahead) * a.step + part.begin) * left_bytes;
         for (int64_t j = 0; j < width; j += P) {
           for (int r = 0; r < kRows; ++r) {
-            if (!a.flipped) __builtin_prefetch(next + (r * a.step + j) * left_bytes, 0, 2);
+            if (!a.flipped && j < part.count)
+              __builtin_prefetch(next + (r * a.step + j) * left_bytes, 0, 2);
             if (s > 0) __builtin_prefetch(sums[r] + j);
             if (!is_last || !sink.target) continue;
             const int64_t at =
@@ -149,6 +152,21 @@ void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t dep
       }
     }
   }
+}
+
+// Part of a factor as contiguous rows of C, padded with zeros to `step`.
+template <class C>
+Rows<C> copy_block(const jo::Context& ctx, const Matrix& matrix, Span rows, Span columns,
+                   int64_t step) {
+  const Rows<C> to{ctx.workspace<C>(rows.count * step), step};
+  if (step > columns.count) std::fill_n(to.data, rows.count * step, C(0));
+  with_storage<C>(matrix, [&](auto stored) {
+    if (matrix.flipped)
+      return transpose<C>(stored.from(columns.begin, rows.begin), to, columns.count, rows.count);
+    for (int64_t i = 0; i < rows.count; ++i)
+      copy_row(stored[rows.begin + i] + columns.begin, to[i], columns.count);
+  });
+  return to;
 }
 
 // sums += left * right, reading `right` once, several rows at a time.
@@ -192,14 +210,11 @@ template <class C>
 void multiply_few_rows(const jo::Context& ctx, int64_t height, Span columns, int64_t depth,
                        const Matrix& a, const Matrix& b, const Sink<C>& sink) {
   const int64_t width = round_up(columns.count, kPanel<C>);
-  const Rows<C> left{ctx.workspace<C>(height * depth), depth};
+  const Rows<C> left = copy_block<C>(ctx, a, {0, height}, {0, depth}, depth);
   const Rows<C> sums{ctx.workspace<C>(height * width), width};
   const Rows<C> recent{ctx.workspace<C>(height * width), width};
   std::fill_n(sums.data, height * width, C(0));
-  with_storage<C>(a, [&](auto stored) {
-    if (a.flipped) return transpose<C>(stored, left, depth, height);
-    for (int64_t i = 0; i < height; ++i) copy_row(stored[i], left[i], depth);
-  });
+
   with_storage<C>(b, [&](auto stored) {
     if (b.flipped) {
       const auto right = stored.from(columns.begin);
@@ -228,28 +243,53 @@ void multiply_few_rows(const jo::Context& ctx, int64_t height, Span columns, int
   for (int64_t i = 0; i < height; ++i) sink.take({i, columns.begin, columns.count, sums[i]});
 }
 
+// With little depth the time goes into writing the result, so that is done row by row.
+template <class C>
+void multiply_shallow(const jo::Context& ctx, Span rows, Span columns, int64_t depth,
+                      const Matrix& a, const Matrix& b, const Sink<C>& sink) {
+  using V = jo::Vec<C, kPanel<C>>;
+  const int64_t width = round_up(columns.count, V::size);
+  const Rows<C> left = copy_block<C>(ctx, a, rows, {0, depth}, depth);
+  const Rows<C> right = copy_block<C>(ctx, b, {0, depth}, columns, width);
+  C* sums = ctx.workspace<C>(width);
+  for (int64_t i = 0; i < rows.count; ++i) {
+    const V first = left[i][0];
+    for (int64_t j = 0; j < width; j += V::size) (first * V::load(right[0] + j)).store(sums + j);
+    for (int64_t p = 1; p < depth; ++p) {
+      const V factor = left[i][p];
+      for (int64_t j = 0; j < width; j += V::size) {
+        jo::fma(factor, V::load(right[p] + j), V::load(sums + j)).store(sums + j);
+      }
+    }
+    sink.take({rows.begin + i, columns.begin, columns.count, sums});
+  }
+}
+
 struct Block {
   int64_t rows, columns;
 };
 
 // Large blocks pack less, and small ones share the work more evenly.
-Block choose_block(Sizes sizes, int64_t panel, int64_t threads) {
+template <class C>
+Block choose_block(Sizes sizes, int64_t threads) {
   const bool few = sizes.rows <= kFewRows;
-  // Reading the right factor costs about as much as eight more rows would.
+  // Reading a factor or writing the result costs about as much as eight more rows of it would.
   const double work = double(sizes.rows + 8) * sizes.columns * (sizes.depth + 8);
   const int64_t most = std::min(work / kProductsWorthAThread, 4.0 * threads);
   threads = std::clamp<int64_t>(most, 1, threads);
+  // With less depth, more columns fit the cache, and the result is written in longer runs.
+  const int64_t widening = few ? 16 : std::clamp<int64_t>(kDepth<C> / (sizes.depth + 1), 1, 16);
+  const int64_t unit = sizes.aligned ? kBlockColumns : kPanel<C>;
   int64_t down = divide_up(sizes.rows, kBlockRows);
-  int64_t across = divide_up(sizes.columns, few && !sizes.aligned ? 4096 : kBlockColumns);
+  int64_t across = divide_up(sizes.columns, widening * kBlockColumns);
   auto block = [&] {
     return Block{round_up(divide_up(sizes.rows, down), kRows),
-                 sizes.aligned ? kBlockColumns : round_up(divide_up(sizes.columns, across), panel)};
+                 round_up(divide_up(sizes.columns, across), unit)};
   };
-  for (; threads > 1 && down * across < most;) {
+  while (threads > 1 && down * across < most) {
     const auto [rows, columns] = block();
-    const bool splits_columns = !sizes.aligned && columns > panel && (few || columns > rows);
     if (down * across % threads == 0 && (few || rows <= 320)) break;
-    ++(splits_columns ? across : down);
+    ++(few || (columns > unit && columns > widening * rows) ? across : down);
   }
   return block();
 }
@@ -259,18 +299,21 @@ Block choose_block(Sizes sizes, int64_t panel, int64_t threads) {
 template <class C>
 void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sink<C>& sink) {
   if (sizes.rows == 0 || sizes.columns == 0) return;
-  const Block block = choose_block(sizes, kPanel<C>, ctx.num_threads());
-  const int64_t across = divide_up(sizes.columns, block.columns);
-  const int64_t tasks = across * divide_up(sizes.rows, block.rows);
+  const Block block = choose_block<C>(sizes, ctx.num_threads());
+  const int64_t down = divide_up(sizes.rows, block.rows);
+  const int64_t tasks = down * divide_up(sizes.columns, block.columns);
   const int64_t cost = (block.rows + 8) * block.columns * (sizes.depth + 8);
   ctx.parallel_for(tasks, 1 + kProductsWorthAThread / 2 / cost, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t i = task / across * block.rows, j = task % across * block.columns;
+      // Neighbours take different rows, so that they do not fault on the same fresh pages.
+      const int64_t i = task % down * block.rows, j = task / down * block.columns;
       const Span rows{i, std::min(block.rows, sizes.rows - i)};
       const Span columns{j, std::min(block.columns, sizes.columns - j)};
       with_own_workspace(ctx, [&] {
         if (sizes.rows <= kFewRows) {
           multiply_few_rows(ctx, rows.count, columns, sizes.depth, a, b, sink);
+        } else if (0 < sizes.depth && sizes.depth <= kShallow) {
+          multiply_shallow(ctx, rows, columns, sizes.depth, a, b, sink);
         } else {
           multiply_block(ctx, rows, columns, sizes.depth, a, b, sink);
         }

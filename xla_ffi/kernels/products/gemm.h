@@ -4,7 +4,7 @@
 #include <functional>
 #include <type_traits>
 
-#include "tile.h"
+#include "copy.h"
 
 namespace products {
 
@@ -32,7 +32,7 @@ struct Matrix {
   bool flipped = false;  // Whether it is the columns that are contiguous.
 };
 
-// Part of one row of a product. The values may be overwritten, and read up to a whole vector.
+// Part of one row of a product. The values may be overwritten, up to a whole panel.
 template <class C>
 struct Piece {
   int64_t row, column, count;
@@ -72,9 +72,7 @@ template <class T>
 Sink<jo::Compute<T>> store_in(Rows<T> target) {
   using C = jo::Compute<T>;
   return {target, [=](const Piece<C>& piece) {
-            T* to = target[piece.row] + piece.column;
-            const C* from = piece.values;
-            jo::for_lanes<C>(piece.count, [&](auto j) { j.store(to, j.load(from)); });
+            copy_row(piece.values, target[piece.row] + piece.column, piece.count);
           }};
 }
 

@@ -47,21 +47,41 @@ struct Share {
 
 // Rows that a power of two separates would use few of a cache's sets, so these are padded.
 template <class C>
-Rows<C> padded_rows(const jo::Context& ctx, int64_t count, int64_t width) {
+__attribute__((noinline)) Rows<C> padded_rows(const jo::Context& ctx, int64_t count,
+                                              int64_t width) {
   const int64_t step = (divide_up(round_up(width, kPanel<C>), kLine<C>) | 1) * kLine<C>;
   return {ctx.workspace<C>(count * step), step};
 }
 
+// A head's keys and values, copied side by side as its queries come to need them.
 template <class T>
-Rows<const jo::Compute<T>> gather(const jo::Context& ctx, Rows<const T> from, int64_t count,
-                                  int64_t width) {
-  const auto to = padded_rows<jo::Compute<T>>(ctx, count, width);
-  for (int64_t i = 0; i < count; ++i) {
-    for (int64_t j = 0; j < width; j += kLine<T>) __builtin_prefetch(from[i + 8] + j);
-    copy_row(from[i], to[i], width);
+class Keys {
+  using C = jo::Compute<T>;
+
+ public:
+  Keys(const jo::Context& ctx, const Head<T>& head)
+      : k(padded_rows<C>(ctx, head.pattern.keys, head.width)),
+        v(padded_rows<C>(ctx, head.pattern.keys, head.width)),
+        head_(head) {}
+
+  __attribute__((noinline)) void load_for(Range queries) {
+    // Later queries never see earlier keys.
+    const Range keys = head_.pattern.keys_of(queries).within({loaded_, head_.all_keys});
+    for (int64_t i = keys.begin; i < keys.end; ++i) {
+      for (int64_t j = 0; j < head_.width; j += kLine<T>) {
+        __builtin_prefetch(head_.k[i + 6] + j), __builtin_prefetch(head_.v[i + 6] + j);
+      }
+      copy_row(head_.k[i], k[i], head_.width), copy_row(head_.v[i], v[i], head_.width);
+      loaded_ = i + 1;
+    }
   }
-  return to;
-}
+
+  const Rows<C> k, v;
+
+ private:
+  const Head<T>& head_;
+  int64_t loaded_ = 0;
+};
 
 // A block of queries with one in each lane: panel after panel, each of `width` rows.
 template <class C>
@@ -76,12 +96,13 @@ class Lanes {
   void clear(int64_t panels) const { std::fill_n(data_, panels * P * width_, C(0)); }
 
   template <class T>
-  void load(HeadRows<const T> from, Range queries, C scale) const {
+  __attribute__((noinline)) void load(HeadRows<const T> from, Range queries, C scale) const {
     const T* rows[kQueries];
     from.list(queries, rows);
     for (int64_t r = 0; r < queries.size(); ++r) {
       for (int64_t j = 0; j < width_; j += kLine<T>) __builtin_prefetch(rows[r] + j);
     }
+
     for (int64_t r = 0; r < queries.size(); r += P) {
       const int64_t count = std::min<int64_t>(P, queries.size() - r);
       if (count < P) std::fill_n((*this)[r / P].data, P * width_, C(0));
@@ -91,7 +112,8 @@ class Lanes {
 
   // Goes through `buffer`, so that each row of the target is written at once.
   template <class T>
-  void store(HeadRows<T> to, Range queries, C scale, Rows<C> buffer) const {
+  __attribute__((noinline)) void store(HeadRows<T> to, Range queries, C scale,
+                                       Rows<C> buffer) const {
     for (int64_t r = 0; r < queries.size(); r += P) {
       transpose<C>(Rows<const C>((*this)[r / P]), buffer, width_, P, scale);
       for (int64_t i = 0; i < std::min<int64_t>(P, queries.size() - r); ++i) {
@@ -173,8 +195,8 @@ void forward(const jo::Context& ctx, const Head<T>& head, Share share, HeadRows<
              HeadRows<jo::Compute<T>> normalizers, HeadRows<jo::Compute<T>> unrounded) {
   using C = jo::Compute<T>;
   const Pattern<C>& pattern = head.pattern;
-  const int64_t width = head.width, keys = pattern.keys_of({0, pattern.queries}).end;
-  const auto k = gather(ctx, head.k, keys, width), v = gather(ctx, head.v, keys, width);
+  const int64_t width = head.width;
+  Keys<T> keys(ctx, head);
   const Lanes<C> q(ctx, width), sums(ctx, width);
   const auto buffer = padded_rows<C>(ctx, kPanel<C>, width);
   const C* mean = nullptr;
@@ -184,7 +206,8 @@ void forward(const jo::Context& ctx, const Head<T>& head, Share share, HeadRows<
     C tops[kQueries], totals[kQueries];
     if (!queries.empty()) {
       q.load(head.q, queries, head.scale);
-      attend(pattern, queries, width, q, k, v, sums, tops, totals);
+      keys.load_for(queries);
+      attend<C>(pattern, queries, width, q, keys.k, keys.v, sums, tops, totals);
       sums.store(out, queries, 1, buffer);
       if (unrounded.data) sums.store(unrounded, queries, 1, buffer);
     }
@@ -314,9 +337,9 @@ void backward(const jo::Context& ctx, const Head<T>& head, Share share,
               HeadRows<const T> dout, HeadRows<T> dq, const KeyGrads<jo::Compute<T>>& grads) {
   using C = jo::Compute<T>;
   const Pattern<C>& pattern = head.pattern;
-  const int64_t width = head.width, keys = pattern.keys_of({0, pattern.queries}).end;
+  const int64_t width = head.width;
   const int64_t padded = round_up(width, kPanel<C>);
-  const auto k = gather(ctx, head.k, keys, width), v = gather(ctx, head.v, keys, width);
+  Keys<T> keys(ctx, head);
   std::fill_n(grads.dk.data, head.all_keys * grads.dk.step, C(0));
   std::fill_n(grads.dv.data, head.all_keys * grads.dv.step, C(0));
   Pulled<C> pulled(ctx, width);
@@ -346,7 +369,8 @@ void backward(const jo::Context& ctx, const Head<T>& head, Share share,
       if (!dmean) std::fill_n(dmean = ctx.workspace<double>(width), width, 0.0);
       for (int64_t j = 0; j < width; ++j) dmean[j] += pulled.dout_rows[i][j];
     }
-    pull_back(pattern, queries, width, k, v, pulled, grads);
+    keys.load_for(queries);
+    pull_back<C>(pattern, queries, width, keys.k, keys.v, pulled, grads);
     pulled.dq.store(dq, queries, head.scale, pulled.q_rows);
   });
   for (int64_t i = 0; dmean && i < head.all_keys; ++i) {

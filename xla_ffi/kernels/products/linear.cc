@@ -128,15 +128,18 @@ struct InputGrad {
   }
 };
 
+// The rows are a core dimension here. A `like` result would be zeroed and then added to, which with
+// few rows takes longer than the product.
 struct WeightGrad {
   template <class T>
-  void operator()(jo::Context& ctx, In<T, 1> x, In<T, 1> dz, In<T, 2>,
-                  jo::Batch<jo::Acc<T, 2>> dw) const {
-    const Stacks stacks(dw);
-    stacks.for_each_adding(ctx, [&](int64_t first) {
-      const auto xs = stacks.rows(x, first), dzs = stacks.rows(dz, first);
-      multiply(ctx, {dw.dim(0), dw.dim(1), stacks.height()}, Matrix(xs.data, xs.step).transposed(),
-               {dzs.data, dzs.step}, add_to(Rows<jo::Compute<T>>{dw[first].data(), dw.dim(1)}));
+  void operator()(jo::Context& ctx, In<T, 2> x, In<T, 2> dz, Out<T, 2> dw) const {
+    const Sizes sizes{dw.dim(0), dw.dim(1), x.dim(0)};
+    const int64_t grain = 1 + (1 << 19) / ((sizes.depth + 8) * (dw.item_size() + 64));
+    ctx.parallel_for(dw.count(), grain, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        multiply(ctx, sizes, Matrix(x[i].data(), sizes.rows).transposed(),
+                 {dz[i].data(), sizes.columns}, store_in(Rows<T>{dw[i].data(), sizes.columns}));
+      }
     });
   }
 };
@@ -169,7 +172,7 @@ JO_LIBRARY(m) {
       .cpu(Linear{})
       .parallel("n");
   m.op("linear_input_grad(dz: T[n], w: T[k, n]) -> T[k]").cpu(InputGrad{});
-  m.op("linear_weight_grad(x: T[k], dz: T[n], w: T[k, n]) -> (dw: like w)").cpu(WeightGrad{});
+  m.op("linear_weight_grad(x: T[m, k], dz: T[m, n]) -> T[k, n]").cpu(WeightGrad{});
   m.op("linear_bias_grad(dz: T[n], b: T[n]) -> (db: like b)").each(BiasGrad{});
   m.op("linear_activation_grad(dy: T[n], slope: T[n], b: T[n]) -> (dz: T[n], db: like b)")
       .each(ActivationGrad{});

@@ -29,7 +29,7 @@ class Stacks {
 
   // The rows of an array in the product whose first item is `first`.
   template <class V>
-  auto rows(const jo::Batch<V>& array, int64_t first) const {
+  __attribute__((noinline)) auto rows(const jo::Batch<V>& array, int64_t first) const {
     return Rows<typename V::Element>{array[first].data(),
                                      axis_ < 0 ? 0 : array.batch_stride(axis_)};
   }

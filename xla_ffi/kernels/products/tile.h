@@ -48,62 +48,10 @@ struct Rows {
   operator Rows<const T>() const { return {data, step}; }
 };
 
-// c = a b, or c += a b. A sum starts from zero in either case, which keeps its rounding error
-// small.
-template <int Height, class C>
-JO_INLINE void multiply_tile(int64_t depth, Left<C> a, Rows<const C> b, Rows<C> c, bool add) {
-  using V = jo::Vec<C>;
-  V sums[Height][kVectors];
-#pragma GCC unroll 8
-  for (int i = 0; i < Height; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = 0;
-  }
-#pragma GCC unroll 2
-  for (int64_t p = 0; p < depth; ++p, a.data += a.depth_step, b.data += b.step) {
-    V right[kVectors];
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) right[j] = V::load(b.data + j * V::size);
-#pragma GCC unroll 8
-    for (int i = 0; i < Height; ++i) {
-      const V left = a.data[i * a.row_step];
-#pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = jo::fma(left, right[j], sums[i][j]);
-    }
-  }
-  if (add) {
-#pragma GCC unroll 8
-    for (int i = 0; i < Height; ++i) {
-#pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += V::load(c[i] + j * V::size);
-    }
-  }
-#pragma GCC unroll 8
-  for (int i = 0; i < Height; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) sums[i][j].store(c[i] + j * V::size);
-  }
-}
-
-template <int Height, class C>
-JO_INLINE void multiply_short_tile(int64_t height, int64_t depth, Left<C> a, Rows<const C> b,
-                                   Rows<C> c, bool add) {
-  if constexpr (Height > 0) {
-    if (height == Height) return multiply_tile<Height>(depth, a, b, c, add);
-    multiply_short_tile<Height - 1>(height, depth, a, b, c, add);
-  }
-}
-
-// The same for any number of rows. `b` and `c` are one panel wide.
+// c = a b, or c += a b, where `b` and `c` are one panel wide. A sum starts from zero in either
+// case, which keeps its rounding error small.
 template <class C>
-__attribute__((noinline)) void multiply_panel(int64_t height, int64_t depth, const Left<C>& left,
-                                              Rows<const C> b, const Rows<C>& result, bool add) {
-  Left<C> a = left;
-  Rows<C> c = result;
-  for (; height >= kRows; height -= kRows, a.data += kRows * a.row_step, c = c.from(kRows)) {
-    multiply_tile<kRows>(depth, a, b, c, add);
-  }
-  multiply_short_tile<kRows - 1>(height, depth, a, b, c, add);
-}
+void multiply_panel(int64_t height, int64_t depth, const Left<C>& a, Rows<const C> b,
+                    const Rows<C>& c, bool add);
 
 }  // namespace products
