@@ -67,7 +67,7 @@ class SparseOp(Op):
         def adapted(inputs: Any, outputs: Any, cotangents: Any, /, **attrs: Any) -> Any:
             xs, ys, public = self._point(inputs, outputs)
             if symbolic_zeros:
-                attrs["wanted"] = tuple(g[0] for g in _groups(self._declared.args, attrs["wanted"]))
+                attrs["wanted"] = tuple(g[0] for g in groups(self._declared.args, attrs["wanted"]))
             dots = self._face.as_result(*self._dots(self._public, cotangents, public))
             return self._split_dots(self._declared.args, rule(xs, ys, dots, **attrs), xs, "vjp")
 
@@ -158,7 +158,7 @@ class SparseOp(Op):
     def _join(self, specs: Sequence[Array], flat: Any, inputs: Sequence[Any] = ()) -> Any:
         """One value for each of `specs`. A `like` result takes its structure from `inputs`."""
         named = dict(zip((arg.name for arg in self._declared.args), inputs))
-        return tuple(_joined(s, group, named) for s, group in zip(specs, _groups(specs, flat)))
+        return tuple(_joined(s, group, named) for s, group in zip(specs, groups(specs, flat)))
 
     def _point(self, inputs: Any, outputs: Any) -> tuple[Any, Any, list[Any]]:
         """A rule's inputs and outputs, and the outputs that have (co)tangents."""
@@ -170,7 +170,7 @@ class SparseOp(Op):
     def _dots(self, specs: Sequence[Array], flat: Any, primals: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(
             primal._with(dot) if spec.storage and dot is not None else dot
-            for spec, (dot, *_), primal in zip(specs, _groups(specs, flat), primals)
+            for spec, (dot, *_), primal in zip(specs, groups(specs, flat), primals)
         )
 
     def _split_dots(
@@ -214,7 +214,7 @@ def _width(spec: Array) -> int:
     return len(storage.PARTS[spec.storage.kind]) if spec.storage and not spec.like else 1
 
 
-def _groups(specs: Sequence[Array], flat: Any) -> list[list[Any]]:
+def groups(specs: Sequence[Array], flat: Any) -> list[list[Any]]:
     """The parts of each array, from a tuple of all parts or from a bare value."""
     items = iter(flat if isinstance(flat, tuple) else (flat,))
     return [[next(items) for _ in range(_width(spec))] for spec in specs]
