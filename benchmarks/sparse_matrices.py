@@ -1,7 +1,6 @@
 """The matrices of the sparse suites, in each contender's format, and the rows that they share."""
 
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,8 +20,14 @@ def matrix(entries: int, kind: str) -> scipy.sparse.csr_array:
     """Square, with ten entries a row on average, in sorted and uniformly random columns."""
     rng, n = np.random.default_rng(0), entries // 10
     weights = np.ones(n) if kind == "uniform" else 1 + rng.pareto(1.5, n).clip(max=n / 100)
-    indptr = np.cumulative_sum(rng.multinomial(entries, weights / weights.sum()), include_initial=True)
-    parts = rng.random(entries, np.float32), rng.integers(0, n, entries, np.int32), indptr.astype("i")
+    indptr = np.cumulative_sum(
+        rng.multinomial(entries, weights / weights.sum()), include_initial=True
+    )
+    parts = (
+        rng.random(entries, np.float32),
+        rng.integers(0, n, entries, np.int32),
+        indptr.astype("i"),
+    )
     made = scipy.sparse.csr_array(parts, shape=(n, n))
     made.sum_duplicates()
     return made
@@ -38,7 +43,9 @@ def dense(rows: int, columns: int) -> np.ndarray:
 
 def for_torch(a: scipy.sparse.csr_array) -> torch.Tensor:
     with warnings.catch_warnings(action="ignore"):
-        return torch.sparse_csr_tensor(*map(torch.from_numpy, (a.indptr, a.indices, a.data)), a.shape)
+        return torch.sparse_csr_tensor(
+            *map(torch.from_numpy, (a.indptr, a.indices, a.data)), a.shape
+        )
 
 
 def for_jax(a: scipy.sparse.csr_array) -> dict[str, Any]:
@@ -65,7 +72,9 @@ def product_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int) 
     moved = 8 * a.nnz + 4 * a.shape[0] + 2 * x.nbytes
     work = "times a vector" if columns == 1 else f"times {columns} columns"
     figures = faster_jax(race(contenders, turns))
-    return Row(f"{work}, {label(a, kind)}", figures, 1.1 if columns == 1 else 2.5, bytes_moved=moved)
+    return Row(
+        f"{work}, {label(a, kind)}", figures, 1.1 if columns == 1 else 2.5, bytes_moved=moved
+    )
 
 
 def gradient_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int) -> Row:
@@ -86,7 +95,9 @@ def gradient_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int)
     matrices = {OURS: CSR.from_scipy(a), **for_jax(a)}
     contenders = {name: jitted(both_ways(rebuild), b, x, x) for name, b in matrices.items()}
     work = "a vector" if columns == 1 else f"{columns} columns"
-    return Row(f"times {work} with gradients, {label(a, kind)}", faster_jax(race(contenders, turns)), 3)
+    return Row(
+        f"times {work} with gradients, {label(a, kind)}", faster_jax(race(contenders, turns)), 3
+    )
 
 
 def transpose_row(a: scipy.sparse.csr_array, kind: str, turns: int) -> Row:

@@ -7,16 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+from sparse.cases import FAILED, A, R
 from support import EXAMPLES, assert_close
 
 import jax_ops as jo
 from jax_ops.sparse import CSR, RowSparse
-
-A = np.array([[1, 3, 0, 2, 1], [0, 1, 0, 0, 0], [0, 2, 4, 5, 3]], np.float32)
-R = np.array([[1, 2, 3], [0, 0, 0], [4, 0, 5], [0, 0, 0], [0, 0, 0]], np.float32)
-
-# A kernel's error is a ValueError where JAX has run the program before.
-FAILED = (jax.errors.JaxRuntimeError, ValueError)
 
 SOURCE = """
 #include <jax_ops/sparse.h>

@@ -33,7 +33,7 @@ JO_INLINE T sum_of(const T* terms, int64_t n) {
 // A loop over each row's entries would mispredict its end, and stall the loads of x behind it. So
 // one loop multiplies a block of entries whatever their rows, and another adds up each row.
 template <class T, class I>
-void times_vector(const Pattern<I>& a, const T* __restrict data, const T* __restrict x,
+void times_vector(const Pattern<I> a, const T* __restrict data, const T* __restrict x,
                   T* __restrict y, int64_t row, int64_t end_row) {
   constexpr int64_t kBlock = 512;
   alignas(64) T terms[kBlock + 16] = {};
@@ -45,6 +45,9 @@ void times_vector(const Pattern<I>& a, const T* __restrict data, const T* __rest
     for (int64_t e = 0; e < size; ++e) terms[e] = data[first + e] * x[indices[first + e]];
     int64_t done = 0;
     for (int64_t end; row < end_row && (end = ends[row] - first) <= size; ++row, done = end) {
+      // This loop leaves the memory idle, so it fetches the next block.
+      const int64_t ahead = std::min(first + end + kBlock, a.count);
+      __builtin_prefetch(data + ahead), __builtin_prefetch(indices + ahead);
       y[row] = carried + sum_of(terms + done, end - done);
       carried = 0;
     }

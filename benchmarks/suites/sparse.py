@@ -1,0 +1,22 @@
+"""Sparse products and transposition at a million entries.
+
+Matrices are square and float32, with ten entries a row on average in random columns. Row lengths
+are multinomial with equal weights ("uniform") or Pareto weights of shape 1.5 ("power-law"). "JAX" is
+the faster of BCOO and BCSR of jax.experimental.sparse. The times of jax_ops include its check of the
+structure. Gradients are those for the values and for the dense operand, with the product itself.
+"""
+
+from collections.abc import Iterator
+
+from benchmarks import sparse_matrices as sparse
+from benchmarks.harness import Row
+
+
+def run() -> Iterator[Row]:
+    for kind in sparse.KINDS:
+        a = sparse.matrix(10**6, kind)
+        yield sparse.product_row(a, kind, 1, turns=5)
+        yield sparse.product_row(a, kind, 64, turns=3)
+        yield sparse.gradient_row(a, kind, 1, turns=3)
+        yield sparse.gradient_row(a, kind, 64, turns=3)
+        yield sparse.transpose_row(a, kind, turns=3)

@@ -1,0 +1,77 @@
+"""Python ops, which see SciPy matrices."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+from sparse.cases import FAILED, A, R
+from support import assert_close
+
+import jax_ops as jo
+from jax_ops.sparse import CSR, RowSparse
+
+
+@jo.op("flip(a: csr T[m, n]) -> csr T[n, m]", dtypes=["float32"])
+def flip_csr(a):
+    assert isinstance(a, scipy.sparse.csr_array)
+    return a.T
+
+
+@jo.op("flip(a: rows T[m, n]) -> rows T[n, m]", dtypes=["float32"])
+def flip_rows(a):
+    return a.T
+
+
+@jo.op("gram(a: csr T[m, n], *, room: int) -> (product: csr(room) T[m, m], trace: T)")
+def gram(a, *, room):
+    return a @ a.T, (a @ a.T).trace()
+
+
+def test_overloads_of_python_ops():
+    flip = jo.sparse.overloaded(flip_csr, flip_rows)
+    assert_close(jax.jit(flip)(CSR.from_dense(A, 12)).to_dense(), A.T)
+    assert_close(flip(RowSparse.from_dense(R, 3)).to_dense(), R.T)
+    stack = np.stack([A, A * (A > 2)])
+    assert_close(jax.vmap(flip)(CSR.from_dense(stack)).to_dense(), stack.mT)
+    with pytest.raises(ValueError, match="must share a name and differ in storage"):
+        jo.sparse.overloaded(flip_csr, gram)
+
+
+def test_result_is_held_to_its_capacity():
+    result = gram(CSR.from_dense(A), room=11)
+    assert_close((result.product.to_dense(), result.trace), (A @ A.T, (A * A).sum()))
+    with pytest.raises(FAILED, match=r"shape \(9,\) for product_data, where at most \(4,\)"):
+        jax.block_until_ready(gram(CSR.from_dense(A), room=4))
+
+
+def test_scipy_never_sees_a_malformed_matrix():
+    with pytest.raises(FAILED, match=r"flip: a is malformed: indices\[0\] is 9"):
+        jax.block_until_ready(flip_csr(CSR([1.0], [9], [0, 1], (1, 2))))
+
+
+@pytest.mark.parametrize("matrix", [CSR.from_dense(A, 12), RowSparse.from_dense(R, 3)], ids=repr)
+def test_like_result_is_given_as_values(matrix):
+    storage = "csr" if isinstance(matrix, CSR) else "rows"
+    double = jo.op(f"double(a: {storage} float32[m, n]) -> like a")(lambda a: 2 * a.data)
+    assert_close(double(matrix).to_dense(), 2 * matrix.to_dense())
+
+
+def test_solver_with_an_implicit_gradient():
+    @jo.op("solve(a: csr T[n, n], b: T[n]) -> T[n]", dtypes=["float32"])
+    def solve(a, b):
+        return scipy.sparse.linalg.spsolve(a, b)
+
+    @solve.def_vjp
+    def _(inputs, x, dx):
+        a, _ = inputs
+        db = solve(a.T, dx)
+        ones = a.with_data(np.ones(a.capacity, a.dtype))
+        return -jo.sparse.sampled_matmul(ones, db[..., None], x[..., None]), db
+
+    a, b = CSR.from_dense(A[:, :3] + np.eye(3, dtype=np.float32)), A[0, :3]
+    ours = jax.grad(lambda d, b: solve(a.with_data(d), b).sum(), (0, 1))
+    dense = jax.grad(
+        lambda d, b: jax.numpy.linalg.solve(a.with_data(d).to_dense(), b).sum(), (0, 1)
+    )
+    assert_close(ours(a.data, b), dense(a.data, b))
