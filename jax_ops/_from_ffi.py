@@ -107,7 +107,7 @@ class _Handler:
             )
             raise TypeError(schema.explain(problem))
         self._platform, self._batched, self._types = platform, batched, types
-        self._pending = dict(handler) if isinstance(handler, Mapping) else handler
+        self.stages, self._registered = dict(stages), False
         # A cached program finds its handler by this name, so no two of a process may share one.
         stem = f"{schema.name}_{hashlib.sha256(str(schema).encode()).hexdigest()[:8]}_{platform}"
         with _lock:
@@ -119,15 +119,15 @@ class _Handler:
 
     def _register(self) -> None:
         with _lock:
-            if self._pending is None:
+            if self._registered:
                 return
             platform = "CUDA" if self._platform == "cuda" else "cpu"
-            jax.ffi.register_ffi_target(self._target, self._pending, platform=platform)
+            jax.ffi.register_ffi_target(self._target, self.stages, platform=platform)
             if self._batched:
                 tiled = f"{self._target}_tiled"
-                jax.ffi.register_ffi_target(tiled, self._pending, platform=platform)
+                jax.ffi.register_ffi_target(tiled, self.stages, platform=platform)
                 jax.ffi.register_ffi_target_as_batch_partitionable(tiled)
-            self._pending = None
+            self._registered = True
 
     def __call__(self, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
         self._register()

@@ -1,0 +1,125 @@
+"""Each deliberately wrong op fails the check that is meant for it."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import normal
+
+import jax_ops as jo
+from jax_ops.testing import OpCheckError, opcheck
+
+
+@pytest.fixture(scope="module")
+def wrong():
+    return jo.load(Path(__file__).with_name("wrong.cc"))
+
+
+def failure(op, check, match, *args, **attrs):
+    with pytest.raises(OpCheckError, match=f"(?s)failed the check '{check}': .*{match}") as caught:
+        opcheck(op, *args, **attrs)
+    assert caught.value.check == check
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("name", "check", "match", "smallest"),
+    [
+        ("writes_before", "bounds", "before the start of out", (1,)),
+        ("writes_whole_vectors", "bounds", "past the end of out", (9,)),
+        ("writes_when_empty", "bounds", "past the end of y", (0,)),
+        ("updates_past_end", "bounds", "past the end of p", (1,)),
+        ("reads_past_end", "bounds", "reads outside", (1,)),
+        ("skips_last", "outputs", "unwritten", (1,)),
+        ("never_zeroes", "outputs", "reads it first", (1,)),
+        ("overwrites_input", "inputs", "changed x", (1,)),
+        ("counts_calls", "determinism", "earlier call", ()),
+        ("not_parallel", "sharding", "cut along its leading axes and n", (2,)),
+        ("ignores_batched_weight", "vmap", "in a loop over x, w", ()),
+        ("assigns_share", "vmap", "summed in a loop", (1,)),
+        ("differs_by_dtype", "dtypes", "in float32", ()),
+    ],
+)
+def test_a_wrong_kernel_fails_at_its_smallest_input(wrong, name, check, match, smallest):
+    assert failure(wrong[name], check, match).inputs[0].shape == smallest
+
+
+def test_a_declaration_excuses_nondeterminism(wrong):
+    assert "nondeterministic" in opcheck(wrong.admits_counting).skipped["determinism"]
+
+
+def scaled_square(dtype="float64"):
+    schema = "square(x: T, *, scale: float = 1.0) -> T"
+    return jo.op(schema, batched=True, dtypes=[dtype])(lambda x, scale: scale * x * x)
+
+
+def test_a_wrong_value():
+    op = scaled_square()
+    op.def_reference(lambda x, scale: scale * x * jnp.abs(x))
+    error = failure(op, "reference", "by the reference")
+    assert (error.inputs[0] < 0).any()
+
+
+def test_a_double_kernel_that_computes_in_float():
+    op = jo.op("f(x: T) -> T", dtypes=["float64"])(lambda x: np.float64(np.sin(np.float32(x))))
+    op.def_reference(jnp.sin)
+    failure(op, "reference", "")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_jvp_that_forgets_an_attribute(dtype):
+    op = scaled_square(dtype)
+    op.def_jvp(lambda xs, _, dots, scale: 2 * xs[0] * dots[0])
+    assert failure(op, "jvp", "direction of x.*finite differences").attrs == {"scale": 0.75}
+
+
+def test_a_vjp_that_drops_an_argument():
+    op = jo.op("f(x: float32, w: float32) -> float32", batched=True)(np.multiply)
+    op.def_vjp(lambda xs, _, dy: (dy * xs[1], None))
+    failure(op, "vjp", "direction of w")
+
+
+def test_rules_that_differ_by_less_than_finite_differences_can_tell():
+    op = scaled_square("float32")
+    op.def_jvp(lambda xs, _, dots, scale: 2 * scale * xs[0] * dots[0])
+    op.def_vjp(lambda xs, _, dy, scale: 2.01 * scale * xs[0] * dy)
+    failure(op, "vjp", "forward mode gives")
+
+
+def test_a_complex_vjp_that_conjugates():
+    op = scaled_square("complex64")
+    op.def_vjp(lambda xs, _, dy, scale: 2 * scale * xs[0].conj() * dy)
+    failure(op, "vjp", "")
+
+
+def test_a_wrong_transpose():
+    op = jo.op("f(x: float32[n]) -> float32[n]")(np.cumsum)
+    op.def_transpose(lambda _, dy: op(dy))
+    assert failure(op, "transpose", "not linear in x").inputs[0].shape == (2,)
+
+
+def test_a_rule_that_is_right_only_at_first_order():
+    op = scaled_square()
+    op.def_vjp(lambda xs, _, dy, scale: 2 * scale * jax.lax.stop_gradient(xs[0]) * dy)
+    failure(op, "second order", "direction of x")
+
+
+def test_a_batched_function_that_mixes_items():
+    op = jo.op("f(x: float32[n]) -> float32[n]", batched=True)(lambda x: x / np.abs(x).sum())
+    failure(op, "vmap", "in a loop")
+
+
+def test_a_shape_that_is_wrong_at_one_size():
+    op = jo.op("f(x: float32[n]) -> float32[n]")(np.squeeze)
+    assert failure(op, "sizes", "returned shape").inputs[0].shape == (1,)
+
+
+def test_a_listed_dtype_that_fails():
+    op = jo.op("f(x: T) -> T", dtypes=["float32", "int32"], batched=True)(np.sin)
+    failure(op, "dtypes", "returned float64")
+
+
+def test_given_inputs_shrink_along_their_leading_axes(wrong):
+    assert failure(wrong.skips_last, "outputs", "", normal(6, 4)).inputs[0].shape == (1, 4)
