@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jax_ops import nn
+from jax_ops import nn, sparse, testing
 from jax_ops._build import cmake_dir, include_dir
 from jax_ops._errors import BuildError, LoadError, SchemaError
 from jax_ops._export import export
@@ -29,6 +29,8 @@ __all__ = [
     "load_inline",
     "nn",
     "op",
+    "sparse",
+    "testing",
 ]
 
 

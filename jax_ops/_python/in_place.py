@@ -107,7 +107,7 @@ def _kept(lent: Sequence[tuple[str, weakref.ref[np.ndarray]]]) -> str | None:
 def _close() -> None:
     try:
         # JAX promises to finish programs that print or call back, and they may hold Python ops.
-        with suppress(jax.errors.JaxRuntimeError):
+        with suppress(jax.errors.JaxRuntimeError, ValueError):
             jax.effects_barrier()
     finally:
         _bridge.close_python_kernels()

@@ -17,6 +17,8 @@ from jax_ops._core.call import Call
 from jax_ops._core.definition import Definition, DTypes
 
 Values = list[np.ndarray]
+# From the second call of a program on, JAX raises a kernel's error as a ValueError.
+KERNEL_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
 class Fault(Exception):

@@ -17,8 +17,8 @@ def widen(array: Any) -> np.ndarray:
 
 def coarsest(case: Case) -> np.dtype:
     """The least precise float type that the call reads or writes."""
-    dtypes = [x.dtype for x in (*case.arrays, *case.call.results) if _dtypes.is_inexact(x.dtype)]
-    reals = [np.dtype(np.float64), *map(_dtypes.real, dtypes)]
+    dtypes = [x.dtype for x in case.arrays] + [result.dtype for result in case.call.results]
+    reals = [np.dtype(np.float64), *map(_dtypes.real, filter(_dtypes.is_inexact, dtypes))]
     return max(reals, key=lambda dtype: _TOLERANCES[dtype.name])
 
 

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jax_ops import _dtypes
-from jax_ops.testing._case import Case, Fault, Skip, Values, compiled
+from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Skip, Values, compiled
 from jax_ops.testing._compare import coarsest, largest, tolerance, widen
 
 _DIRECTIONS = 3
@@ -60,7 +60,7 @@ class Smooth:
         for k in [k for k, x in enumerate(self.point) if x.size] * _DIRECTIONS:
             try:
                 found.append(self._difference(k, _random(rng, self.point[k])))
-            except jax.errors.JaxRuntimeError:
+            except KERNEL_ERRORS:
                 continue  # The step left the op's domain.
         return found
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_ops import _bridge
-from jax_ops.testing._case import Case, Fault, Values, compiled
+from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Values, compiled
 
 _FINDING = re.compile(r"guard: (before|after|changed) (argument|result) (\d+)")
 
@@ -27,7 +27,7 @@ def guarded(case: Case) -> Callable[[int, int], Values]:
     def run(result_byte: int, zone_byte: int) -> Values:
         try:
             return program(np.array([result_byte, zone_byte], np.int32), *case.arrays)
-        except jax.errors.JaxRuntimeError as error:
+        except KERNEL_ERRORS as error:
             if "guard: asynchronous" in str(error):
                 return case.run(*case.arrays)
             if finding := _FINDING.search(str(error)):

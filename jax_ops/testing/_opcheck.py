@@ -13,7 +13,7 @@ from jax_ops._core.definition import Definition, DTypes
 from jax_ops._op import Op, _positional
 from jax_ops._python.in_place import InPlaceKernel
 from jax_ops.testing import _batching, _derivatives, _inputs, _values
-from jax_ops.testing._case import Case, Fault, Skip, Values
+from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Skip, Values
 from jax_ops.testing._inputs import Generated, Given, Inputs
 
 _MEMORY = ("bounds", "inputs", "outputs")
@@ -26,7 +26,7 @@ _USUAL_FIRST = ("float32", "complex64", "float64", "complex128", "int32", "int64
 _WIDEST_FIRST = ("float64", "complex128", "float32", "complex64", "int32", "int64")
 _SHRINK_ATTEMPTS = 12
 # How an op says that an input is not for it.
-_REFUSALS = (ValueError, ZeroDivisionError, jax.errors.JaxRuntimeError)
+_REFUSALS = (*KERNEL_ERRORS, ZeroDivisionError)
 
 
 class OpCheckError(AssertionError):
@@ -68,7 +68,7 @@ def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
     if not isinstance(op, Op):
         raise TypeError(f"opcheck takes a jax_ops.Op, not {op!r:.60}")
     definition, schema = op._definition, op._definition.schema
-    names = {parameter.name for parameter in (*schema.args, *schema.attrs)}
+    names = {arg.name for arg in schema.args} | {attr.name for attr in schema.attrs}
     tolerance = None if "tolerance" in names else attrs.pop("tolerance", None)
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise ValueError(schema.explain(f"tolerance must be a number >= 0, not {tolerance!r:.60}"))
@@ -194,12 +194,11 @@ class _Session:
         taken = [inputs for inputs in variations if self._is_taken(inputs)]
         self.skipped["sizes"] = "it took no other sizes"
         self.passed.update(["sizes"] * bool(taken))
-        structure = jax.tree.structure(self.case(usual).inputs)
+        count = len(self.case(usual).arrays)
         return [
             inputs
             for inputs in taken
-            if repr(inputs.attrs) != repr(usual.attrs)
-            or jax.tree.structure(self.case(inputs).inputs) != structure
+            if repr(inputs.attrs) != repr(usual.attrs) or len(self.case(inputs).arrays) != count
         ]
 
     def _dtypes(self, usual: Inputs) -> None:
