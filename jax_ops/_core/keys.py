@@ -107,16 +107,17 @@ def draw(
 
 
 def _stream(key: jax.Array, place: Wide) -> Iterator[jax.Array]:
-    """The words of element 0 of each item, in the layout that random.h describes."""
-    for block in range(2**32):
-        c = [place[0], jnp.uint32(0), place[1], jnp.uint32(block)]
+    """The words of each item's own stream, in the layout that random.h describes."""
+    low, high = place
+    for word in range(2**31):
+        c = [low >> 2 | high << 30, jnp.uint32(0), high >> 2, jnp.uint32(word)]
         k0, k1 = key[..., 0], key[..., 1]
         for _ in range(10):
             high0, low0 = _multiply(c[0], np.uint32(0xD2511F53))
             high1, low1 = _multiply(c[2], np.uint32(0xCD9E8D57))
             c = [high1 ^ c[1] ^ k0, low1, high0 ^ c[3] ^ k1, low0]
             k0, k1 = k0 + np.uint32(0x9E3779B9), k1 + np.uint32(0xBB67AE85)
-        yield from c
+        yield jnp.where(low & 2, jnp.where(low & 1, c[3], c[2]), jnp.where(low & 1, c[1], c[0]))
 
 
 def _multiply(a: jax.Array, b: jax.Array | np.uint32) -> tuple[jax.Array, jax.Array]:

@@ -142,6 +142,13 @@ struct NoiseRow {
     jo::for_lanes<T>(x.size(), [&](auto i) { y[i] = x[i] * key.at<T>(i).normal(); });
   }
 };
+struct NoiseItem {
+  JO_FN void operator()(jo::Key key, In<float>, Out<float> y) const {
+    auto random = key.at<float>();
+    random.uniform();
+    *y = random.normal();
+  }
+};
 struct Words {
   JO_FN void operator()(jo::Key key, In<float>, int, int, Out<uint32_t, 2> words) const {
     for (int64_t j = 0; j < words.dim(0); ++j) {
@@ -187,5 +194,6 @@ JO_LIBRARY(m) {
       .parallel("h");
   m.op("noise_row(key: Key, x: T[d]) -> T[d]").each<float>(NoiseRow{}).vjp("noise_row_grad");
   m.op("noise_row_grad(key: Key, dout: T[d]) -> (dx: T[d])").each<float>(NoiseRow{});
+  m.op("noise_item(key: Key, shape: T) -> T").each(NoiseItem{});
   m.op("words(key: Key, shape: float32, *, n: int, w: int) -> uint32[n, w]").each(Words{});
 }

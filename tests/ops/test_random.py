@@ -27,24 +27,31 @@ def test_the_generator_gives_the_known_answers_of_random123(counter, key, block)
     assert calls.philox(np.uint32(counter), np.uint32(key)).tolist() == block
 
 
-def test_words_follow_the_stated_counter_layout():
-    item, element, block = np.indices((3, 5, 2), np.uint32)
-    counters = np.stack([item, element, 0 * item, block], -1)
-    expected = calls.philox(counters, jax.random.key_data(KEY)).reshape(3, 5, 8)
-    np.testing.assert_array_equal(items.words(KEY, np.zeros(3), n=5, w=8), expected)
+def word(key, p, q, w):
+    """What random.h says of the layout."""
+    counters = np.stack(np.broadcast_arrays(p // 4, q, p >> 34, w), -1).astype(np.uint32)
+    blocks = np.asarray(calls.philox(counters, key))
+    return np.take_along_axis(blocks, (p % 4)[..., None], -1)[..., 0]
 
 
-def test_an_index_carries_into_its_high_word():
-    key = np.uint32([1, 2, 2**32 - 3, 4])  # A shard's key: its first item is 5 * 2**32 - 3.
-    index = 5 * 2**32 - 3 + np.arange(40)
-    counters = np.stack([index % 2**32, 0 * index, index >> 32, 0 * index], -1).astype(np.uint32)
-    expected = calls.philox(counters, key[:2])[:, 0]
-    np.testing.assert_array_equal(bodies.bits(key, np.zeros(40, np.uint32)), expected)
+def test_the_words_of_elements_follow_the_stated_layout():
+    item, element, w = np.indices((3, 9, 2))
+    expected = word(jax.random.key_data(KEY), element, item, w + 2**31)
+    np.testing.assert_array_equal(items.words(KEY, np.zeros(3), n=9, w=2), expected)
 
 
-def test_all_three_forms_draw_the_same_bits():
-    words = items.words(KEY, np.zeros((3, 50)), n=1, w=1)[..., 0, 0]
-    np.testing.assert_array_equal(bodies.bits(KEY, np.zeros((3, 50), np.uint32)), words)
+@pytest.mark.parametrize("first", [0, 5 * 2**32 - 3, 2**34 - 12])
+def test_the_words_of_items_follow_the_stated_layout_and_carry(first):
+    key = np.uint32([1, 2, first % 2**32, first >> 32])  # A shard's key holds its first index.
+    expected = word(key[:2], first + np.arange(70), 0, 0)
+    np.testing.assert_array_equal(bodies.bits(key, np.zeros(70, np.uint32)), expected)
+
+
+def test_all_three_forms_draw_the_same_numbers():
+    ones = np.ones((3, 50))
+    np.testing.assert_array_equal(items.noise_item(KEY, ones), bodies.draws(ones, KEY).normal)
+    uniform = ((items.words(KEY, 0.0, n=77, w=1)[:, 0] >> 8) + np.float64(0.5)).astype(np.float32)
+    assert_close(stats.norm.cdf(calls.noise(KEY, n=77)), uniform / 2**24)
     np.testing.assert_array_equal(calls.noise(KEY, n=77), items.noise_row(KEY, np.ones(77)))
     assert calls.noise(KEY, n=3, T=jnp.float16).dtype == np.float16
 

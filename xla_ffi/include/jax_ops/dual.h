@@ -24,7 +24,8 @@ struct Dual {
 
   V value;
   V partial[K];
-  unsigned live;
+  // Mutable, since GCC keeps a `const` aggregate in memory unless it has such a member.
+  mutable unsigned live;
 
   JO_FN Dual() : Dual(V(0)) {}
   JO_FN Dual(const V& constant) : value(constant), partial{}, live(0) {}

@@ -1,9 +1,12 @@
 // Random draws from Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
 //
-// Every element has a stream of its own, so its bits depend on no thread, vector width or platform.
-// Word `w` of element `j` of item `i` is word `w % 4` of the block whose counter is
-//   (low 32 bits of i, low 32 bits of j, next 16 bits of i | next 16 bits of j << 16, w / 4).
-// An elementwise op has one element an item. Stored programs rely on this layout.
+// Every item, and every element of an item, has a stream of its own, so its bits depend on no
+// thread, vector width or platform. Four neighbours share each block, which makes a draw four times
+// cheaper. Word `w` of the stream at position `p` is word `p % 4` of the block whose counter is
+//   (low 32 bits of p / 4, low 32 bits of q, next 16 bits of p / 4 | next 16 bits of q << 16, w +
+//   d).
+// For item i, p = i and q = d = 0. For its element j, p = j, q = i and d = 2^31.
+// Stored programs rely on this layout.
 #pragma once
 
 #include "config.h"
@@ -13,6 +16,9 @@
 #include "views.h"
 
 namespace jo {
+
+class Key;
+
 namespace detail {
 
 template <class U>
@@ -35,27 +41,56 @@ JO_FN void philox(U (&c)[4], U k0, U k1) {
   }
 }
 
-// Where the streams of a vector's lanes start.
+struct Stream {
+  uint32_t k0, k1;
+  uint64_t p, q;
+  uint32_t d;
+
+  JO_FN uint32_t high() const { return uint32_t(p >> 34) + (uint32_t(q >> 32) << 16); }
+
+  JO_FN uint32_t word(uint32_t w) const {
+    uint32_t c[4] = {uint32_t(p >> 2), uint32_t(q), high(), w + d};
+    philox(c, k0, k1);
+    return p & 2 ? (p & 1 ? c[3] : c[2]) : (p & 1 ? c[1] : c[0]);
+  }
+};
+
+// The streams of a vector's lanes: consecutive ones from `first` on, or else those of the items of
+// `batch` from `item` on.
 template <int N>
 struct Streams {
-  using U = Vec<uint32_t, N>;
-  U key[2];
-  U counter[3];
+  Stream first;
+  const Batch<Key>* batch = nullptr;
+  int64_t item = 0;
 
-  Streams() = default;
-  // Lane `l` is element `element + l * element_step` of item `item + l * item_step`; steps are 0
-  // or 1.
-  JO_FN Streams(uint32_t k0, uint32_t k1, uint64_t item, uint32_t item_step, uint64_t element,
-                uint32_t element_step)
-      : key{U(k0), U(k1)} {
-    counter[0] = U(uint32_t(item)) + U::iota() * item_step;
-    counter[1] = U(uint32_t(element)) + U::iota() * element_step;
-    counter[2] = U(uint32_t(item >> 32) + (uint32_t(element >> 32) << 16));
-    if (uint32_t(item) > ~uint32_t(N) || uint32_t(element) > ~uint32_t(N)) {
-      counter[2] += select(counter[0] < U(uint32_t(item)), U(1), U(0));
-      counter[2] += select(counter[1] < U(uint32_t(element)), U(1 << 16), U(0));
+  JO_FN Vec<uint32_t, N> word(uint32_t w) const {
+    if constexpr (N == 1) {
+      return first.word(w);
+    } else {
+      if constexpr (N >= 4) {
+        if (!batch && first.p % 4 == 0 && uint32_t(first.p >> 2) <= ~uint32_t(N)) {
+          using U = Vec<uint32_t, N / 4>;
+          U c[4] = {U::iota() + uint32_t(first.p >> 2), U(uint32_t(first.q)), U(first.high()),
+                    U(w + first.d)};
+          philox(c, U(first.k0), U(first.k1));
+          return weave(weave(c[0], c[2]), weave(c[1], c[3]));
+        }
+      }
+      uint32_t words[N];
+      lane_by_lane(*this, w, words);
+      return Vec<uint32_t, N>::load(words);
     }
   }
+
+ private:
+  template <int M>
+  JO_FN static Vec<uint32_t, 2 * M> weave(Vec<uint32_t, M> a, Vec<uint32_t, M> b) {
+    Vec<uint32_t, M> lo, hi;
+    interleave(a, b, lo, hi);
+    return concat(lo, hi);
+  }
+
+  JO_HOST_DEVICE static void lane_by_lane(Streams streams, uint32_t w, uint32_t* words);
 };
 
 }  // namespace detail
@@ -83,23 +118,9 @@ class Random<Vec<T, N>> {
   using U = Vec<uint32_t, N>;
 
  public:
-  JO_FN explicit Random(const detail::Streams<N>& streams) : streams_(streams), block_() {}
+  JO_FN explicit Random(const detail::Streams<N>& streams) : streams_(streams) {}
 
-  JO_FN U bits() {
-    if (used_ % 4 == 0) {
-      block_[0] = streams_.counter[0];
-      block_[1] = streams_.counter[1];
-      block_[2] = streams_.counter[2];
-      block_[3] = U(used_ / 4);
-      detail::philox(block_, streams_.key[0], streams_.key[1]);
-    }
-    ++used_;
-    U word = block_[0];
-    block_[0] = block_[1];
-    block_[1] = block_[2];
-    block_[2] = block_[3];
-    return word;
-  }
+  JO_FN U bits() { return streams_.word(used_++); }
 
   // On [0, 1), in steps of 2^-24 for float (one word) and 2^-53 for double (two).
   JO_FN X uniform() {
@@ -136,7 +157,6 @@ class Random<Vec<T, N>> {
   JO_FN static X small(U word) { return convert<T>(bit_cast<int32_t>(word)); }
 
   detail::Streams<N> streams_;
-  U block_[4];
   uint32_t used_ = 0;
 };
 
@@ -160,18 +180,29 @@ class Key {
   Key() = default;
   JO_FN Key(uint32_t k0, uint32_t k1, uint64_t item) : k0_(k0), k1_(k1), item_(item) {}
 
+  // The item's own draws, which are what an elementwise body gets.
+  template <class T>
+  JO_FN Random<Compute<T>> at() const {
+    return Random<Compute<T>>(detail::Streams<1>{stream()});
+  }
   // The draws of element `j`, or inside jo::for_lanes of the elements that `j` stands for.
   template <class T>
-  JO_FN Random<Compute<T>> at(int64_t j = 0) const {
-    return Random<Compute<T>>(detail::Streams<1>(k0_, k1_, item_, 0, j, 0));
+  JO_FN Random<Compute<T>> at(int64_t j) const {
+    return Random<Compute<T>>(detail::Streams<1>{stream(j)});
   }
   template <class T, int N, bool Partial>
   JO_FN Random<Vec<Compute<T>, N>> at(Lanes<N, Partial> j) const {
-    return Random<Vec<Compute<T>, N>>(detail::Streams<N>(k0_, k1_, item_, 0, j.start, 1));
+    return Random<Vec<Compute<T>, N>>(detail::Streams<N>{stream(j.start)});
   }
 
  private:
   friend class Batch<Key>;
+  template <int N>
+  friend struct detail::Streams;
+
+  JO_FN detail::Stream stream() const { return {k0_, k1_, item_, 0, 0}; }
+  JO_FN detail::Stream stream(uint64_t j) const { return {k0_, k1_, j, item_, 1u << 31}; }
+
   uint32_t k0_, k1_;
   uint64_t item_;
 };
@@ -199,40 +230,43 @@ class Batch<Key> {
   template <int N>
   JO_FN detail::Streams<N> streams(int64_t first) const {
     int last = keys_.rank > 0 ? keys_.rank - 1 : 0;
-    if (N == 1 || (keys_.strides[last] == 0 && indices_.strides[last] <= 1)) {
-      Key key = (*this)[first];
-      return detail::Streams<N>(key.k0_, key.k1_, key.item_, uint32_t(indices_.strides[last]), 0,
-                                0);
-    }
-    return gather<N>(first);
+    const bool consecutive = N == 1 || (keys_.strides[last] == 0 && indices_.strides[last] == 1);
+    return {(*this)[first].stream(), consecutive ? nullptr : this, first};
   }
 
  private:
-  template <int N>
-  JO_HOST_DEVICE detail::Streams<N> gather(int64_t first) const {
-    uint32_t words[4][N];
-    int64_t last = count() - 1;
-    for (int lane = 0; lane < N; ++lane) {
-      Key key = (*this)[first + lane < last ? first + lane : last];
-      words[0][lane] = key.k0_;
-      words[1][lane] = key.k1_;
-      words[2][lane] = uint32_t(key.item_);
-      words[3][lane] = uint32_t(key.item_ >> 32);
-    }
-    using U = Vec<uint32_t, N>;
-    detail::Streams<N> streams;
-    streams.key[0] = U::load(words[0]);
-    streams.key[1] = U::load(words[1]);
-    streams.counter[0] = U::load(words[2]);
-    streams.counter[1] = U(0);
-    streams.counter[2] = U::load(words[3]);
-    return streams;
-  }
-
   const char* data_;
   bool has_offset_;
   int64_t index_;
   detail::Walk keys_, indices_;
 };
+
+// Every lane computes a block of its own, and keeps one word of it.
+template <int N>
+JO_HOST_DEVICE __attribute__((noinline)) void detail::Streams<N>::lane_by_lane(Streams streams,
+                                                                               uint32_t w,
+                                                                               uint32_t* words) {
+  uint32_t parts[7][N];
+  const int64_t last = streams.batch ? streams.batch->count() - 1 : 0;
+  for (int lane = 0; lane < N; ++lane) {
+    Stream s = streams.first;
+    s.p += lane;
+    if (streams.batch) {
+      s = (*streams.batch)[streams.item + lane < last ? streams.item + lane : last].stream();
+    }
+    const uint32_t own[] = {uint32_t(s.p >> 2), uint32_t(s.q), s.high(), w + s.d, s.k0, s.k1,
+                            uint32_t(s.p % 4)};
+    for (int k = 0; k < 7; ++k) parts[k][lane] = own[k];
+  }
+  using U = Vec<uint32_t, (N < lanes<uint32_t> ? N : lanes<uint32_t>)>;
+  for (int at = 0; at < N; at += U::size) {
+    U c[4];
+    for (int k = 0; k < 4; ++k) c[k] = U::load(parts[k] + at);
+    philox(c, U::load(parts[4] + at), U::load(parts[5] + at));
+    const U pick = U::load(parts[6] + at);
+    select(pick < 2, select(pick == 0, c[0], c[1]), select(pick == 2, c[2], c[3]))
+        .store(words + at);
+  }
+}
 
 }  // namespace jo

@@ -154,7 +154,8 @@ struct SimdLoop<F, Step, T, Indices<K...>, Indices<J...>> : BodyBinder<typename 
     const T* const from[] = {data_of(arrays.in[K])..., nullptr};
     T* const to[] = {data_of(arrays.out[J])...};
     for (int64_t i = 0, n = call.batch_shape[0]; i < n; i += V::size) {
-      const V in[] = {(!Step::has_gaps || from[K] ? V::load(from[K] + i) : V(0))..., V(0)};
+      // Not const: GCC would keep it in memory.
+      V in[] = {(!Step::has_gaps || from[K] ? V::load(from[K] + i) : V(0))..., V(0)};
       V out[Step::outputs];
       Step::step(OnHost<F>{f}, attrs, arrays.direction, in, streams_at<V::size>(arrays.key, i),
                  out);
