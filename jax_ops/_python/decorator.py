@@ -25,15 +25,21 @@ def op(
     """
     if not isinstance(schema, str):
         raise TypeError('jax_ops.op takes a schema, as in @jax_ops.op("f(x: T[n]) -> T")')
-    parsed = parse(schema)
+    parsed = parse(schema, sparse=True)
     served = _served.combinations(parsed, dtypes, list(_dtypes.CODES))
 
     def decorate(function: Callable[..., Any]) -> Op:
-        _check_signature(parsed, function)
-        body = Body(parsed, function, batched)
+        _check_signature(parsed.declared, function)
+        kind, on_arrays = Op, function
+        if parsed.is_sparse:
+            # The sparse package builds on this one.
+            from jax_ops.sparse import _in_python, _op
+
+            kind, on_arrays = _op.SparseOp, _in_python.on_parts(parsed, function, batched)
+        body = Body(parsed, on_arrays, batched)
         kernels = {"cpu": InPlaceKernel(body, served), "cuda": StagedKernel(body)}
         table: Any = {(name, d): kernel for name, kernel in kernels.items() for d in served}
-        made = Op(Definition(parsed, table))
+        made = kind(Definition(parsed, table))
         if inspect.isfunction(function):
             made.__module__ = function.__module__
             if function.__doc__:

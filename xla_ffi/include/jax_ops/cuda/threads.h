@@ -80,7 +80,7 @@ struct PacketLoop {
         const int64_t item = column + (lane < count ? lane : 0);
         const ItemKey key(at.key().data, key_offset + item * at.key().strides[last], at.key_words,
                           at.index + place + item * at.index_strides[last]);
-        Step::step(f, at.attrs, at.direction, x, Streams<1>(key.k0, key.k1, key.item, 0, 0, 0), y);
+        Step::step(f, at.attrs, at.direction, x, Streams<1>{{key.k0, key.k1, key.item, 0, 0}}, y);
       } else {
         Step::step(f, at.attrs, at.direction, x, Nothing(), y);
       }
