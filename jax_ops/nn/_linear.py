@@ -43,6 +43,35 @@ def linear(
     return _jitted_activated(activation, x, w, b)
 
 
+def pack_weight(w: jax.Array) -> jax.Array:
+    """Lays constant weights out as the kernel reads them, for `packed_linear`. Private.
+
+    That saves each call a pass over the weights, which counts for a few dozen rows at most. Where
+    it cannot gain, the result is `w` itself. The layout depends on the instruction set.
+    """
+    gains = w.dtype == jnp.float32 and min(w.shape) >= 16 and w.size > 1 << 16
+    if not gains or _is_partitioned(w) or jax.default_backend() != "cpu":
+        return w
+    return _products.ops().linear_pack(w)
+
+
+def packed_linear(
+    x: jax.Array,
+    packed: jax.Array,
+    b: jax.Array | None = None,
+    *,
+    n: int,
+    activation: str | None = None,
+) -> jax.Array:
+    """`linear` on what `pack_weight` made of weights with `n` columns. Private.
+
+    It has no kernel for its gradient, which is slower than `linear`'s.
+    """
+    if packed.ndim == 2:
+        return linear(x, packed, b, activation=activation)
+    return _products.ops().linear_packed(x, packed, b, n=n, activation=activation or "none")
+
+
 def linear_cross_entropy(x: ArrayLike, w: ArrayLike, integer_labels: ArrayLike) -> jax.Array:
     """The softmax cross entropy of each row of `x @ w`, without holding those logits whole.
 
@@ -96,12 +125,12 @@ def _prefers_xla(x: jax.Array, w: jax.Array) -> bool:
     ):
         return True
     # XLA's partitioner can split its own product along any axis, and ours only through copies.
-    meshes = (jax.typeof(array).sharding.mesh for array in (x, w))
-    return any(
-        kind == AxisType.Auto and size > 1
-        for mesh in meshes
-        for kind, size in zip(mesh.axis_types, mesh.axis_sizes)
-    )
+    return _is_partitioned(x) or _is_partitioned(w)
+
+
+def _is_partitioned(array: jax.Array) -> bool:
+    mesh = jax.typeof(array).sharding.mesh
+    return any(kind == AxisType.Auto and n > 1 for kind, n in zip(mesh.axis_types, mesh.axis_sizes))
 
 
 _plain_linear = jax.jit(_products.linear_reference, static_argnames="activation", inline=True)

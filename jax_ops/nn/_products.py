@@ -33,6 +33,8 @@ def ops() -> Library:
     library.linear.def_reference(linear_reference)
     library.linear.def_vjp(_linear_vjp, symbolic_zeros=True)
 
+    library.linear_packed.def_reference(_packed_reference)
+
     library.linear_cross_entropy.def_reference(cross_entropy_reference)
     library.linear_cross_entropy.def_vjp(_cross_entropy_vjp, symbolic_zeros=True)
     library.linear_cross_entropy_grad.def_shape(
@@ -61,6 +63,13 @@ def linear_reference(
 ) -> jax.Array:
     z = jnp.matmul(x, w)
     return ACTIVATIONS[activation](z if b is None else z + jnp.broadcast_to(b, z.shape))
+
+
+def _packed_reference(
+    x: jax.Array, packed: jax.Array, b: jax.Array | None, *, n: int, activation: str
+) -> jax.Array:
+    w = packed.swapaxes(0, 1).reshape(x.size, -1)[:, :n]
+    return linear_reference(x, w, b, activation=activation)
 
 
 def _linear_vjp(

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import special
 from support import assert_close, lowered, normal
 
-from jax_ops.nn._linear import linear, linear_cross_entropy
+from jax_ops.nn._linear import linear, linear_cross_entropy, pack_weight, packed_linear
 
 PLAIN = {
     None: lambda z: z,
@@ -195,6 +195,23 @@ def test_sharded_rows_and_columns_are_not_gathered(kind):
         ours = compiled(*placed)
     assert "all-gather" not in compiled.as_text()
     assert_close(ours, run(plain_linear, *arrays), 1e-4)
+
+
+@pytest.mark.parametrize("sizes", [(1, 531, 300), (77, 531, 1030), (9, 20, 30)])
+def test_packed_weights(sizes):
+    _, x, w, b = layer(*sizes)
+    packed = pack_weight(jnp.asarray(w))
+    assert packed.ndim == (3 if sizes[1] > 20 else 2)
+    ours = jax.jvp(lambda x: packed_linear(x, packed, b, n=sizes[2], activation="gelu"), [x], [x])
+    assert_close(ours, jax.jvp(lambda x: plain_linear(x, w, b, activation="gelu"), [x], [x]))
+
+
+def test_packed_weights_must_fit():
+    x, packed = normal(5, 531), pack_weight(jnp.asarray(normal(531, 300)))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="n is not the width"):
+        packed_linear(x, packed, n=900).block_until_ready()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="another instruction set"):
+        packed_linear(x, packed[..., :4], n=300).block_until_ready()
 
 
 def test_dtypes_are_promoted():

@@ -115,7 +115,7 @@ void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t dep
   const int64_t width = round_up(columns.count, P);
   const int64_t slices = std::max<int64_t>(divide_up(depth, kDepth<C>), 1);
   const int64_t slice = divide_up(depth, slices);
-  C* panels = ctx.workspace<C>(width * slice);
+  C* buffer = ctx.workspace<C>(b.packed ? 0 : width * slice);
   C* strips = ctx.workspace<C>(kPackedRows / kRows * (kDepth<C> * kStripStep + kLine<C>));
   const Rows<C> all{ctx.workspace<C>((slices > 1 ? rows.count : kRows) * width), width};
   const int64_t left_bytes = a.storage == Matrix::kCompute ? sizeof(C) : 2;
@@ -124,7 +124,10 @@ void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t dep
   for (int64_t s = 0; s < slices; ++s) {
     const Span part{s * slice, std::min(slice, depth - s * slice)};
     const bool is_last = s == slices - 1;
-    pack_right(b, part, columns, panels);
+    if (!b.packed) pack_right(b, part, columns, buffer);
+    const C* panels =
+        b.packed ? static_cast<const C*>(b.data) + columns.begin * b.step + part.begin * P : buffer;
+    const int64_t panel_depth = b.packed ? b.step : part.count;
     for (int64_t top = 0; top < rows.count; top += kPackedRows) {
       const int64_t bottom = std::min(top + kPackedRows, rows.count);
       auto [left, step] = pack_left(a, {rows.begin + top, bottom - top}, part, strips);
@@ -143,8 +146,8 @@ void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t dep
                 (row + r) * sink.row_bytes + (columns.begin + j) * sink.element_bytes;
             __builtin_prefetch(sink.target + at, 1, 2);
           }
-          multiply_panel<C>(height, part.count, left, {panels + j * part.count, P}, sums.from(0, j),
-                            s > 0);
+          multiply_panel<C>(height, part.count, left, {panels + j * panel_depth, P},
+                            sums.from(0, j), s > 0);
         }
         for (int64_t r = 0; is_last && r < height; ++r) {
           sink.take({row + r, columns.begin, columns.count, sums[r]});
@@ -310,9 +313,9 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
       const Span rows{i, std::min(block.rows, sizes.rows - i)};
       const Span columns{j, std::min(block.columns, sizes.columns - j)};
       with_own_workspace(ctx, [&] {
-        if (sizes.rows <= kFewRows) {
+        if (!b.packed && sizes.rows <= kFewRows) {
           multiply_few_rows(ctx, rows.count, columns, sizes.depth, a, b, sink);
-        } else if (0 < sizes.depth && sizes.depth <= kShallow) {
+        } else if (!b.packed && 0 < sizes.depth && sizes.depth <= kShallow) {
           multiply_shallow(ctx, rows, columns, sizes.depth, a, b, sink);
         } else {
           multiply_block(ctx, rows, columns, sizes.depth, a, b, sink);
@@ -321,6 +324,16 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
     }
   });
 }
+
+template <class C>
+void pack(const jo::Context& ctx, int64_t depth, int64_t columns, Matrix b, C* panels) {
+  ctx.parallel_for(divide_up(columns, kBlockColumns), 1, [&](int64_t begin, int64_t end) {
+    const int64_t first = begin * kBlockColumns, last = std::min(end * kBlockColumns, columns);
+    pack_right(b, {0, depth}, {first, last - first}, panels + first * depth);
+  });
+}
+
+template void pack(const jo::Context&, int64_t, int64_t, Matrix, float*);
 
 template void multiply(const jo::Context&, Sizes, Matrix, Matrix, const Sink<float>&);
 template void multiply(const jo::Context&, Sizes, Matrix, Matrix, const Sink<double>&);

@@ -29,6 +29,7 @@ struct Matrix {
   const void* data;
   int64_t step;
   Storage storage;
+  bool packed = false;   // Whether it is what `pack` wrote. `step` is then its number of rows.
   bool flipped = false;  // Whether it is the columns that are contiguous.
 };
 
@@ -66,6 +67,10 @@ struct Sizes {
 
 template <class C>
 void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sink<C>& sink);
+
+// Lays a right factor out as tiles read it: [panel, depth, kPanel].
+template <class C>
+void pack(const jo::Context& ctx, int64_t depth, int64_t columns, Matrix b, C* panels);
 
 // Sinks that store the product, and that add it.
 template <class T>

@@ -81,37 +81,71 @@ auto find_activation(std::string_view name) -> void (*)(C*, C*, int64_t) {
   return activate<Identity, C>;
 }
 
+// Adds the bias to a piece of the product, and stores its activation. `b` and `slope` may be null.
+template <class T>
+Sink<jo::Compute<T>> finish_layer(std::string_view activation, Rows<const T> b, Rows<T> y,
+                                  Rows<T> slope) {
+  using C = jo::Compute<T>;
+  const auto apply = activation == "none" && !slope.data ? nullptr : find_activation<C>(activation);
+  return {y, [=](const Piece<C>& piece) {
+            for (int64_t done = 0; done < piece.count; done += kBlockColumns) {
+              const int64_t count = std::min(kBlockColumns, piece.count - done);
+              const int64_t column = piece.column + done;
+              C *values = piece.values + done, slopes[kBlockColumns];
+              if (b.data) {
+                const T* bias = b[piece.row] + column;
+                jo::for_lanes<C>(count,
+                                 [&](auto j) { j.store(values, j.load(values) + j.load(bias)); });
+              }
+              if (apply) apply(values, slope.data ? slopes : nullptr, count);
+              copy_row(values, y[piece.row] + column, count);
+              if (slope.data) copy_row(slopes, slope[piece.row] + column, count);
+            }
+          }};
+}
+
 struct Linear {
   template <class T>
   void operator()(jo::Context& ctx, In<T, 1> x, In<T, 2> w, jo::Optional<In<T, 1>> b,
-                  std::string_view activation, bool keep_slope, Out<T, 1> y,
+                  std::string_view activation, bool, Out<T, 1> y,
                   jo::Optional<Out<T, 1>> slope) const {
-    using C = jo::Compute<T>;
-    const auto apply = find_activation<C>(activation);
-    const bool is_affine = activation == "none" && !keep_slope;
     const Stacks stacks(w);
     stacks.for_each(ctx, [&](int64_t first) {
       const auto xs = stacks.rows(x, first);
-      const auto ys = stacks.rows(y, first),
-                 slopes = slope ? stacks.rows(*slope, first) : Rows<T>{};
-      const auto bs = b ? stacks.rows(*b, first) : Rows<const T>{};
-      auto finish = [&](const Piece<C>& piece) {
-        for (int64_t done = 0; done < piece.count; done += kBlockColumns) {
-          const int64_t count = std::min(kBlockColumns, piece.count - done);
-          const int64_t column = piece.column + done;
-          C *values = piece.values + done, own_slopes[kBlockColumns];
-          if (bs.data) {
-            const T* bias = bs[piece.row] + column;
-            jo::for_lanes<C>(count,
-                             [&](auto j) { j.store(values, j.load(values) + j.load(bias)); });
-          }
-          if (!is_affine) apply(values, slopes.data ? own_slopes : nullptr, count);
-          copy_row(values, ys[piece.row] + column, count);
-          if (slopes.data) copy_row(own_slopes, slopes[piece.row] + column, count);
-        }
-      };
-      multiply<C>(ctx, {stacks.height(), w.dim(1), w.dim(0)}, {xs.data, xs.step},
-                  {w[first].data(), w.dim(1)}, {ys, finish});
+      multiply(ctx, {stacks.height(), w.dim(1), w.dim(0)}, {xs.data, xs.step},
+               {w[first].data(), w.dim(1)},
+               finish_layer(activation, stacks.rows(b, first), stacks.rows(y, first),
+                            stacks.rows(slope, first)));
+    });
+  }
+};
+
+constexpr char kOtherProcessor[] =
+    "the weights were packed for another instruction set. Pack them again here";
+
+struct Pack {
+  void operator()(jo::Context& ctx, In<float, 2> w, Out<float, 3> packed) const {
+    JO_CHECK(packed.dim(2) == kPanel<float>, kOtherProcessor);
+    for (int64_t i = 0; i < w.count(); ++i) {
+      pack(ctx, w.dim(0), w.dim(1), {w[i].data(), w.dim(1)}, packed[i].data());
+    }
+  }
+};
+
+struct PackedLinear {
+  void operator()(jo::Context& ctx, In<float, 1> x, In<float, 3> packed,
+                  jo::Optional<In<float, 1>> b, int64_t n, std::string_view activation,
+                  Out<float, 1> y) const {
+    JO_CHECK(packed.dim(2) == kPanel<float>, kOtherProcessor);
+    JO_CHECK(packed.dim(0) == divide_up(n, kPanel<float>),
+             "n is not the width of the weights that were packed");
+    const Stacks stacks(packed);
+    stacks.for_each(ctx, [&](int64_t first) {
+      const auto xs = stacks.rows(x, first);
+      Matrix w(packed[first].data(), x.dim(0));
+      w.packed = true;
+      multiply(ctx, {stacks.height(), n, x.dim(0)}, {xs.data, xs.step}, w,
+               finish_layer<float>(activation, stacks.rows(b, first), stacks.rows(y, first), {}));
     });
   }
 };
@@ -171,6 +205,14 @@ JO_LIBRARY(m) {
        " -> (y: T[n], slope: saved T[n] | None)")
       .cpu(Linear{})
       .parallel("n");
+  const std::string width = std::to_string(kPanel<float>);
+  m.op(("linear_pack(w: float32[k, n]) -> float32[(n + " + width + " - 1) // " + width + ", k, " +
+        width + "]")
+           .c_str())
+      .cpu(Pack{});
+  m.op("linear_packed(x: float32[k], packed: float32[panels, k, width], b: float32[n] | None, *,"
+       " n: int, activation: str) -> float32[n]")
+      .cpu(PackedLinear{});
   m.op("linear_input_grad(dz: T[n], w: T[k, n]) -> T[k]").cpu(InputGrad{});
   m.op("linear_weight_grad(x: T[m, k], dz: T[m, n]) -> T[k, n]").cpu(WeightGrad{});
   m.op("linear_bias_grad(dz: T[n], b: T[n]) -> (db: like b)").each(BiasGrad{});

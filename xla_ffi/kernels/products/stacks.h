@@ -34,6 +34,11 @@ class Stacks {
                                      axis_ < 0 ? 0 : array.batch_stride(axis_)};
   }
 
+  template <class V>
+  auto rows(const jo::Optional<jo::Batch<V>>& array, int64_t first) const {
+    return array ? rows(*array, first) : Rows<typename V::Element>{};
+  }
+
   // Calls f(first) for each product.
   template <class F>
   void for_each(const jo::Context& ctx, F f) const {
