@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jax_ops._cli import build, info, new
+from jax_ops._cli import build, check, info, new
 from jax_ops._errors import BuildError, LoadError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="jax-ops", description="Build and ship JAX ops.")
+    parser = argparse.ArgumentParser(prog="jax-ops", description="Build, check and ship ops.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, new, build):
+    for module in (info, new, build, check):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -46,12 +46,24 @@ def test_build_writes_a_library_and_fills_the_cache(tmp_path, capsys, monkeypatc
     assert "using the cached" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("value", "status"), [("x + 1", 0), ("x + next(calls)", 1)])
+def test_check_exits_with_the_verdict(value, status, tmp_path, capsys):
+    (tmp_path / "ops.py").write_text(
+        "import itertools, jax_ops as jo\n"
+        "calls = itertools.count()\n"
+        f"f = jo.op('f(x: int32) -> int32')(lambda x: {value})\n"
+    )
+    assert main(["check", str(tmp_path / "ops.py")]) == status
+    assert f"{status} of 1 ops failed" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["build", "absent.cc"], "no source file"),
         (["build", "bad.cc"], "bad.cc:1"),
         (["build", "bad.cc", "-o", "bad.cc"], "must end in .so"),
+        (["check", "absent.py"], "absent.py"),
         (["new", "2fast"], "cannot name a package"),
         (["new", "class"], "cannot name a package"),
         (["new", "jax-ops"], "another package"),
