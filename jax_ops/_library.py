@@ -3,7 +3,8 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ from jax_ops._op import Op
 PathLike = str | os.PathLike[str]
 
 _SHARED = re.compile(r"(?:lib)?(.+?)(?:\.avx2|\.avx512)?\.(?:so(?:\.\d+)*|dylib)")
+
+# The graph back ends of loaded libraries, by name: the ops that JO_BACKEND declares.
+BACKENDS: dict[str, Op] = {}
+_BACKEND_PREFIX = "jo_backend_"
 
 
 class Library:
@@ -69,18 +74,21 @@ def load(
     paths = [Path(p) for p in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     if not paths:
         raise ValueError("jax_ops.load needs a source file or a shared library")
-    options = dict(
+    options: dict[str, Any] = dict(
         cflags=cflags, cuda_cflags=cuda_cflags, ldflags=ldflags, include_dirs=include_dirs
     )
+    folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
+    anywhere = {**options, "include_dirs": [Path(folder).absolute() for folder in folders]}
+    again = partial(load, [path.absolute() for path in paths], **anywhere)
     shared = _SHARED.fullmatch(paths[0].name)
     if not shared:
-        return _from_sources(paths, paths[0].stem, verbose=verbose, **options)
+        return _remade_by(again, _from_sources(paths, paths[0].stem, verbose=verbose, **options))
     if len(paths) > 1 or any(options.values()):
         raise ValueError(f"{paths[0]} is built already, so it takes no other sources and no flags")
     path = _build.best_variant(paths[0].absolute())
     if not path.is_file():
         raise FileNotFoundError(f"there is no library at {paths[0]}")
-    return _open(path, shared.group(1), immutable=False)
+    return _remade_by(again, _open(path, shared.group(1), immutable=False))
 
 
 def load_inline(
@@ -98,10 +106,21 @@ def load_inline(
     if not texts or not all(isinstance(text, str) for text in texts.values()):
         raise TypeError("jax_ops.load_inline needs source text as cpp=, cuda= or both")
     paths = [_build.stage(text, suffix, "inline") for suffix, text in texts.items()]
-    options = dict(
+    options: dict[str, Any] = dict(
         cflags=cflags, cuda_cflags=cuda_cflags, ldflags=ldflags, include_dirs=include_dirs
     )
-    return _from_sources(paths, "inline", verbose=verbose, **options)
+    again = partial(load_inline, cpp, cuda, **options)
+    return _remade_by(again, _from_sources(paths, "inline", verbose=verbose, **options))
+
+
+def _remade_by(again: Callable[[], Library], library: Library) -> Library:
+    for op in library:
+        op._remake = partial(_op_of, again, op.name)
+    return library
+
+
+def _op_of(again: Callable[[], Library], name: str) -> Op:
+    return again()[name]
 
 
 def _wants_cuda() -> bool:
@@ -137,7 +156,11 @@ def _open(path: Path, name: str, immutable: bool) -> Library:
         raise LoadError(f"the library '{name}' declares no op. Add m.op(...) in a JO_LIBRARY block")
     name = name.encode(errors="replace").decode()
     ops = declarations.define_overloads(Origin(name, digest), declared)
-    return Library(name, {name: _as_op(overloads) for name, overloads in ops.items()})
+    library = Library(name, {name: _as_op(overloads) for name, overloads in ops.items()})
+    for op in library:
+        if op.name.startswith(_BACKEND_PREFIX):
+            BACKENDS[op.name.removeprefix(_BACKEND_PREFIX)] = op
+    return library
 
 
 def _as_op(overloads: Sequence[Definition]) -> Op:

@@ -1,6 +1,8 @@
 """The public face of an op."""
 
 import inspect
+import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeVar, overload
@@ -37,6 +39,8 @@ class Op:
         self._by_repr: dict[str, Callable[..., Any]] = {}
         self._by_attrs = lru_cache(_CACHED_ATTRS)(partial(_jitted, definition))
         definition.as_result  # noqa: B018  (A stored program may need its type before any call.)
+        self._remake: Callable[[], Op] | None = None
+        self._added: list[tuple[str, Any, dict[str, Any]]] = []  # The def_* calls so far.
         self.__name__ = self.__qualname__ = schema.name
         self.__doc__ = str(schema)
         self.__signature__ = _signature(schema)
@@ -56,6 +60,25 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<jax_ops.Op {self.schema}>"
+
+    def __copy__(self) -> "Op":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Op":
+        return self
+
+    def __reduce__(self) -> Any:
+        # A decorated function's name now stands for the op, so pickle can find only the op by it.
+        if getattr(sys.modules.get(self.__module__), self.__qualname__, None) is self:
+            return self.__qualname__
+        if self._remake is None:
+            problem = "only an op from load, load_inline, elementwise, cuda_kernel or op pickles"
+            raise pickle.PicklingError(self._definition.schema.explain(problem))
+        return self._remake, (), self._added
+
+    def __setstate__(self, added: list[tuple[str, Any, dict[str, Any]]]) -> None:
+        for method, function, options in added:
+            getattr(Op, method)(self, function, **options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs:
@@ -118,7 +141,7 @@ class Op:
         """
         if rule is None:
             return partial(self.def_jvp, symbolic_zeros=symbolic_zeros)
-        self._open("def_jvp", rule).jvp = Rule(rule, symbolic_zeros)
+        self._open("def_jvp", rule, symbolic_zeros=symbolic_zeros).jvp = Rule(rule, symbolic_zeros)
         return rule
 
     @overload
@@ -133,7 +156,7 @@ class Op:
         """
         if rule is None:
             return partial(self.def_vjp, symbolic_zeros=symbolic_zeros)
-        self._open("def_vjp", rule).vjp = Rule(rule, symbolic_zeros)
+        self._open("def_vjp", rule, symbolic_zeros=symbolic_zeros).vjp = Rule(rule, symbolic_zeros)
         return rule
 
     @overload
@@ -148,11 +171,11 @@ class Op:
         """
         if rule is None:
             return partial(self.def_transpose, linear=linear)
-        definition = self._open("def_transpose", rule)
-        names = [arg.name for arg in definition.schema.args if not arg.key]
+        schema = self._definition.schema
+        names = [arg.name for arg in schema.args if not arg.key]
         if not names or linear not in (*names, None):
-            raise ValueError(definition.schema.explain(f"linear={linear!r} is no array argument"))
-        definition.transposes[linear or names[0]] = rule
+            raise ValueError(schema.explain(f"linear={linear!r} is no array argument"))
+        self._open("def_transpose", rule, linear=linear).transposes[linear or names[0]] = rule
         return rule
 
     def def_reference(self, function: Function) -> Function:
@@ -160,13 +183,11 @@ class Op:
 
         It gives the derivatives that no rule does, and serves platforms that have no kernel.
         """
-        definition = self._open("def_reference", function)
-        if definition.schema.is_random:
-            problem = (
-                "a reference would not draw the kernel's random bits. Give it derivative rules"
-            )
-            raise ValueError(definition.schema.explain(problem))
-        definition.reference = function
+        schema = self._definition.schema
+        if schema.is_random:
+            problem = "a reference would not draw the kernel's random bits. Give it rules"
+            raise ValueError(schema.explain(problem))
+        self._open("def_reference", function).reference = function
         return function
 
     def def_shape(self, function: Function) -> Function:
@@ -190,7 +211,7 @@ class Op:
         self._definition.example = function
         return function
 
-    def _open(self, method: str, function: Any) -> Definition:
+    def _open(self, method: str, function: Any, **options: Any) -> Definition:
         schema = self._definition.schema
         if not callable(function):
             raise TypeError(schema.explain(f"{method} takes a function, not {function!r:.60}"))
@@ -200,6 +221,7 @@ class Op:
                 "Add rules first, or load the op again"
             )
             raise RuntimeError(schema.explain(problem))
+        self._added.append((method, function, options))
         return self._definition
 
 

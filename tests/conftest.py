@@ -18,3 +18,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rounds", type=int, default=40, help="of loading and compiling, for leaks")

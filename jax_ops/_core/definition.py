@@ -56,6 +56,7 @@ class Definition:
     example: Callable[..., Any] | None = None
 
     used: bool = False
+    derivatives: dict[Any, Any] = field(default_factory=dict, init=False)  # A cache.
 
     @property
     def platforms(self) -> tuple[str, ...]:

@@ -7,7 +7,6 @@ derivative kernel, and a reference.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -37,6 +36,8 @@ from jax_ops._derivatives.rules import Map, Point
 # be sought from the same transposition.
 Chain = frozenset[tuple[Definition, bool]]
 _chain: ContextVar[Chain] = ContextVar("transposing", default=frozenset())
+
+_CACHED_DERIVATIVES = 128
 
 # Primitives that JAX cannot differentiate in both modes.
 _OPAQUE = {
@@ -215,11 +216,17 @@ def _through(evaluate: reference.Reference, reverse: bool) -> Map:
     return function
 
 
-@lru_cache(maxsize=512)
 def _derivative(
-    call: Call, avals: tuple[_jax.Aval, ...], wanted: tuple[bool, ...], chain: Chain, x64: bool
+    call: Call, avals: tuple[_jax.Aval, ...], wanted: tuple[bool, ...]
 ) -> tuple[Linear, list[bool]]:
-    return _Ladder(call, avals, wanted).build(chain)
+    """Equal calls share one Linear, so that its rules are traced and lowered once."""
+    cache, key = call.op.derivatives, (call, avals, wanted, _chain.get(), jax.config.jax_enable_x64)
+    found = cache.get(key)
+    if found is None:
+        if len(cache) >= _CACHED_DERIVATIVES:
+            cache.clear()
+        found = cache[key] = _Ladder(call, avals, wanted).build(_chain.get())
+    return found
 
 
 def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> Any:
@@ -231,7 +238,7 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> Any:
         return results, with_zeros([None] * len(results), results)
     values = (*operands, *results)
     avals = tuple(map(jax.typeof, values))
-    linear, kept = _derivative(call, avals, wanted, _chain.get(), jax.config.jax_enable_x64)
+    linear, kept = _derivative(call, avals, wanted)
     pushed = linear(select(kept, values), select(wanted, dots))
     return results, with_zeros(spread(inexact, pushed), results)
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from jax_ops import _dtypes, _served
@@ -40,13 +41,18 @@ def op(
         kernels = {"cpu": InPlaceKernel(body, served), "cuda": StagedKernel(body)}
         table: Any = {(name, d): kernel for name, kernel in kernels.items() for d in served}
         made = kind(Definition(parsed, table))
+        made._remake = partial(_decorate, schema, function, batched=batched, dtypes=dtypes)
         if inspect.isfunction(function):
-            made.__module__ = function.__module__
+            made.__module__, made.__qualname__ = function.__module__, function.__qualname__
             if function.__doc__:
                 made.__doc__ = f"{parsed}\n\n{inspect.getdoc(function)}"
         return made
 
     return decorate
+
+
+def _decorate(schema: str, function: Callable[..., Any], **options: Any) -> Op:
+    return op(schema, **options)(function)
 
 
 def _check_signature(schema: Schema, function: Any) -> None:

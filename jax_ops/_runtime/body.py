@@ -19,6 +19,7 @@ from jax_ops._native.abi import Purpose, Role
 from jax_ops._native.kernel import Origin
 from jax_ops._native.signature import elementwise_dtypes
 from jax_ops._op import Op
+from jax_ops._pickling import picklable
 from jax_ops._runtime import cxx, device
 from jax_ops._schema import Attribute, Schema, parse
 
@@ -38,6 +39,7 @@ _RESERVED = re.compile(
 )
 
 
+@picklable
 def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = None) -> Op:
     """Compiles `body`, the C++ statements that compute one element, into an op with derivatives.
 

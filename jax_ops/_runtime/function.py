@@ -15,6 +15,7 @@ from jax_ops._core.definition import Arrays, Definition, DTypes, Kernel
 from jax_ops._errors import BuildError
 from jax_ops._native.kernel import BridgeKernel, Origin
 from jax_ops._op import Op
+from jax_ops._pickling import picklable
 from jax_ops._runtime import cxx, declaration, device
 from jax_ops._runtime.binding import Binding, buffer_dtype
 from jax_ops._runtime.geometry import Extent, Extents, Geometry
@@ -23,6 +24,7 @@ from jax_ops._schema import Schema, Size, parse
 _READS_Z = re.compile(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|ctaid|this_grid")
 
 
+@picklable
 def cuda_kernel(
     schema: str,
     source: str,

@@ -51,7 +51,7 @@ class Overloaded(Op):
     def def_example(self, function: Any) -> NoReturn:
         self._open("def_example", function)
 
-    def _open(self, method: str, function: Any) -> NoReturn:
+    def _open(self, method: str, function: Any, **options: Any) -> NoReturn:
         problem = f'it is overloaded, so choose one, as in .overload("csr").{method}(...)'
         raise TypeError(f"{self.name}: {problem}. Schemas: {self.schema}")
 

@@ -1,0 +1,214 @@
+/* The C ABI between an op library and the bridge that runs it under XLA.
+ *
+ * It only grows. A struct that starts with `size` may gain fields at its end, an enum may gain
+ * values, and all else is frozen. Each addition raises JO_ABI_VERSION; a bridge opens libraries of
+ * its own version and older. No C++ exception or standard-library type crosses it.
+ * A function that returns int gives 0 for success.
+ */
+#ifndef JAX_OPS_ABI_H_
+#define JAX_OPS_ABI_H_
+
+#if !defined(__CUDACC_RTC__)
+#include <stdint.h>
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define JO_ABI_VERSION 1
+
+/* The most leading dimensions of a call, and the most core dimensions of an array. */
+#define JO_MAX_RANK 12
+
+typedef enum JoDType {
+  JO_BOOL = 1,
+  JO_INT8 = 2,
+  JO_INT16 = 3,
+  JO_INT32 = 4,
+  JO_INT64 = 5,
+  JO_UINT8 = 6,
+  JO_UINT16 = 7,
+  JO_UINT32 = 8,
+  JO_UINT64 = 9,
+  JO_FLOAT16 = 10,
+  JO_BFLOAT16 = 11,
+  JO_FLOAT32 = 12,
+  JO_FLOAT64 = 13,
+  JO_COMPLEX64 = 14,
+  JO_COMPLEX128 = 15
+} JoDType;
+
+/* ---- A call. The bridge owns all of it, and it lives until the kernel returns. ---- */
+
+typedef struct JoArray {
+  void* data;                   /* The first item. Each item is contiguous and row-major. */
+  int32_t dtype;                /* JoDType */
+  int32_t rank;                 /* Core dimensions. */
+  int64_t shape[JO_MAX_RANK];   /* Of one item. */
+  int64_t strides[JO_MAX_RANK]; /* Bytes per step along each batch axis; 0 where broadcast. */
+} JoArray;
+
+/* One argument or result of the schema: no array if absent, several for a list. */
+typedef struct JoSlot {
+  int64_t count;
+  const JoArray* arrays;
+} JoSlot;
+
+typedef struct JoText {
+  const char* data; /* UTF-8, with a NUL after `size` bytes. */
+  int64_t size;
+} JoText;
+
+typedef enum JoValueKind {
+  JO_VALUE_NONE = 0,
+  JO_VALUE_INT = 1,   /* int64_t; also a bool or a JoDType. */
+  JO_VALUE_FLOAT = 2, /* double */
+  JO_VALUE_TEXT = 3   /* JoText */
+} JoValueKind;
+
+/* An attribute. A scalar has count 1. */
+typedef struct JoValue {
+  int32_t kind; /* JoValueKind */
+  int64_t count;
+  const void* data;
+} JoValue;
+
+typedef struct JoHost JoHost;
+
+typedef struct JoCall {
+  int64_t size;
+  const JoHost* host;
+  void* context; /* The bridge's own. */
+  void* stream;  /* cudaStream_t, or null on a CPU. */
+  int32_t device;
+  int32_t batch_rank; /* Axes of size 1 are dropped, and axes that step together are merged. */
+  int64_t batch_shape[JO_MAX_RANK];
+  /* An item's place in the random stream is `index` plus its coordinates times these strides. */
+  int64_t index;
+  int64_t index_strides[JO_MAX_RANK];
+  int64_t num_args;
+  const JoSlot* args;
+  int64_t num_results; /* The new values of `mut` arguments come first. */
+  const JoSlot* results;
+  int64_t num_attrs; /* The schema's, then one size for each JO_ROLE_SCRATCH. */
+  const JoValue* attrs;
+} JoCall;
+
+/* What the bridge does for a kernel. Any thread of the call may use it. */
+struct JoHost {
+  int64_t size;
+  /* Makes the call fail. The first message is the one reported. */
+  void (*fail)(const JoCall* call, const char* message);
+  int64_t (*num_threads)(const JoCall* call);
+  /* Covers [0, n) with ranges of at least `grain`, and returns when all have run or one failed. */
+  int (*parallel_for)(const JoCall* call, int64_t n, int64_t grain,
+                      int (*body)(void* arg, int64_t begin, int64_t end), void* arg);
+  /* 64-byte aligned and uninitialised; null after failing the call. Host memory lives until the
+   * kernel or range that asked for it returns, device memory until the call's work is done. */
+  void* (*allocate)(const JoCall* call, int64_t bytes, int on_device);
+  /* Frees the host memory that this thread has allocated since it took the mark. */
+  int64_t (*mark)(const JoCall* call);
+  void (*release)(const JoCall* call, int64_t mark);
+  /* The call site's object for `tag`, made on first use. Null if `make` returned null. */
+  void* (*state)(const JoCall* call, const void* tag, void* (*make)(void* arg), void* arg,
+                 void (*destroy)(void* state));
+  /* At trace time: reads a named value (null if there is none), and hands one back (copied). */
+  const JoValue* (*lookup)(const JoCall* call, const char* name);
+  void (*emit)(const JoCall* call, const char* name, const JoValue* value);
+};
+
+/* ---- What a library declares. The bridge copies all of it but `run` and `functor`. ---- */
+
+typedef enum JoRole {
+  JO_ROLE_IN = 1,
+  JO_ROLE_OUT = 2,
+  JO_ROLE_ACC = 3,
+  JO_ROLE_MUT = 4,
+  JO_ROLE_KEY = 5,
+  JO_ROLE_SCRATCH = 6,
+  JO_ROLE_CONTEXT = 7,
+  JO_ROLE_NUMBER = 8, /* An attribute: bool, integer or float, as `dtype` says. */
+  JO_ROLE_TEXT = 9,
+  JO_ROLE_DTYPE = 10,
+  /* A sparse matrix takes four slots: its data, its indices, its indptr or count, and an empty
+   * array of core shape [0, rows, columns]. */
+  JO_ROLE_CSR_IN = 11,
+  JO_ROLE_CSR_OUT = 12,
+  JO_ROLE_ROWS_IN = 13,
+  JO_ROLE_ROWS_OUT = 14
+} JoRole;
+
+/* One parameter of a kernel, as its C++ type describes it. */
+typedef struct JoParam {
+  int32_t role;  /* JoRole */
+  int32_t dtype; /* JoDType, or 0. */
+  int32_t rank;  /* -1 for any. For a sparse matrix it is the JoDType of the indices. */
+  uint8_t is_optional;
+  uint8_t is_list;
+  uint8_t reserved[2];
+} JoParam;
+
+typedef enum JoPlatform { JO_PLATFORM_CPU = 1, JO_PLATFORM_CUDA = 2 } JoPlatform;
+
+/* How the bridge calls a CPU kernel. A CUDA kernel always gets the whole call. */
+typedef enum JoForm {
+  JO_FORM_ELEMENTWISE = 1, /* Contiguous runs whose length is a multiple of `lanes`. */
+  JO_FORM_EACH = 2,        /* Runs of items along one batch axis. */
+  JO_FORM_WHOLE = 3
+} JoForm;
+
+typedef enum JoPurpose {
+  JO_PURPOSE_VALUE = 1,
+  /* Elementwise: the arguments, then their tangents or the results' cotangents, any of which may
+   * be absent; a last attribute is 1 for cotangents.
+   * Each: arrays of the kernel's float type arrive as integers with a last axis of 3, which holds
+   * the bits of the value, the bits of the tangent, and 1 where there is a tangent. */
+  JO_PURPOSE_DERIVATIVE = 2,
+  JO_PURPOSE_EXPRESSION = 3, /* Emits an elementwise body as text, named "expression". */
+  JO_PURPOSE_SHAPE = 4
+} JoPurpose;
+
+typedef struct JoKernel {
+  int64_t size;
+  int32_t platform; /* JoPlatform */
+  int32_t form;     /* JoForm */
+  int32_t purpose;  /* JoPurpose */
+  int32_t lanes;
+  /* The JoDType served for each dtype variable of the schema; none if `params` alone say. */
+  int64_t num_dtypes;
+  const int32_t* dtypes;
+  int64_t num_params;
+  const JoParam* params;
+  int (*run)(const void* functor, const JoCall* call);
+  const void* functor; /* Lives as long as the process. */
+} JoKernel;
+
+typedef struct JoRegistry JoRegistry;
+struct JoRegistry {
+  int64_t size;
+  void* context;
+  /* Returns the op's number. `schema` may be the bare name of an op declared elsewhere. */
+  int64_t (*add_op)(const JoRegistry* registry, const char* schema);
+  void (*add_kernel)(const JoRegistry* registry, int64_t op, const JoKernel* kernel);
+  void (*add_property)(const JoRegistry* registry, int64_t op, const char* key, const char* value);
+  void (*fail)(const JoRegistry* registry, const char* message);
+};
+
+#define JO_MAGIC "\x89jax_ops library"
+
+/* A library exports one of these as `jo_manifest`. The loader finds `magic` in the file and reads
+ * the two fields after it, so that it never runs code that is foreign, too new or for another CPU.
+ */
+typedef struct JoManifest {
+  char magic[20];
+  uint32_t abi_version;
+  char cpu_features[232]; /* What the code needs, as in /proc/cpuinfo. */
+  void (*declare)(const JoRegistry* registry);
+} JoManifest;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* JAX_OPS_ABI_H_ */

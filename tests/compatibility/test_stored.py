@@ -1,0 +1,50 @@
+"""What users stored with an earlier release. The files beside this one never change."""
+
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import EXAMPLES, assert_close, normal
+
+import jax_ops as jo
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def square(tmp_path_factory):
+    library = tmp_path_factory.mktemp("abi1") / "libsquare.so"
+    subprocess.run(["cc", "-shared", "-fPIC", HERE / "square.c", "-o", library], check=True)
+    return jo.load(library).square
+
+
+def test_a_library_on_the_first_abi_runs(square):
+    assert square(jnp.array([3.0, 4.0]), scale=2).tolist() == [18, 32]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="square: x is NaN"):
+        square(jnp.nan).block_until_ready()
+
+
+def program(square, x, w):
+    """What format1.jaxexport holds, for x of shape (rows, 5)."""
+    rms_norm, swish = (
+        jo.load(EXAMPLES / "rms_norm.cc").rms_norm,
+        jo.load(EXAMPLES / "swish.cc").swish,
+    )
+    dropout, key = jo.load(EXAMPLES / "noise.cc").dropout, jax.random.PRNGKey(1)
+    slope = jax.grad(lambda w: swish(rms_norm(x, w), beta=2.0).sum())(w)
+    return square(x, scale=0.5), slope, dropout(jnp.ones(16), key)
+
+
+def test_a_program_of_the_first_format_runs_on_todays_builds(square):
+    x, w = normal(3, 5), normal(5)
+    program(square, x, w)  # Loads the libraries.
+    stored = jax.export.deserialize((HERE / "format1.jaxexport").read_bytes())
+    squares, slope, kept = stored.call(x, w)
+    plain = lambda w: (
+        jax.nn.silu(2 * w * x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)) / 2
+    ).sum()
+    assert_close((squares, slope), (x * x / 2, jax.grad(plain)(w)))
+    assert "".join(str(int(value)) for value in kept) == "2202202220002020"

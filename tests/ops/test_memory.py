@@ -1,0 +1,60 @@
+import sys
+
+import pytest
+from support import ROOT, run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it asks glibc for the heap's size")
+
+MEASURE = """
+import ctypes, gc, sys, jax, jax.numpy as jnp, jax_ops
+
+class Heap(ctypes.Structure):
+    _fields_ = [(f"field{k}", ctypes.c_size_t) for k in range(10)]
+
+mallinfo2 = ctypes.CDLL(None).mallinfo2
+mallinfo2.restype = Heap
+
+def in_use():
+    jax.clear_caches()
+    gc.collect()
+    heap = mallinfo2()
+    return heap.field4 + heap.field7, sys.getallocatedblocks()
+
+def growth(work, rounds):
+    for _ in range(max(rounds // 10, 2)):
+        work()
+    before = in_use()
+    for _ in range(rounds):
+        work()
+    return [after - start for after, start in zip(in_use(), before)]
+
+x = jnp.ones((3, 5))
+load = lambda: jax_ops.load(sys.argv[1]).rms_norm
+"""
+
+
+def measure(code):
+    printed = run_python(MEASURE + code, ROOT / "examples/rms_norm.cc", JAX_PLATFORMS="cpu")
+    return map(int, printed.split())
+
+
+def test_a_million_calls_grow_no_memory():
+    heap, objects = measure("""
+op = load()
+many = lambda x: jax.lax.fori_loop(0, 10_000, lambda _, x: op(x, x[0]), x)
+loop = jax.jit(many).lower(x).compile()
+print(*growth(lambda: loop(x).block_until_ready(), 100))
+""")
+    assert heap < 500_000
+    assert objects < 1000
+
+
+def test_loading_and_compiling_again_grows_no_more_than_plain_jax_does(request):
+    rounds = request.config.getoption("rounds")
+    heap, objects, plain_heap, plain_objects = measure(f"""
+run = lambda op: jax.jit(jax.grad(lambda x: op(x, x[0]).sum()))(x).block_until_ready()
+print(*growth(lambda: run(load()), {rounds}), *growth(lambda: run(jnp.multiply), {rounds}))
+""")
+    # One leaked op is hundreds of objects.
+    assert heap < plain_heap + 2000 * rounds + 500_000
+    assert objects < plain_objects + 10 * rounds + 1000
