@@ -48,7 +48,7 @@ def softmax_cross_entropy(logits: Array, labels: Array) -> Array:
     classes = jnp.arange(size).reshape((1,) * labels.ndim + (size,))
     chosen = jnp.sum(jnp.where(classes == labels[..., None], shifted, 0), -1)
     loss = jnp.log(jnp.sum(jnp.exp(shifted), -1)) - chosen
-    return loss + jnp.where((labels >= 0) & (labels < size), 0, jnp.nan)
+    return jnp.where((labels >= 0) & (labels < size), loss, jnp.nan)
 
 
 def gelu_tanh(x: Array) -> Array:

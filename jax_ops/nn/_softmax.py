@@ -31,7 +31,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
 def softmax_cross_entropy(logits: ArrayLike, integer_labels: ArrayLike) -> jax.Array:
     """`-log_softmax(logits)[label]` for each row of logits, in float32 at least.
 
-    The labels broadcast against the leading axes. One outside [0, classes) has a loss of NaN.
+    The labels broadcast against the leading axes. One that is no class gives NaN, and no gradient.
     """
     op = "softmax_cross_entropy"
     return _cross_entropy(

@@ -211,10 +211,10 @@ def test_gelu_far_from_zero(approximate):
 
 
 @pytest.mark.parametrize("classes", [3, 100])
-def test_a_label_that_is_no_class_gives_nan_and_can_be_masked(classes, x64):
+def test_a_label_that_is_no_class_gives_nan_and_no_gradient(classes, x64):
     x, labels = normal(4, classes), np.array([1, -1, classes, 2**32 + 1])
     assert np.isnan(nn.softmax_cross_entropy(x, labels)).tolist() == [False, True, True, True]
-    dx = jax.grad(lambda x: jnp.where(labels == 1, nn.softmax_cross_entropy(x, labels), 0).sum())(x)
+    dx = jax.grad(lambda x: nn.softmax_cross_entropy(x, labels).sum())(x)
     assert_close(dx[0], jax.nn.softmax(x[0]) - np.eye(classes)[1])
     assert not dx[1:].any()
 

@@ -2,11 +2,24 @@
 #pragma once
 
 #include <algorithm>
-#include <utility>
+#include <cstring>
 
 #include "cpu_team.h"
 
 namespace rows {
+
+// What `row` sees of an argument of its kernel.
+template <class Attribute>
+JO_INLINE Attribute item_of(const Attribute& value, int64_t) {
+  return value;
+}
+template <class V>
+JO_INLINE auto item_of(const jo::Batch<V>& array, int64_t item) {
+  return array[item].data();
+}
+JO_INLINE const bool* item_of(const Where& where, int64_t item) {
+  return where ? where[item].data() : nullptr;
+}
 
 class Cpu {
  public:
@@ -14,8 +27,9 @@ class Cpu {
   static void run(jo::Context& ctx, const In<T>& x, const Args&... args) {
     const int64_t size = x.dim(0);
     ctx.parallel_for(x.count(), kGrain / (size + kRowCost) + 1, [&](int64_t begin, int64_t end) {
-      const CpuTeam<T> team(size, ctx.workspace<Compute<T>>(sizeof(T) == 2 ? size : 1));
+      const CpuTeam<T> team(ctx, x.count(), size);
       for (int64_t i = begin; i < end; ++i) row<Op>(team, item_of(x, i), item_of(args, i)...);
+      jo::finish_streams();
     });
   }
 
@@ -34,9 +48,9 @@ class Cpu {
     }
     const int64_t grain = kGrain / (std::min(part_rows, plan.depth) * (size + kRowCost)) + 1;
     ctx.parallel_for(tasks, grain, [&](int64_t begin, int64_t end) {
-      const CpuTeam<T> team(size, nullptr);
+      const CpuTeam<T> team(ctx, x.count(), size);
       for (int64_t task = begin; task < end; ++task) {
-        for (C* total : totals) std::fill_n(total + task * size, size, 0);
+        for (C* total : totals) std::memset(total + task * size, 0, size * sizeof(C));
         const Total first{totals[0] + task * size}, last{totals[Count - 1] + task * size};
         const int64_t slot = task / parts, start = task % parts * part_rows;
         for (int64_t k = start; k < std::min(start + part_rows, plan.depth); ++k) {
@@ -49,6 +63,7 @@ class Cpu {
           }
         }
       }
+      jo::finish_streams();
     });
     for (int s = 0; s < Count && parts > 1; ++s) {
       add_parts(ctx, totals[s], plan.slots, parts, size, sums[s].data());
@@ -61,7 +76,7 @@ class Cpu {
 
   // Arguments come by value, so that the compiler need not fear that a store changes them.
   template <class Op, class Team, class... Items>
-  __attribute__((flatten, noinline)) static void row(const Team team, Items... items) {
+  __attribute__((noinline)) static void row(const Team team, Items... items) {
     Op::row(team, items...);
   }
 

@@ -12,19 +12,31 @@ template <class T>
 class CpuTeam {
   using C = Compute<T>;
   // A step of four registers gives the processor four chains of dependent operations to overlap.
-  static constexpr int kLanes = jo::lanes<C>, kStep = 4 * kLanes;
+  // The dtypes that matter less get by with less code.
+  static constexpr int kLanes = jo::lanes<C>;
+  static constexpr int kStep = kLanes * (std::is_same_v<T, double>     ? 1
+                                         : std::is_same_v<T, jo::half> ? 2
+                                                                       : 4);
   // So many steps are summed apart from the others, which keeps a long row's error small.
   static constexpr int kStepsPerBlock = 16;
+  // A result this large would leave the cache before it is read, and push the arguments out first.
+  static constexpr size_t kStreamedBytes = 8 << 20;
+  // Longer rows are their own scratch, which must then stay in the cache.
+  static constexpr int64_t kLongestStreamed = 1 << 16;
   using Narrow = jo::Vec<C, kLanes>;
   using Wide = jo::Vec<C, kStep>;
   using Step = jo::Lanes<kStep, false>;
   using Tail = jo::Lanes<kLanes, true>;
 
  public:
-  // `scratch` has room for a row, if T is a half type and the op calls `cache`.
-  CpuTeam(int64_t size, C* scratch) : size(size), scratch_(scratch) {}
+  // A team serves one range of a parallel_for, in a call that has `count` rows.
+  CpuTeam(const jo::Context& ctx, int64_t count, int64_t size)
+      : size(size),
+        streams_(count * size * sizeof(T) >= kStreamedBytes && size % kStep == 0 &&
+                 size <= kLongestStreamed),
+        scratch_(streams_ || !std::is_same_v<T, C> ? ctx.workspace<C>(size) : nullptr) {}
 
-  const int64_t size;
+  int64_t size;
 
   struct Row {
     const T* data;
@@ -76,28 +88,36 @@ class CpuTeam {
   template <class F>
   JO_INLINE Cache<F> cache(T* result, F compute) const {
     if constexpr (std::is_same_v<T, C>) {
-      return {result, compute};
+      return {streams_ ? scratch_ : result, compute};
     } else {
       return {scratch_, compute};
     }
   }
 
   JO_INLINE int64_t span() const { return 4096 / sizeof(T); }
-  JO_INLINE CpuTeam part(int64_t begin) const { return {std::min(span(), size - begin), scratch_}; }
+  JO_INLINE CpuTeam part(int64_t begin) const {
+    CpuTeam part = *this;
+    part.size = std::min(span(), size - begin);
+    return part;
+  }
   JO_INLINE bool leads() const { return true; }
   JO_INLINE void wait() const {}
 
   template <class F>
-  JO_INLINE void each(F f) const {
+  JO_INLINE void write(T* result, F f) const {
+    const bool streams = streams_ && reinterpret_cast<uintptr_t>(result) % 64 == 0;
     int64_t i = 0;
-    for (; i + kStep <= size; i += kStep) f(Step{i, kStep});
-    for (; i < size; i += kLanes) f(tail(i));
+    for (; i + kStep <= size; i += kStep) {
+      const Wide value = f(Step{i, kStep});
+      streams ? jo::stream(value, result + i) : value.store(result + i);
+    }
+    for (; i < size; i += kLanes) tail(i).store(result, f(tail(i)));
   }
 
   template <class F>
   JO_INLINE C max(F f) const {
     Narrow peak = minus_infinity<C>();
-    auto larger = [](Narrow a, Narrow b) { return jo::max(a, b); };
+    auto larger = [](Narrow a, Narrow b) { return jo::at_least(a, b); };
     int64_t i = 0;
     for (; i + kStep <= size; i += kStep) peak = larger(peak, fold(f(Step{i, kStep}), larger));
     for (; i < size; i += kLanes) peak = larger(peak, within(i, f(tail(i)), minus_infinity<C>()));
@@ -128,7 +148,7 @@ class CpuTeam {
   // The compiler drops the second sum, which nothing reads.
   template <class F>
   JO_INLINE C sum(F f) const {
-    auto twice = [&](auto at) {
+    auto twice = ROWS_AT(at) {
       const auto term = f(at);
       return two(term, term);
     };
@@ -142,13 +162,16 @@ class CpuTeam {
     return jo::select(Narrow::iota() < int(size - i), value, fill);
   }
 
-  template <class Combine>
-  JO_INLINE static Narrow fold(const Wide& v, Combine combine) {
-    const auto low = jo::low_half(v), high = jo::high_half(v);
-    return combine(combine(jo::low_half(low), jo::high_half(low)),
-                   combine(jo::low_half(high), jo::high_half(high)));
+  template <int N, class Combine>
+  JO_INLINE static Narrow fold(const jo::Vec<C, N>& v, Combine combine) {
+    if constexpr (N == kLanes) {
+      return v;
+    } else {
+      return combine(fold(jo::low_half(v), combine), fold(jo::high_half(v), combine));
+    }
   }
 
+  bool streams_;
   C* scratch_;
 };
 

@@ -10,11 +10,12 @@ struct RmsNorm {
   template <class Team, class T, class C>
   JO_FN static void row(const Team& team, const T* input, const C* scale, C eps, T* y, C* rstd) {
     const auto x = team.read(input);
-    const C r = jo::rsqrt(team.sum([&](auto at) { return x[at] * x[at]; }) / team.size + eps);
-    team.each([&](auto at) {
-      x.prefetch(at);
-      at.store(y, x[at] * r * at.load(scale));
-    });
+    const C r = jo::rsqrt(team.sum(ROWS_AT(at) { return x[at] * x[at]; }) / team.size + eps);
+    team.write(
+        y, ROWS_AT(at) {
+          x.prefetch(at);
+          return x[at] * r * at.load(scale);
+        });
     if (team.leads()) *rstd = r;
   }
 
@@ -33,15 +34,16 @@ struct RmsNormGrad {
                         const T* cotangent, T* dx, Total& dscale) {
     const auto x = team.read(input), dy = team.read(cotangent);
     const C r = *rstd;
-    const C pull = team.sum([&](auto at) {
+    const C pull = team.sum(ROWS_AT(at) {
       const auto share = dy[at] * (x[at] * r);
       dscale.add(at, share);
       return share * at.load(scale);
     }) / team.size;
-    team.each([&](auto at) {
-      x.prefetch(at), dy.prefetch(at);
-      at.store(dx, jo::fma(dy[at], at.load(scale), x[at] * r * -pull) * r);
-    });
+    team.write(
+        dx, ROWS_AT(at) {
+          x.prefetch(at), dy.prefetch(at);
+          return jo::fma(dy[at], at.load(scale), x[at] * r * -pull) * r;
+        });
   }
 
   template <class T>
@@ -71,18 +73,19 @@ struct LayerNorm {
   JO_FN static void row(const Team& team, const T* input, const C* scale, const C* bias, C eps,
                         T* y, C* saved) {
     const auto x = team.read(input);
-    const C mean = team.sum([&](auto at) { return x[at]; }) / team.size;
-    const auto sums = team.sums([&](auto at) {
+    const C mean = team.sum(ROWS_AT(at) { return x[at]; }) / team.size;
+    const auto sums = team.sums(ROWS_AT(at) {
       const auto deviation = x[at] - mean;
       return two(deviation, deviation * deviation);
     });
     const C rest = sums.first / team.size;
     const C variance = jo::max(sums.second / team.size - rest * rest, 0);
     const Moments<C> moments{mean, rest, jo::rsqrt(variance + eps)};
-    team.each([&](auto at) {
-      x.prefetch(at);
-      at.store(y, jo::fma(moments.normalise(x[at]), at.load(scale), at.load(bias)));
-    });
+    team.write(
+        y, ROWS_AT(at) {
+          x.prefetch(at);
+          return jo::fma(moments.normalise(x[at]), at.load(scale), at.load(bias));
+        });
     if (team.leads()) saved[0] = mean, saved[1] = rest, saved[2] = moments.rstd;
   }
 
@@ -101,18 +104,19 @@ struct LayerNormGrad {
                         const T* cotangent, T* dx, Total& dscale, Total& dbias) {
     const auto x = team.read(input), dy = team.read(cotangent);
     const Moments<C> moments{saved[0], saved[1], saved[2]};
-    const auto sums = team.sums([&](auto at) {
+    const auto sums = team.sums(ROWS_AT(at) {
       const auto given = dy[at], share = given * moments.normalise(x[at]), weight = at.load(scale);
       dscale.add(at, share);
       dbias.add(at, given);
       return two(given * weight, share * weight);
     });
     const C shift = -sums.first / team.size, pull = -sums.second / team.size;
-    team.each([&](auto at) {
-      x.prefetch(at), dy.prefetch(at);
-      const auto centred = jo::fma(dy[at], at.load(scale), shift);
-      at.store(dx, jo::fma(moments.normalise(x[at]), pull, centred) * moments.rstd);
-    });
+    team.write(
+        dx, ROWS_AT(at) {
+          x.prefetch(at), dy.prefetch(at);
+          const auto centred = jo::fma(dy[at], at.load(scale), shift);
+          return jo::fma(moments.normalise(x[at]), pull, centred) * moments.rstd;
+        });
   }
 
   template <class T>

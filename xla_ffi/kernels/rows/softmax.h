@@ -29,11 +29,11 @@ JO_FN LogSumExp<C> log_sum_exp(const Team& team, const T* input, const bool* whe
     const Team part = team.part(begin);
     const auto x = part.read(input + begin);
     const bool* flags = where ? where + begin : nullptr;
-    auto logit = [&](auto at) { return masked(at, flags, x[at], none); };
+    auto logit = ROWS_AT(at) { return masked(at, flags, x[at], none); };
     const C higher = jo::max(peak, part.max(logit));
     // While all is -inf, any finite shift gives the sum, which is 0.
     const C shift = higher == none ? 0 : higher;
-    const C sum = part.sum([&](auto at) {
+    const C sum = part.sum(ROWS_AT(at) {
       x.prefetch(at);
       return jo::exp_nonpositive(logit(at) - shift);
     });
@@ -49,14 +49,14 @@ struct Softmax {
   template <class Team, class T, class C = Compute<T>>
   JO_FN static void row(const Team& team, const T* input, const bool* where, T* y) {
     const auto x = team.read(input);
-    auto logit = [&](auto at) { return masked(at, where, x[at], minus_infinity<C>()); };
+    auto logit = ROWS_AT(at) { return masked(at, where, x[at], minus_infinity<C>()); };
     const C peak = team.max(logit);
-    auto weights = team.cache(y, [&](auto at) { return jo::exp_nonpositive(logit(at) - peak); });
-    const C inverse = 1 / team.sum([&](auto at) {
+    auto weights = team.cache(y, ROWS_AT(at) { return jo::exp_nonpositive(logit(at) - peak); });
+    const C inverse = 1 / team.sum(ROWS_AT(at) {
       x.prefetch(at);
       return weights.fill(at);
     });
-    team.each([&](auto at) { at.store(y, masked(at, where, weights[at] * inverse, 0)); });
+    team.write(y, ROWS_AT(at) { return masked(at, where, weights[at] * inverse, 0); });
   }
 
   template <class T>
@@ -72,11 +72,12 @@ struct SoftmaxGrad {
   JO_FN static void row(const Team& team, const T* output, const bool* where, const T* cotangent,
                         T* dx) {
     const auto y = team.read(output), dy = team.read(cotangent);
-    const auto mean = team.sum([&](auto at) { return masked(at, where, y[at] * dy[at], 0); });
-    team.each([&](auto at) {
-      y.prefetch(at), dy.prefetch(at);
-      at.store(dx, masked(at, where, y[at] * (dy[at] - mean), 0));
-    });
+    const auto mean = team.sum(ROWS_AT(at) { return masked(at, where, y[at] * dy[at], 0); });
+    team.write(
+        dx, ROWS_AT(at) {
+          y.prefetch(at), dy.prefetch(at);
+          return masked(at, where, y[at] * (dy[at] - mean), 0);
+        });
   }
 
   template <class T>
@@ -92,9 +93,10 @@ struct LogSoftmax {
     const LogSumExp<C> sum = log_sum_exp(team, input, where);
     const C log_total = jo::log(sum.total);
     const auto x = team.read(input);
-    team.each([&](auto at) {
-      at.store(y, masked(at, where, x[at] - sum.peak - log_total, minus_infinity<C>()));
-    });
+    team.write(
+        y, ROWS_AT(at) {
+          return masked(at, where, x[at] - sum.peak - log_total, minus_infinity<C>());
+        });
     if (team.leads()) saved[0] = sum.peak, saved[1] = sum.total;
   }
 
@@ -112,11 +114,12 @@ struct LogSoftmaxGrad {
                         const T* cotangent, T* dx) {
     const auto x = team.read(input), dy = team.read(cotangent);
     const C peak = saved[0];
-    const C pull = -team.sum([&](auto at) { return masked(at, where, dy[at], 0); }) / saved[1];
-    team.each([&](auto at) {
-      x.prefetch(at), dy.prefetch(at);
-      at.store(dx, masked(at, where, jo::fma(jo::exp_nonpositive(x[at] - peak), pull, dy[at]), 0));
-    });
+    const C pull = -team.sum(ROWS_AT(at) { return masked(at, where, dy[at], 0); }) / saved[1];
+    team.write(
+        dx, ROWS_AT(at) {
+          x.prefetch(at), dy.prefetch(at);
+          return masked(at, where, jo::fma(jo::exp_nonpositive(x[at] - peak), pull, dy[at]), 0);
+        });
   }
 
   template <class T>
@@ -128,7 +131,7 @@ struct LogSoftmaxGrad {
 
 using Labels = jo::Batch<jo::In<int32_t>>;
 
-// A label that is no class gives NaN.
+// A label that is no class gives NaN, and no gradient.
 template <class On>
 struct CrossEntropy {
   template <class Team, class T, class C>
@@ -155,10 +158,11 @@ struct CrossEntropyGrad {
   JO_FN static void row(const Team& team, const T* logits, const int32_t* label, const C* saved,
                         const C* dloss, T* dlogits) {
     const auto x = team.read(logits);
-    const C peak = saved[0], factor = *dloss / saved[1];
-    team.each([&](auto at) { at.store(dlogits, jo::exp_nonpositive(x[at] - peak) * factor); });
+    const bool is_class = *label >= 0 && *label < team.size;
+    const C peak = saved[0], factor = is_class ? *dloss / saved[1] : 0;
+    team.write(dlogits, ROWS_AT(at) { return jo::exp_nonpositive(x[at] - peak) * factor; });
     team.wait();
-    if (team.leads() && *label >= 0 && *label < team.size) {
+    if (team.leads() && is_class) {
       dlogits[*label] = jo::fma(jo::exp(C(logits[*label]) - peak), factor, -*dloss);
     }
   }

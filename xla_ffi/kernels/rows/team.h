@@ -2,10 +2,11 @@
 // one thread (cpu_team.h), and on a GPU it is some threads of a block (cuda/team.cuh).
 //
 //   team.size               the length of the row
-//   team.each(f)            calls f(at) for groups of positions that cover the row
-//   team.sum(f), .max(f)    reduces the vectors f(at). Every member gets the answer
+//   team.write(p, f)        stores f(at) at p, for groups of positions `at` that cover the row
+//   team.sum(f), .max(f)    reduces the vectors f(at). Every member gets the answer, but a NaN
+//                           may be lost to the maximum
 //   team.sums(f)            the same for an f that returns Two vectors
-//   at.load(p), .store(p)   memory at those positions, as vectors of the compute type
+//   at.load(p)              memory at those positions, as a vector of the compute type
 //   team.read(p)            a row for several passes: `x[at]`. `x.prefetch(at)`, in the slowest
 //                           pass, asks for the memory that follows it
 //   team.cache(p, f)        f's values, computed by `.fill(at)` and read again by `[at]`. It may
@@ -19,6 +20,9 @@
 #pragma once
 
 #include <jax_ops/op.h>
+
+// The head of an `f`. Left to itself, GCC calls the larger ones, and passes vectors through memory.
+#define ROWS_AT(at) [&](auto at) __attribute__((always_inline))
 
 namespace rows {
 
@@ -46,19 +50,6 @@ JO_FN C minus_infinity() {
   return C(-__builtin_huge_val());
 }
 
-// What `row` sees of an argument of its kernel.
-template <class Attribute>
-JO_FN Attribute item_of(const Attribute& value, int64_t) {
-  return value;
-}
-template <class V>
-JO_FN auto item_of(const jo::Batch<V>& array, int64_t item) {
-  return array[item].data();
-}
-JO_FN const bool* item_of(const Where& where, int64_t item) {
-  return where ? where[item].data() : nullptr;
-}
-
 // Sorts the items of a call by the row of a Sum that they add to. Mostly there is one such row;
 // under vmap, or with a weight for each head, there are several.
 class SumPlan {
@@ -78,6 +69,9 @@ class SumPlan {
   // The k-th item that adds to a slot.
   JO_FN int64_t item(int64_t slot, int64_t k) const {
     int64_t found = 0, stride = 1;
+#if defined(__CUDA_ARCH__)
+#pragma unroll 1
+#endif
     for (int axis = rank_ - 1; axis > 0; stride *= shape_[axis--]) {
       const int64_t rest = summed_[axis] ? k : slot, above = rest / shape_[axis];
       found += (rest - above * shape_[axis]) * stride;

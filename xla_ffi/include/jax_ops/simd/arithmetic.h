@@ -138,6 +138,10 @@ JO_FN Vec<T, N> extreme(const Vec<T, N>& a, const Vec<T, N>& b) {
 
 }  // namespace detail
 
+// max(x, bound) and min(x, bound) in one instruction. A NaN in the bound may be lost.
+using detail::at_least;
+using detail::at_most;
+
 // a * b + c, rounded once if the target has the instruction. Any argument may be a scalar.
 template <class A, class B, class C>
 JO_FN detail::CommonVec<detail::CommonVec<A, B>, C> fma(const A& a, const B& b, const C& c) {

@@ -42,6 +42,19 @@ JO_FN void store_all(const Vec<T, N>& v, T* p) {
   }
 }
 
+template <class T, int N>
+JO_FN void stream_all(const Vec<T, N>& v, T* p) {
+  if constexpr (is_pair<T, N>) {
+    stream_all(v.raw.lo, p), stream_all(v.raw.hi, p + N / 2);
+#if defined(JO_SIMD_X86)
+  } else if constexpr (is_register<T, N>) {
+    __asm__(JO_X86_UNARY("movntps") : "=m"(*(typename Storage<T, N>::unaligned*)p) : "x"(v.raw));
+#endif
+  } else {
+    store_all(v, p);
+  }
+}
+
 // These two need 0 <= n < N.
 template <class T, int N>
 JO_FN Vec<T, N> load_first(const T* p, int n, T fill) {
@@ -119,6 +132,27 @@ JO_FN void Vec<T, N>::store(S* p, int64_t n) const {
   } else {
     detail::store_first<L, N>(*this, p, count);
   }
+}
+
+// A store that passes the cache by, and so does not read the line that it replaces. It pays for
+// whole lines of an array that no cache would keep. p must be aligned to the size of the store, or
+// to 64 bytes, and the thread must call jo::finish_streams() before another reads the memory.
+template <class T, int N, class S>
+JO_FN void stream(const Vec<T, N>& v, S* p) {
+  using L = typename detail::Stored<T, S>::type;
+  if constexpr (!detail::is_float16<S>) {
+    detail::stream_all<L, N>(v, p);
+  } else if constexpr (detail::is_pair<T, N>) {
+    stream(v.raw.lo, p), stream(v.raw.hi, p + N / 2);
+  } else {
+    detail::stream_all(detail::narrow<S>(v), (L*)p);
+  }
+}
+
+JO_FN void finish_streams() {
+#if defined(JO_SIMD_X86)
+  __asm__ volatile("sfence" ::: "memory");
+#endif
 }
 
 }  // namespace jo
