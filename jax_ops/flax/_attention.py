@@ -1,0 +1,83 @@
+"""Attention for the `attention_fn` of Flax's layers, NNX and Linen alike."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+from jax_ops import nn
+from jax_ops.flax import _options
+
+
+# Linen passes only the options that it finds in the signature, so each is spelled out.
+def attention_fn(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: Any = None,
+    precision: Any = None,
+    module: Any = None,
+    *,
+    is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+) -> jax.Array:
+    """Flax's `dot_product_attention` on `jax_ops.nn.dot_product_attention`.
+
+    Dropout, sown weights, a precision or einsums of your own, and values of another width than the
+    keys run Flax's own code, which holds the whole score matrix.
+    """
+    has_einsums = qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None
+    if (
+        (deterministic or dropout_rate == 0)
+        and module is None
+        and precision is None
+        and not has_einsums
+        and key.shape == value.shape
+        and query.shape[:-3] == key.shape[:-3]
+        and _options.are_floats(query, key, value, dtype)
+    ):
+        dtype = jnp.result_type(query, key, value) if dtype is None else dtype
+        query, key, value = (x.astype(dtype) for x in (query, key, value))
+        return _fused(query, key, value, bias, None if mask is None else mask != 0, is_causal)
+
+    if is_causal:
+        earlier = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
+        mask = earlier if mask is None else jnp.logical_and(mask, earlier)
+    dropout = broadcast_dropout, dropout_rng, dropout_rate, deterministic
+    args = query, key, value, bias, mask, *dropout, dtype, precision, module
+    # Only NNX's function groups heads, and only Linen's takes the options below.
+    if isinstance(module, nnx.Module) or query.shape[-2] != key.shape[-2]:
+        return nnx.dot_product_attention(*args)
+    return linen.dot_product_attention(
+        *args,
+        force_fp32_for_softmax=force_fp32_for_softmax,
+        qk_attn_weights_einsum=qk_attn_weights_einsum,
+        attn_weights_value_einsum=attn_weights_value_einsum,
+    )
+
+
+def _fused(
+    query: jax.Array, key: jax.Array, value: jax.Array, bias: Any, mask: Any, is_causal: bool
+) -> jax.Array:
+    batch = query.shape[:-3]
+
+    def with_one_batch_axis(x: Any) -> Any:
+        if x is None or len(batch) < 2 or x.ndim <= 3:
+            return x
+        if math.prod(x.shape[:-3]) != 1:
+            x = jnp.broadcast_to(x, batch + x.shape[-3:])
+        return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+    arrays = map(with_one_batch_axis, (query, key, value, bias, mask))
+    return nn.dot_product_attention(*arrays, is_causal=is_causal).reshape(query.shape)

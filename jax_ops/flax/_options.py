@@ -1,0 +1,52 @@
+"""What the NNX and the Linen layers share: which of Flax's options the kernels serve."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops import _dtypes, nn
+
+_ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
+    None: lambda x: x,
+    "relu": jax.nn.relu,
+    "gelu": nn.gelu,
+    "gelu_exact": partial(nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+}
+
+
+def activation(name: Any) -> Callable[[jax.Array], jax.Array]:
+    if not isinstance(name, str | None) or name not in _ACTIVATIONS:
+        raise ValueError(f"activation is {name!r}, but must be one of {list(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def are_floats(*arrays: Any) -> bool:
+    """Takes arrays and dtypes, and passes over None."""
+    return all(jnp.result_type(x) in _dtypes.FLOATS for x in arrays if x is not None)
+
+
+def is_row_norm(layer: Any, x: jax.Array, mask: Any) -> bool:
+    """Whether a norm layer's statistics and weights both lie along the last axis alone."""
+
+    def is_last(axes: Any) -> bool:
+        return (list(axes) if isinstance(axes, Iterable) else [axes]) in ([-1], [jnp.ndim(x) - 1])
+
+    return (
+        mask is None
+        and layer.axis_name is None
+        and is_last(layer.reduction_axes)
+        and is_last(layer.feature_axes)
+        and are_floats(x, layer.dtype, layer.param_dtype)
+    )
+
+
+def normalise(norm: Callable[..., jax.Array], layer: Any, x: jax.Array, *weights: Any) -> jax.Array:
+    """Returns the dtype that Flax does, and rounds only to that."""
+    given = [w for w in weights if w is not None]
+    dtype = jnp.result_type(x, *given) if layer.dtype is None else layer.dtype
+    wide = jnp.asarray(x, jnp.promote_types(jnp.result_type(x), dtype))
+    return norm(wide, *weights, eps=layer.epsilon).astype(dtype)
