@@ -21,7 +21,7 @@ class Traced:
 
     def __init__(self, function: Callable[..., Any], avals: Sequence[Aval]) -> None:
         closed, shapes = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*avals)
-        self._tree = jax.tree.structure(shapes)
+        self._tree: Any = jax.tree.structure(shapes)
         self.jaxpr, used = _eliminate_dead_code(closed)
         count = len(used) - len(avals)
         self._consts = [const for const, live in zip(closed.consts, used[:count]) if live]
@@ -130,6 +130,10 @@ def known_size(array: Any) -> float:
 
 def zeros(aval: Aval) -> Any:
     return ad.zeros_like_aval(aval)
+
+
+def option(name: str) -> Any:
+    return getattr(jax.config, name)
 
 
 def is_ref(value: Any) -> bool:

@@ -163,6 +163,7 @@ class Call:
 
 def map_axis(function: Callable[..., Any], axis: int, *trees: Any) -> Any:
     """Maps over an axis of every array, except that it squeezes those which are broadcast there."""
+    structure: Any
     leaves, structure = jax.tree.flatten(trees)
     varies = [leaf.shape[axis] != 1 for leaf in leaves]
     items = [leaf if vary else jnp.squeeze(leaf, axis) for leaf, vary in zip(leaves, varies)]

@@ -98,7 +98,8 @@ _NAMED_TUPLES: dict[tuple[str, tuple[str, ...]], type] = {}
 def named_tuple(name: str, fields: tuple[str, ...]) -> type:
     """One type for each name and fields, so that results of a reloaded op have equal pytrees."""
     if (name, fields) not in _NAMED_TUPLES:
-        made: Any = namedtuple(name, fields)  # type: ignore[misc]
+        make: Any = namedtuple
+        made = make(name, fields)
         made.__reduce__ = lambda self: (_rebuild, (name, fields, tuple(self)))
         if _NAMED_TUPLES.setdefault((name, fields), made) is made:
             stored_name = f"jax_ops.{name}({','.join(fields)})"

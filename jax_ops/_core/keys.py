@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops import _jax
 from jax_ops._core.call import Call, Shape
 from jax_ops._schema import Schema
 
@@ -25,7 +26,7 @@ def words(schema: Schema, label: str, key: jax.Array) -> jax.Array:
         if key.dtype != np.uint32 or key.shape[-1:] not in ((2,), (4,)):
             problem = f"{label} is {key.dtype}{list(key.shape)}, but must come from jax.random.key"
             raise TypeError(schema.explain(f"{problem} or jax.random.PRNGKey"))
-        if key.shape[-1] == 2 or jax.config.jax_default_prng_impl == "threefry2x32":
+        if key.shape[-1] == 2 or _jax.option("jax_default_prng_impl") == "threefry2x32":
             return key
         key = jax.random.wrap_key_data(key)
     data = jax.random.key_data(key)

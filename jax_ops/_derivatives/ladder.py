@@ -62,8 +62,8 @@ class _Ladder:
         op = self.call.op
         is_linear = all(s.name in op.transposes for s in select(self.wanted, self.call.specs))
         own: dict[bool, list[Map]] = {
-            False: [rules.jvp_rule] * bool(op.jvp) + [rules.linear_jvp] * is_linear,
-            True: [rules.vjp_rule] * bool(op.vjp) + [rules.transpose_rules] * is_linear,
+            False: select([bool(op.jvp), is_linear], [rules.jvp_rule, rules.linear_jvp]),
+            True: select([bool(op.vjp), is_linear], [rules.vjp_rule, rules.transpose_rules]),
         }
         kept = self._residuals(own)
 
@@ -220,7 +220,10 @@ def _derivative(
     call: Call, avals: tuple[_jax.Aval, ...], wanted: tuple[bool, ...]
 ) -> tuple[Linear, list[bool]]:
     """Equal calls share one Linear, so that its rules are traced and lowered once."""
-    cache, key = call.op.derivatives, (call, avals, wanted, _chain.get(), jax.config.jax_enable_x64)
+    cache, key = (
+        call.op.derivatives,
+        (call, avals, wanted, _chain.get(), _jax.option("jax_enable_x64")),
+    )
     found = cache.get(key)
     if found is None:
         if len(cache) >= _CACHED_DERIVATIVES:

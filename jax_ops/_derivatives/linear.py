@@ -193,7 +193,7 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, linear: Linear) -> Any:
             tuple(backward for _, backward in pairs),
             order=linear.order + 1,
         )
-        terms = zip(total, second(operands, dots))
+        terms: Any = zip(total, second(operands, dots))
         total = [b if a is None else ad.add_jaxvals(a, b) for a, b in terms]
     return outputs, with_zeros(total, outputs)
 

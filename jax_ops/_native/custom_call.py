@@ -60,9 +60,9 @@ def _sharding_rule(ctx: Any, tile_axes: int) -> str:
 
 
 def _lower(ctx: Any, *operands: Any, types: Any, options: _Options) -> Any:
-    extra = {}
+    extra: dict[str, Any] = {}
     if options.tile_axes:
-        count = {"num_batch_dims": ir.StringAttr.get(str(options.tile_axes))}
+        count: Any = {"num_batch_dims": ir.StringAttr.get(str(options.tile_axes))}
         extra["mhlo.frontend_attributes"] = ir.DictAttr.get(count)
         extra["sdy.sharding_rule"] = ir.Attribute.parse(_sharding_rule(ctx, options.tile_axes))
     rule = jax.ffi.ffi_lowering(

@@ -5,7 +5,12 @@ from support import ROOT, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it asks glibc for the heap's size")
 
+# A thread that runs its first kernel late takes a megabyte of workspace, and keeps it.
+ARENAS = 2_500_000
+
 MEASURE = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import ctypes, gc, sys, jax, jax.numpy as jnp, jax_ops
 
 class Heap(ctypes.Structure):
@@ -45,7 +50,7 @@ many = lambda x: jax.lax.fori_loop(0, 10_000, lambda _, x: op(x, x[0]), x)
 loop = jax.jit(many).lower(x).compile()
 print(*growth(lambda: loop(x).block_until_ready(), 100))
 """)
-    assert heap < 500_000
+    assert heap < ARENAS
     assert objects < 1000
 
 
@@ -56,5 +61,5 @@ run = lambda op: jax.jit(jax.grad(lambda x: op(x, x[0]).sum()))(x).block_until_r
 print(*growth(lambda: run(load()), {rounds}), *growth(lambda: run(jnp.multiply), {rounds}))
 """)
     # One leaked op is hundreds of objects.
-    assert heap < plain_heap + 2000 * rounds + 500_000
+    assert heap < plain_heap + 2000 * rounds + ARENAS
     assert objects < plain_objects + 10 * rounds + 1000
