@@ -1,0 +1,112 @@
+"""Computes the values that depend on weights and literals alone."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jax_ops.graph import _jax
+
+if TYPE_CHECKING:
+    from jax_ops.graph._nodes import Node, Value
+
+
+def _broadcast(x: np.ndarray, params: Any) -> np.ndarray:
+    sizes = dict(zip(params["broadcast_dimensions"], x.shape))
+    return x.reshape([sizes.get(axis, 1) for axis in range(len(params["shape"]))])
+
+
+def _iota(params: Any) -> np.ndarray:
+    shape = [n if axis == params["dimension"] else 1 for axis, n in enumerate(params["shape"])]
+    return np.arange(np.prod(shape), dtype=params["dtype"]).reshape(shape)
+
+
+def _compact(x: np.ndarray) -> np.ndarray:
+    """Undoes broadcasting, so that a mask is computed once and not for each head."""
+    return x[(..., *(slice(None) if stride else slice(1) for stride in x.strides))]
+
+
+def _shortcut(node: "Node", arrays: list[np.ndarray]) -> Any:
+    """NumPy's result where it equals XLA's. An eager JAX op compiles, which takes far longer."""
+    op, params, result = node.op, node.params, node.outputs[0]
+    if op == "iota":
+        return _iota(params)
+    if op == "broadcast_in_dim":
+        return _broadcast(arrays[0], params)
+    if op == "transpose":
+        return arrays[0].transpose(params["permutation"])
+    if op == "squeeze" or (op == "reshape" and params["dimensions"] is None):
+        return arrays[0].reshape(result.shape)
+    if op == "slice":
+        strides = params["strides"] or [1] * arrays[0].ndim
+        return arrays[0][
+            tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
+        ]
+    arrays = [_compact(x) for x in arrays]
+    if op == "select_n" and arrays[0].dtype == bool and len(arrays) == 3:
+        return np.where(arrays[0], arrays[2], arrays[1])
+    # The two differ where a float is out of an integer's range, in integer division, and in
+    # comparing complex numbers.
+    if any(x.dtype.kind == "c" for x in arrays):
+        return None
+    if op == "convert_element_type":
+        exact = result.dtype.kind not in "iu" or arrays[0].dtype.kind in "biu"
+        return arrays[0] if exact else None
+    if op == "div" and result.dtype.kind == "f":
+        return arrays[0] / arrays[1]
+    if op in _UFUNCS and all(x.dtype == result.dtype or result.dtype == bool for x in arrays):
+        return _UFUNCS[op](*arrays)
+    return None
+
+
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "max": np.maximum,
+    "min": np.minimum,
+    "sqrt": np.sqrt,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "copy": np.asarray,
+    "stop_gradient": np.asarray,
+}
+
+
+def fill(wanted: "Value") -> None:
+    """Caches the contents of a constant value, and of those that it is computed from."""
+    stack = [wanted]
+    while stack:
+        value = stack.pop()
+        if value._cached is not None:
+            continue
+        sources = value.node.inputs if value.node else [value._outer] if value._outer else []
+        if missing := [source for source in sources if source._cached is None]:
+            stack += [value, *missing]
+        elif value.node:
+            arrays: list[Any] = [source._cached for source in sources]
+            for output, result in zip(value.node.outputs, _compute(value.node, arrays)):
+                if output.is_constant:
+                    _store(output, result)
+        else:
+            _store(value, sources[0]._cached if sources else value._array)
+
+
+def _compute(node: "Node", arrays: list[np.ndarray]) -> Any:
+    with np.errstate(all="ignore"):
+        if (result := _shortcut(node, arrays)) is not None:
+            return [np.asarray(result).astype(node.outputs[0].dtype, copy=False)]
+    with _jax.outside_traces():
+        return _jax.bind(node._equation, arrays)
+
+
+def _store(value: "Value", array: Any) -> None:
+    value._cached = np.broadcast_to(np.asarray(array, value.dtype), value.shape)

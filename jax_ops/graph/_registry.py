@@ -1,0 +1,55 @@
+"""Finds back ends by name."""
+
+from typing import Any, TypeVar
+
+from jax_ops import _library
+from jax_ops.graph import _native
+from jax_ops.graph._backend import Backend
+
+Source = TypeVar("Source", Backend, _library.Library)
+
+_registered: dict[str, Backend] = {}
+
+
+def register_backend(backend: Source) -> Source:
+    """Lets `optimize_for` find a back end, or those of a loaded library, by name.
+
+    It takes the place of an earlier one of that name.
+    """
+    if not isinstance(backend, Backend | _library.Library):
+        raise TypeError(f"register_backend takes a Backend or a Library, not {backend!r:.60}")
+    _registered.update((found.name, found) for found in resolve(backend))
+    return backend
+
+
+def resolve(choice: Any) -> list[Backend]:
+    if isinstance(choice, Backend):
+        return [choice]
+    if isinstance(choice, str):
+        return [_by_name(choice)]
+    if isinstance(choice, _library.Library):
+        if found := _native.backends(choice):
+            return found
+        raise ValueError(f"{choice} declares no back end. Add a JO_BACKEND block")
+    if isinstance(choice, list | tuple):
+        return [backend for item in choice for backend in resolve(item)]
+    raise TypeError(
+        f"a back end is a name, a Backend, a Library or a list of those, not {choice!r:.60}"
+    )
+
+
+def _by_name(name: str) -> Backend:
+    loaded = getattr(_library, "BACKENDS", {})
+    if name in _registered:
+        return _registered[name]
+    if name in loaded:
+        return _native.NativeBackend(loaded[name])
+    if name == "default":
+        from jax_ops.graph._default import DEFAULT  # It brings in jo.nn.
+
+        return DEFAULT
+    known = ", ".join(map(repr, sorted({"default", *_registered, *loaded})))
+    raise ValueError(
+        f"no back end is named {name!r}, only {known}. Load its library with jax_ops.load, or "
+        "add it with jax_ops.graph.register_backend"
+    )
