@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jax_ops import nn, sparse, testing
+from jax_ops import graph, nn, sparse, testing
 from jax_ops._build import cmake_dir, include_dir
 from jax_ops._errors import BuildError, LoadError, SchemaError
 from jax_ops._export import export
@@ -12,6 +12,7 @@ from jax_ops._library import Library, load, load_inline
 from jax_ops._op import Op
 from jax_ops._python import op
 from jax_ops._runtime import cuda_kernel, elementwise
+from jax_ops.graph import optimize_for
 
 __all__ = [
     "BuildError",
@@ -24,11 +25,13 @@ __all__ = [
     "elementwise",
     "export",
     "from_ffi",
+    "graph",
     "include_dir",
     "load",
     "load_inline",
     "nn",
     "op",
+    "optimize_for",
     "sparse",
     "testing",
 ]

@@ -8,7 +8,8 @@ from jax_ops.graph._backend import Backend
 
 Source = TypeVar("Source", Backend, _library.Library)
 
-_registered: dict[str, Backend] = {}
+# Each with the loaded back end of its name that it hides, if any. A later load shows again.
+_registered: dict[str, tuple[Backend, object]] = {}
 
 
 def register_backend(backend: Source) -> Source:
@@ -18,7 +19,8 @@ def register_backend(backend: Source) -> Source:
     """
     if not isinstance(backend, Backend | _library.Library):
         raise TypeError(f"register_backend takes a Backend or a Library, not {backend!r:.60}")
-    _registered.update((found.name, found) for found in resolve(backend))
+    for found in resolve(backend):
+        _registered[found.name] = found, _library.BACKENDS.get(found.name)
     return backend
 
 
@@ -39,9 +41,9 @@ def resolve(choice: Any) -> list[Backend]:
 
 
 def _by_name(name: str) -> Backend:
-    loaded = getattr(_library, "BACKENDS", {})
-    if name in _registered:
-        return _registered[name]
+    loaded = _library.BACKENDS
+    if name in _registered and _registered[name][1] is loaded.get(name):
+        return _registered[name][0]
     if name in loaded:
         return _native.NativeBackend(loaded[name])
     if name == "default":

@@ -18,7 +18,7 @@ X, W = normal(2, 3), normal(3, 4)
 @pytest.fixture(scope="module", autouse=True)
 def library():
     sources = [EXAMPLES / "exp_log_backend.cc", Path(__file__).with_name("backends.cc")]
-    return jo.graph.register_backend(jo.load(sources, cflags=["-O0"]))
+    return jo.load(sources, cflags=["-O0"])
 
 
 def f(x):

@@ -151,7 +151,10 @@ NESTED = {
     "cond": lambda x: jax.lax.cond(x[0, 0] > 0, lambda a: jnp.sin(a * W), jnp.negative, x),
     "remat2": jax.checkpoint(lambda x: jnp.sin(x * W)),
     "jit": jax.jit(
-        lambda x: jnp.sin(x * W), in_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        lambda x: jnp.sin(x * W),
+        in_shardings=jax.NamedSharding(
+            jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,)), jax.P()
+        ),
     ),
     "while": lambda x: jax.lax.while_loop(
         lambda c: c[0] < 3, lambda c: (c[0] + 1, jnp.sin(c[1] * W)), (0, x)

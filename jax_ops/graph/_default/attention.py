@@ -1,0 +1,183 @@
+"""Finds attention around a softmax."""
+
+from collections.abc import Sequence, Set
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops import _dtypes
+from jax_ops.graph._default import fusion, layout, scores
+from jax_ops.graph._default.fusion import NearMiss
+from jax_ops.graph._default.layout import View
+from jax_ops.graph._default.scores import Scores
+from jax_ops.graph._graph import Graph
+from jax_ops.graph._nodes import Node
+from jax_ops.nn._attention import dot_product_attention
+
+# Labels beyond those of the scores' axes.
+_WIDTH, _VALUE_WIDTH = 100, 200
+
+
+def replace(graph: Graph, x: View, row: Set[int], weights: Sequence[View]) -> None:
+    """`weights` are the values that equal the softmax of the scores x."""
+    own = {at.value.node for at in weights}
+    uses = [(user, at) for at in weights for user in at.value.users if user not in own]
+    if len(row) != 1 or not _leads_to_product([user for user, _ in uses], 4):
+        return
+    [key_axis] = row
+    if not (found := scores.read(x, key_axis)):
+        return
+    if len(uses) > 1 or any(at.value in graph._places for at in weights):
+        raise NearMiss("the attention weights are also used elsewhere")
+    if uses[0][0].op != "dot_general":
+        raise NearMiss(f"{uses[0][0].op} comes between the softmax and the values, as in dropout")
+    q, k = _queries_and_keys(found, key_axis)
+    v, result = _values(*uses[0], key_axis)
+    if v.sizes != {_VALUE_WIDTH if n == _WIDTH else n: size for n, size in k.sizes.items()}:
+        raise NearMiss("the values do not have the shape of the keys")
+
+    free = [label for label in q.named if label not in k.named]
+    causal = next(([n] for n in free if _drop_causal(graph, found, n, key_axis, x)), [])
+    # With one query, the only axis that the keys lack may be that of grouped heads. It is all one.
+    length = tuple(causal or sorted(free, key=q.sizes.__getitem__)[-1:])
+    shared = [label for label in q.named if label in k.named and label != _WIDTH]
+    after_length = bool(shared) and k.named.index(shared[-1]) > k.named.index(key_axis)
+    head = tuple(shared[-1:] if len(shared) > 1 or after_length else ())
+    batch = tuple(label for label in shared if label not in head)
+    heads = (*head, *(label for label in free if label not in length))
+    grid = (batch, heads, length, (key_axis,))
+    fusion.fuse(
+        graph,
+        "attention",
+        _attend,
+        [
+            (q, (batch, length, heads, (_WIDTH,))),
+            (k, (batch, (key_axis,), head, (_WIDTH,))),
+            (v, (batch, (key_axis,), head, (_VALUE_WIDTH,))),
+            *((at, grid) for at, _ in (*found.biases, *found.masks)),
+        ],
+        (result, (batch, length, heads, (_VALUE_WIDTH,))),
+        scale=found.scale,
+        is_causal=bool(causal),
+        factors=tuple(factor for _, factor in found.biases),
+        shows=tuple(shows for _, shows in found.masks),
+    )
+
+
+def _leads_to_product(nodes: Sequence[Node], depth: int) -> bool:
+    if any(node.op == "dot_general" for node in nodes):
+        return True
+    users = [user for node in nodes[:8] for value in node.outputs for user in value.users]
+    return depth > 0 and _leads_to_product(users, depth - 1)
+
+
+def _queries_and_keys(found: Scores, key_axis: int) -> tuple[View, View]:
+    dot = found.product.value.node
+    assert dot
+    fusion.check_product(dot)
+    views, contracted = fusion.factors(dot, found.product.labels, _WIDTH)
+    if contracted != [_WIDTH]:
+        raise NearMiss("queries and keys are not contracted over one axis")
+    q, k = views if key_axis in views[1].labels else views[::-1]
+    if key_axis in q.labels or not set(k.named).issubset([*q.named, key_axis]):
+        raise NearMiss("the softmax does not run along the only axis that the keys have alone")
+    return _source(q, found), _source(k, found)
+
+
+def _source(at: View, found: Scores | None = None) -> View:
+    """The operand as it lies in memory. Constant factors move into the scale."""
+    earlier = layout.peel(at)
+    if len(earlier.named) != len(at.named):
+        return at
+    scaled = scores.unscale(earlier) if found else None
+    if not found or not scaled or scaled[0].labels != earlier.labels:
+        return earlier
+    found.scale *= scaled[1]
+    return _source(scaled[0], found)
+
+
+def _values(dot: Node, weights: View, key_axis: int) -> tuple[View, View]:
+    """The values and the result, with the scores' labels."""
+    fusion.check_product(dot)
+    side = dot.inputs.index(weights.value)
+    contracted, values = dot.params["dimension_numbers"][0], dot.inputs[1 - side]
+    if len(layout.own_axes(weights.value).named) != len(weights.named):
+        raise NearMiss("the attention weights are broadcast")
+    summed = {axis: weights.labels[k] for k, axis in zip(contracted[side], contracted[1 - side])}
+    if set(summed.values()) - {None} != {key_axis}:
+        raise NearMiss("the product with the values does not run along the softmax's axis")
+    pairs = [(pair[side], pair[1 - side]) for pair in fusion.product_axes(dot)]
+    labels = [_VALUE_WIDTH if mine is None else weights.labels[mine] for mine, _ in pairs]
+    axes = summed | {theirs: label for (_, theirs), label in zip(pairs, labels)}
+    v = layout.view(values, [axes[axis] for axis in range(len(values.shape))])
+    if v.labels.count(_VALUE_WIDTH) != 1:
+        raise NearMiss("the values do not have one axis of their own")
+    return _source(v), layout.view(dot.outputs[0], labels)
+
+
+def _drop_causal(graph: Graph, found: Scores, query_axis: int, key_axis: int, x: View) -> bool:
+    """Removes the constant masks and biases that show everything, or just the lower triangle."""
+    axes, sizes, causal = [query_axis, key_axis], x.sizes, False
+
+    def kind(at: View, shows: bool | float) -> str | None:
+        key = ("mask", at, repr(shows), query_axis, key_axis)
+        if key not in graph._session.memo:
+            graph._session.memo[key] = _classify(at, shows, axes, [sizes[k] for k in axes])
+        return graph._session.memo[key]
+
+    for mask in list(found.masks):
+        if mask[0].value.is_constant and (what := kind(*mask)):
+            found.masks.remove(mask)
+            causal |= what == "causal"
+    # An additive mask differs from the kernel's where another bias or mask hides the whole row.
+    if len(found.biases) == 1 and not found.masks and found.biases[0][0].value.is_constant:
+        what = kind(*found.biases[0])
+        found.biases, causal = [] if what else found.biases, causal or what == "causal"
+    return causal
+
+
+def _classify(at: View, shows: bool | float, axes: list[int], shape: list[int]) -> str | None:
+    """`shows` is the value that shows for a mask, and the factor for a bias."""
+    array, labels = scores.compact(at)
+    if isinstance(shows, bool):
+        array = array if shows else ~array
+    else:
+        hidden = array[array != 0]
+        if hidden.size and not (shows > 0 and scores.hides(float(hidden.max()) * shows, at.value)):
+            return None
+        array = array == 0
+    if array.all():
+        return "all"
+    if not set(axes).issubset(labels):
+        return None
+    array = np.moveaxis(array, [labels.index(axis) for axis in axes], (-2, -1))
+    return "causal" if (array == np.tri(shape[0], shape[1], dtype=bool)).all() else None
+
+
+def _attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *grids: jax.Array,
+    dtype: Any,
+    scale: float,
+    is_causal: bool,
+    factors: Sequence[float],
+    shows: Sequence[bool],
+) -> jax.Array:
+    common = reduce(jnp.promote_types, (q.dtype, k.dtype, v.dtype, dtype))
+    wide = _dtypes.compute(np.dtype(common))
+    biases = [b.astype(wide) if f == 1 else b.astype(wide) * f for b, f in zip(grids, factors)]
+    masks = [mask if show else ~mask for mask, show in zip(grids[len(factors) :], shows)]
+    return dot_product_attention(
+        q.astype(common),
+        k.astype(common),
+        v.astype(common),
+        bias=reduce(jnp.add, biases) if biases else None,
+        mask=reduce(jnp.logical_and, masks) if masks else None,
+        scale=scale,
+        is_causal=is_causal,
+    )

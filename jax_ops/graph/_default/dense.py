@@ -1,0 +1,147 @@
+"""Finds dense layers with their bias and activation, and packs constant weights."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops.graph._default import fusion, layout, packing
+from jax_ops.graph._default.algebra import Algebra, Polynomial
+from jax_ops.graph._default.formulas import Formulas
+from jax_ops.graph._default.fusion import NearMiss
+from jax_ops.graph._default.layout import View
+from jax_ops.graph._graph import Graph
+from jax_ops.graph._nodes import Node, Value
+from jax_ops.nn._linear import linear
+
+_DEPTH = 100  # The first label of a contracted axis.
+
+
+def dense_layers(graph: Graph) -> None:
+    for node in graph.nodes if graph.options["dense"] else ():
+        if node.op == "dot_general" and not node.params["dimension_numbers"][1][0]:
+            try:
+                _replace(graph, node)
+            except NearMiss as miss:
+                graph.note(node, "dense", str(miss))
+
+
+def _replace(graph: Graph, dot: Node) -> None:
+    fusion.check_product(dot)
+    result = layout.own_axes(dot.outputs[0])
+    views, depth = fusion.factors(dot, result.labels, _DEPTH)
+    if not depth:
+        return
+    # The weight is the factor that the bias goes with. Else it is the constant, or the second.
+    x, w = views[::-1] if views[0].value.is_constant > views[1].value.is_constant else views
+    bias = None
+    if biased := _bias(graph, result):
+        for x_side, w_side in ((x, w), (w, x)):
+            if biased[1].named and set(biased[1].named).issubset(w_side.named):
+                x, w, (result, bias) = x_side, w_side, biased
+                break
+    end, activation = _activation(graph, dot, result.value)
+    columns = tuple(label for label in w.named if label < _DEPTH)
+    if not columns or not (bias or activation or w.value.is_constant):
+        return
+    rows = fusion.apart(label for label in x.named if label < _DEPTH)
+    inner = tuple(label for label in x.named if label >= _DEPTH)
+    operands: list[Any] = [(x, (*rows, inner)), (w, (inner, columns)), bias and (bias, (columns,))]
+    panels = packing.packed(graph, x, w, (inner, columns), end.dtype)
+    fusion.fuse(
+        graph,
+        "dense" + (f"_{activation}" if activation else "") + ("_packed" if panels else ""),
+        _linear,
+        [*operands, panels and (panels, None)],
+        (result, (*rows, columns)),
+        end,
+        activation=activation,
+    )
+
+
+def _only_user(graph: Graph, value: Value) -> Node | None:
+    return value.users[0] if len(value._users) == 1 and value not in graph._places else None
+
+
+def _bias(graph: Graph, at: View) -> tuple[View, View] | None:
+    """The sum that a product goes into, after any moves and casts, and its other operand."""
+    size, exact = math.prod(at.value.shape), layout.precision(at.value)
+    while (node := _only_user(graph, at.value)) and len(node.outputs) == 1:
+        result = node.outputs[0]
+        if math.prod(result.shape) != size:
+            return None
+        if node.op == "add" and node.inputs[0] is not node.inputs[1]:
+            other = node.inputs[node.inputs[0] is at.value]
+            return View(result, at.labels), layout.peel(layout.view(other, at.labels))
+        if (axes := layout.sources(node)) is not None:
+            at = View(result, layout.moved(at.labels, axes))
+        elif layout.is_cast(node) and (layout.precision(result) <= exact):
+            at, exact = View(result, at.labels), layout.precision(result)
+        else:
+            return None
+    return None
+
+
+def _activations(algebra: Algebra) -> list[tuple[str, Polynomial]]:
+    x, f = algebra.x, algebra.atom
+    cubic = (x + x**3 * 0.044715) * math.sqrt(2 / math.pi)
+    return [
+        ("relu", f("relu", x)),
+        ("gelu", x * 0.5 * (f("tanh", cubic) + 1)),
+        ("gelu", x * f("logistic", cubic * 2)),
+        ("gelu_exact", x * 0.5 * (f("erf", x * math.sqrt(0.5)) + 1)),
+        ("gelu_exact", x * 0.5 * f("erfc", -x * math.sqrt(0.5))),
+        ("silu", x * f("logistic", x)),
+        ("silu", x * (f("exp", -x) + 1) ** -1),
+    ]
+
+
+def _activation(graph: Graph, dot: Node, z: Value) -> tuple[Value, str | None]:
+    """The activation that is all that reads z, and its result. Else z itself."""
+    start = z
+    while (node := _only_user(graph, start)) and node.op == "reshape":
+        if node.params["dimensions"] is not None:
+            break
+        start = node.outputs[0]
+    formulas = Formulas(start)
+    kinds = set(formulas.algebra.atoms) & {"relu", "tanh", "erf", "erfc", "logistic", "exp"}
+    known = _activations(formulas.algebra) if kinds else []
+    for at, polynomial in formulas.candidates(graph):
+        name = next((name for name, form in known if form == polynomial), None)
+        if name and (at.labels, at.value.shape) == (formulas.x.labels, start.shape):
+            if _is_enclosed(graph, start, at.value):
+                return at.value, name
+            reason = f"a value before or within its {name} is also used elsewhere"
+            break
+    else:
+        reason = f"its activation, with {' and '.join(sorted(kinds))}, is none of the kernel's"
+    if kinds - {"exp"}:
+        graph.note(dot, "activation", reason)
+    return z, None
+
+
+def _is_enclosed(graph: Graph, start: Value, end: Value) -> bool:
+    """Whether every path from `start` leads to `end`."""
+    stack, seen = [start], {start, end}
+    while stack:
+        value = stack.pop()
+        if value in graph._places or not value.node or not end.node:
+            return False
+        for user in value.users:
+            if user._index > end.node._index or user.has_effects:
+                return False
+            stack += [result for result in user.outputs if result not in seen]
+            seen.update(user.outputs)
+    return True
+
+
+def _linear(
+    x: jax.Array, w: jax.Array, b: Any, panels: Any, *, dtype: Any, activation: str | None
+) -> jax.Array:
+    common = reduce(jnp.promote_types, (x.dtype, w.dtype, dtype))
+    b = None if b is None else b.astype(common)
+    if panels is not None:
+        return packing.run(x, w, b, panels, activation)
+    return linear(x.astype(common), w.astype(common), b, activation=activation)

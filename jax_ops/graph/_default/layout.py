@@ -1,0 +1,123 @@
+"""Follows axes by label through transposes, broadcasts and casts, so that patterns ignore those."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jax_ops import _dtypes
+from jax_ops.graph._nodes import Node, Value
+
+# One for each axis. None marks an axis of size 1, or one along which nothing varies.
+Labels = tuple[int | None, ...]
+
+
+class View(NamedTuple):
+    value: Value
+    labels: Labels
+
+    @property
+    def named(self) -> list[int]:
+        return [label for label in self.labels if label is not None]
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        return {k: size for k, size in zip(self.labels, self.value.shape) if k is not None}
+
+
+def own_axes(value: Value) -> View:
+    return view(value, range(len(value.shape)))
+
+
+def view(value: Value, labels: Sequence[int | None]) -> View:
+    """Also views an operand of an elementwise node, given its result's labels."""
+    return View(value, tuple(k if size != 1 else None for k, size in zip(labels, value.shape)))
+
+
+def is_float(value: Value) -> bool:
+    return value.dtype in _dtypes.FLOATS
+
+
+def precision(value: Value) -> int:
+    return _MANTISSAS[value.dtype]
+
+
+_MANTISSAS = {dtype: int(jnp.finfo(dtype).nmant) for dtype in _dtypes.FLOATS}
+
+
+def is_cast(node: Node) -> bool:
+    return node.op == "convert_element_type" and all(map(is_float, (*node.inputs, *node.outputs)))
+
+
+def is_widening(node: Node) -> bool:
+    return is_cast(node) and precision(node.outputs[0]) >= precision(node.inputs[0])
+
+
+def sources(node: Node) -> Labels | None:
+    """For a node that only moves elements, the operand's axis behind each axis of its result."""
+    if node.op not in _MOVES:
+        return None
+    old, new = node.inputs[0].shape, node.outputs[0].shape
+    found: Sequence[int | None]
+    if node.op == "transpose":
+        found = node.params["permutation"]
+    elif node.op == "broadcast_in_dim":
+        places = {int(place): k for k, place in enumerate(node.params["broadcast_dimensions"])}
+        found = [places.get(axis) for axis in range(len(new))]
+    elif [n for n in old if n != 1] == [n for n in new if n != 1] and _keeps_order(node):
+        axes = iter(k for k, size in enumerate(old) if size != 1)
+        found = [next(axes) if size != 1 else None for size in new]
+    else:
+        return None
+    return tuple(None if k is None or old[k] == 1 else int(k) for k in found)
+
+
+_MOVES = {"transpose", "broadcast_in_dim", "reshape", "squeeze", "copy", "slice", "gather"}
+
+
+def _keeps_order(node: Node) -> bool:
+    if node.op != "gather":
+        return node.params.get("dimensions") is None or node.op == "squeeze"
+    # Taking index 0 of an axis of size 1 is how optax squeezes it.
+    array, index = node.inputs
+    return node.params["slice_sizes"] == array.shape and scalar(index) == 0
+
+
+def moved(labels: Labels, axes: Labels) -> Labels:
+    return tuple(None if k is None else labels[k] for k in axes)
+
+
+def step_back(at: View) -> View | None:
+    """The view of the operand, if the value comes from a move."""
+    node = at.value.node
+    if node is None or (axes := sources(node)) is None:
+        return None
+    labels = dict(zip(axes, at.labels))
+    return View(node.inputs[0], tuple(labels.get(k) for k in range(len(node.inputs[0].shape))))
+
+
+def peel(at: View, rounding: bool = False) -> View:
+    """Goes back through moves and exact casts, and with `rounding` through all casts of floats."""
+    while node := at.value.node:
+        if is_cast(node) if rounding else is_widening(node):
+            at = View(node.inputs[0], at.labels)
+        elif earlier := step_back(at):
+            at = earlier
+        else:
+            break
+    return at
+
+
+def uncast(value: Value) -> Value:
+    while value.node and is_widening(value.node):
+        value = value.node.inputs[0]
+    return value
+
+
+def scalar(value: Value) -> float | None:
+    """The number that a constant has everywhere, if it is a broadcast of one."""
+    if not value.is_constant or value.dtype.kind == "c":
+        return None
+    source = peel(own_axes(value))
+    array = None if source.named else source.value.constant
+    return None if array is None else float(array.reshape(()))
