@@ -4,12 +4,6 @@
 namespace products {
 namespace {
 
-template <class T, int Rank>
-using In = jo::Batch<jo::In<T, Rank>>;
-template <class T, int Rank>
-using Out = jo::Batch<jo::Out<T, Rank>>;
-template <class T, int Rank>
-using Acc = jo::Batch<jo::Acc<T, Rank>>;
 using jo::Optional;
 
 // An array of shape [head, group, position, key], or of the last two alone.
@@ -121,8 +115,8 @@ struct Attention {
 };
 
 template <class C>
-__attribute__((noinline)) void add_rows(Rows<const C> from, Rows<C> to, int64_t count,
-                                        int64_t width) {
+__attribute__((noinline)) void add_block(Rows<const C> from, Rows<C> to, int64_t count,
+                                         int64_t width) {
   for (int64_t i = 0; i < count; ++i) {
     for (int64_t j = 0; j < width; j += kLine<C>) __builtin_prefetch(to[i + 8] + j, 1);
     const C* source = from[i];
@@ -169,10 +163,10 @@ struct AttentionGrad {
         }
       });
       for (int64_t s = 0; s < shares; ++s) {
-        add_rows<C>(parts[s].dk, key_rows(dk, item, head), keys, width);
-        add_rows<C>(parts[s].dv, key_rows(dv, item, head), keys, width);
+        add_block<C>(parts[s].dk, key_rows(dk, item, head), keys, width);
+        add_block<C>(parts[s].dv, key_rows(dv, item, head), keys, width);
         if (!sums_positions) continue;
-        add_rows<C>({parts[s].dbias.data, keys}, {target.data, target.group_step}, groups, keys);
+        add_block<C>({parts[s].dbias.data, keys}, {target.data, target.group_step}, groups, keys);
       }
     };
     for (int64_t first = 0; first < q.count() * heads; first += together) {
@@ -215,3 +209,5 @@ JO_LIBRARY(m) {
 }
 
 }  // namespace products
+
+#undef INPUTS

@@ -8,11 +8,6 @@
 namespace products {
 namespace {
 
-template <class T, int Rank>
-using In = jo::Batch<jo::In<T, Rank>>;
-template <class T, int Rank>
-using Out = jo::Batch<jo::Out<T, Rank>>;
-
 // A block of logits. Its gradient should stay in the last-level cache between the three products.
 constexpr int64_t kTokens = 2048, kClasses = 1024;
 

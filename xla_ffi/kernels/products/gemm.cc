@@ -7,6 +7,15 @@
 #include "copy.h"
 
 namespace products {
+
+struct Span {
+  int64_t begin, count;
+};
+
+struct Block {
+  int64_t rows, columns;
+};
+
 namespace {
 
 template <class C>
@@ -35,10 +44,6 @@ JO_INLINE void with_storage(const Matrix& matrix, F f) {
   }
   as(C());
 }
-
-struct Span {
-  int64_t begin, count;
-};
 
 // Lays columns out as panels of `depth.count` rows, one after another, padded with zeros.
 template <class C>
@@ -267,10 +272,6 @@ void multiply_shallow(const jo::Context& ctx, Span rows, Span columns, int64_t d
     sink.take({rows.begin + i, columns.begin, columns.count, sums});
   }
 }
-
-struct Block {
-  int64_t rows, columns;
-};
 
 // Large blocks pack less, and small ones share the work more evenly.
 template <class C>

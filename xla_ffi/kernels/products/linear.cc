@@ -6,11 +6,6 @@
 namespace products {
 namespace {
 
-template <class T, int Rank>
-using In = jo::Batch<jo::In<T, Rank>>;
-template <class T, int Rank>
-using Out = jo::Batch<jo::Out<T, Rank>>;
-
 // An activation returns its value and sets its slope.
 struct Identity {
   template <class V>

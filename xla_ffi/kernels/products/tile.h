@@ -8,9 +8,16 @@
 
 namespace products {
 
+template <class T, int Rank>
+using In = jo::Batch<jo::In<T, Rank>>;
+template <class T, int Rank>
+using Out = jo::Batch<jo::Out<T, Rank>>;
+template <class T, int Rank>
+using Acc = jo::Batch<jo::Acc<T, Rank>>;
+
 // A tile needs enough sums to hide the latency of an FMA, and must leave registers for its factors.
 #if defined(__aarch64__)
-inline constexpr int kRows = 6, kVectors = 4;
+inline constexpr int kRows = 4, kVectors = 4;
 #else
 inline constexpr int kRows = jo::lanes<float> == 16 ? 8 : 6, kVectors = 2;
 #endif
