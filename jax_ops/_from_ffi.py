@@ -24,7 +24,10 @@ _STAGES = frozenset(("instantiate", "prepare", "initialize", "execute"))
 # What jax.ffi.ffi_call makes of Python's numbers.
 _DEFAULT_TYPES = {"bool": np.dtype(bool), "int": np.dtype(np.int64), "float": np.dtype(np.float64)}
 
-_targets: Counter[str] = Counter()
+# The custom call targets of all adopted handlers, for export to allow.
+TARGETS: list[str] = []
+
+_namesakes: Counter[str] = Counter()
 _lock = threading.Lock()
 
 
@@ -111,8 +114,9 @@ class _Handler:
         # A cached program finds its handler by this name, so no two of a process may share one.
         stem = f"{schema.name}_{hashlib.sha256(str(schema).encode()).hexdigest()[:8]}_{platform}"
         with _lock:
-            _targets[stem] += 1
-            self._target = f"jax_ops_ffi_{stem}_{_targets[stem]}"
+            _namesakes[stem] += 1
+            self._target = f"jax_ops_ffi_{stem}_{_namesakes[stem]}"
+            TARGETS.extend([self._target, f"{self._target}_tiled"][: 1 + batched])
         # A handler with state breaks jax.devices() if it is registered before the back end starts.
         if "instantiate" not in stages:
             self._register()

@@ -40,6 +40,14 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: jax.tree.map(np.asarray, jitted(*args))
 
 
+@dataclass(frozen=True)
+class Leeway:
+    """What the user excuses."""
+
+    tolerance: float
+    nondifferentiable: frozenset[str]
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     op: Definition
@@ -47,7 +55,7 @@ class Case:
     attrs: Mapping[str, Any]
     dtypes: DTypes
     device: Any
-    tolerance: float | None = None  # The user's.
+    leeway: Leeway
 
     @contextmanager
     def scope(self) -> Iterator[None]:

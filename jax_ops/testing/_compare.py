@@ -23,7 +23,7 @@ def coarsest(case: Case) -> np.dtype:
 
 
 def tolerance(*cases: Case) -> float:
-    return max(max(_TOLERANCES[coarsest(case).name], case.tolerance or 0) for case in cases)
+    return max(max(_TOLERANCES[coarsest(case).name], case.leeway.tolerance) for case in cases)
 
 
 def largest(array: np.ndarray) -> float:

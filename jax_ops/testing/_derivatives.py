@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jax_ops import _dtypes
+from jax_ops._schema import Array
 from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Skip, Values, compiled
 from jax_ops.testing._compare import coarsest, largest, tolerance, widen
 
@@ -42,7 +43,7 @@ class Smooth:
     point: Values
     inputs: list[str]
     outputs: list[str]
-    # What each mode computed, by argument.
+    # Forward mode's programs, by argument, which reverse mode is compared with.
     _pushed: dict[int, Callable[..., Values]] = field(default_factory=dict)
 
     @cached_property
@@ -66,7 +67,7 @@ class Smooth:
 
     def _difference(self, k: int, direction: np.ndarray) -> _Difference:
         eps, relative, tol = _SETTINGS[coarsest(self.case).itemsize]
-        x = self.point[k]
+        x, slack = self.point[k], self.case.leeway.tolerance
         step = relative * min(largest(x) or 1, 1 + largest(x) / 16)
 
         def at(multiple: float) -> Values:
@@ -79,12 +80,11 @@ class Smooth:
                 fine, coarse = (c - b) / step, (d - a) / (2 * step)
                 # Both are zero for a parabola. The second finds a kink right at the point.
                 doubt = abs(fine - coarse) + abs(a - 4 * b + 6 * y - 4 * c + d) / step
-                noise = max(eps, (self.case.tolerance or 0) ** 2) * 8 * largest(y) / step
+                noise = max(eps, slack**2) * 8 * largest(y) / step
                 slope = np.nan_to_num(fine, nan=0, posinf=0, neginf=0)
                 allowed = tol * (abs(slope) + np.median(abs(slope)) if slope.size else 0) + noise
                 slopes.append(slope)
                 errors.append(np.where(doubt <= 4 * allowed, allowed + 2 * doubt, np.inf))
-        slack = self.case.tolerance or 0
         return _Difference(
             k, direction, slopes, [e + slack * abs(s) for e, s in zip(errors, slopes)]
         )
@@ -188,9 +188,13 @@ class Smooth:
 
 def smooth_part(case: Case) -> Smooth:
     """The op as a function of its float arguments, to its float results."""
-    ins = [k for k, x in enumerate(case.arrays) if _dtypes.is_inexact(x.dtype)]
-    results = enumerate(case.call.results)
-    outs = [j for j, r in results if _dtypes.is_inexact(r.dtype) and not r.spec.saved]
+
+    def varies(spec: Array, dtype: np.dtype) -> bool:
+        excused = (spec.whole or spec).name in case.leeway.nondifferentiable
+        return _dtypes.is_inexact(dtype) and not spec.saved and not excused
+
+    ins = [k for k, spec in enumerate(case.call.specs) if varies(spec, case.arrays[k].dtype)]
+    outs = [j for j, result in enumerate(case.call.results) if varies(result.spec, result.dtype)]
     if not ins or not outs:
         raise Skip("it has no float argument, or no float result")
     if coarsest(case).itemsize < 4:

@@ -73,8 +73,15 @@ class Generated:
         variables = dict(zip(self.op.schema.variables, self.dtypes))
         sizes = {**self.attrs, **self.sizes}
         inputs: list[Any] = []
-        for k, spec in enumerate(self.op.schema.args):
-            shape = self._leading(k, spec) + tuple(dim.evaluate(sizes) for dim in _dims(spec))
+        declared = [arg.name for arg in self.op.schema.declared.args]
+        for spec in self.op.schema.args:
+            leading = self._leading(declared.index((spec.whole or spec).name), spec)
+            shape = leading + tuple(dim.evaluate(sizes) for dim in _dims(spec))
+            if spec.part in ("indices", "indptr", "count"):
+                capacity = inputs[-1].shape[len(leading)]
+                part = _structure(rng, spec, shape, sizes, capacity)
+                inputs.append(np.asarray(part, spec.dtype.resolve(variables)))
+                continue
             count = 0 if spec.optional and not self.optionals else 2 if spec.is_list else 1
             dtype = spec.dtype.resolve(variables)
             arrays = [self._draw(rng, spec, shape, dtype) for _ in range(count)]
@@ -141,6 +148,27 @@ class Generated:
             for less in dict.fromkeys((1, 2, size // 2)):
                 if 0 < less < size:
                     yield replace(self, sizes={**self.sizes, name: less})
+
+
+def _structure(
+    rng: np.random.Generator,
+    spec: Array,
+    shape: tuple[int, ...],
+    sizes: Mapping[str, int],
+    capacity: int,
+) -> np.ndarray:
+    """A part of a valid sparse matrix, with indices out of order, repeats and padding."""
+    assert spec.whole and spec.whole.storage
+    rows, columns = (dim.evaluate(sizes) for dim in _dims(spec.whole))
+    bound = columns if spec.whole.storage.kind == "csr" else rows
+    used = capacity - capacity // 4 if rows and bound else 0
+    if spec.part == "indices":
+        return rng.integers(max(bound, 1), size=shape)
+    if spec.part == "count":
+        return np.full(shape, used)
+    ends = np.sort(rng.integers(used + 1, size=shape))
+    ends[..., 0], ends[..., -1] = 0, used
+    return ends
 
 
 def _dims(spec: Array) -> tuple[Size, ...]:

@@ -9,11 +9,15 @@ import jax
 import numpy as np
 
 from jax_ops import _dtypes, _jax
+from jax_ops._core import arguments
 from jax_ops._core.definition import Definition, DTypes
 from jax_ops._op import Op, _positional
 from jax_ops._python.in_place import InPlaceKernel
+from jax_ops._schema import Schema
+from jax_ops.sparse._op import TYPES, SparseOp
+from jax_ops.sparse._overloads import Overloaded
 from jax_ops.testing import _batching, _derivatives, _inputs, _values
-from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Skip, Values
+from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Leeway, Skip, Values
 from jax_ops.testing._inputs import Generated, Given, Inputs
 
 _MEMORY = ("bounds", "inputs", "outputs")
@@ -24,6 +28,7 @@ _CHECKS = (
 )
 _USUAL_FIRST = ("float32", "complex64", "float64", "complex128", "int32", "int64")
 _WIDEST_FIRST = ("float64", "complex128", "float32", "complex64", "int32", "int64")
+_OPTIONS = ("tolerance", "nondifferentiable")
 _SHRINK_ATTEMPTS = 12
 # How an op says that an input is not for it.
 _REFUSALS = (*KERNEL_ERRORS, ZeroDivisionError)
@@ -63,15 +68,19 @@ def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
     """Tests an op's values, derivatives, batching and use of memory. Raises OpCheckError.
 
     Inputs are `args` if there are any, else those of `op.def_example`, else made from the schema.
-    Unless the op has a parameter of that name, `tolerance` loosens the relative error allowed.
+    Two keywords are opcheck's own, unless the op has a parameter of that name. `tolerance` loosens
+    the relative error allowed. `nondifferentiable` lists arguments and results whose derivative is
+    left out on purpose.
     """
     if not isinstance(op, Op):
         raise TypeError(f"opcheck takes a jax_ops.Op, not {op!r:.60}")
-    definition, schema = op._definition, op._definition.schema
+    if isinstance(op, Overloaded):
+        if args:
+            return opcheck(op.overload(*map(_storage, args)), *args, **attrs)
+        return _joined([opcheck(one, **attrs) for one in op._ops.values()])
+    definition, schema = op._definition, op._definition.schema.declared
     names = {arg.name for arg in schema.args} | {attr.name for attr in schema.attrs}
-    tolerance = None if "tolerance" in names else attrs.pop("tolerance", None)
-    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
-        raise ValueError(schema.explain(f"tolerance must be a number >= 0, not {tolerance!r:.60}"))
+    leeway = _leeway(schema, {o: attrs.pop(o) for o in _OPTIONS if o in attrs and o not in names})
     if unknown := sorted(attrs.keys() - names):
         raise TypeError(schema.explain(f"it has no argument or attribute named {unknown[0]}"))
     if any(arg.name in attrs for arg in schema.args):
@@ -79,7 +88,9 @@ def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
 
     if "cpu" not in definition.platforms and not _jax.has_cuda_device():
         return Report(op.name, [], dict.fromkeys(_CHECKS, "it has only a CUDA kernel, and no GPU"))
-    session = _Session(definition, tolerance)
+    session = _Session(definition, leeway)
+    if args and isinstance(op, SparseOp):
+        args = tuple(op._split_inputs(arguments.padded(schema, args)))
     if args:
         session.run(Given.of(definition, args, attrs))
     elif definition.example:
@@ -89,9 +100,31 @@ def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
     return session.report()
 
 
+def _storage(value: Any) -> str:
+    return next((kind for kind, cls in TYPES.items() if isinstance(value, cls)), "dense")
+
+
+def _leeway(schema: Schema, options: Mapping[str, Any]) -> Leeway:
+    tolerance, constant = options.get("tolerance", 0), options.get("nondifferentiable", ())
+    if not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise ValueError(schema.explain(f"tolerance must be a number >= 0, not {tolerance!r:.60}"))
+    names = [spec.name for spec in (*schema.args, *schema.results)]
+    listed = constant if isinstance(constant, list | tuple | set) else [constant]
+    if not all(name in names for name in listed):
+        problem = f"nondifferentiable is {constant!r:.60}, but must list some of {', '.join(names)}"
+        raise ValueError(schema.explain(problem))
+    return Leeway(tolerance, frozenset(listed))
+
+
+def _joined(reports: Sequence[Report]) -> Report:
+    passed = [check for check in _CHECKS if any(check in report.passed for report in reports)]
+    skipped = {c: why for report in reports for c, why in report.skipped.items() if c not in passed}
+    return Report(reports[0].op, passed, skipped, [x for report in reports for x in report.refused])
+
+
 class _Session:
-    def __init__(self, op: Definition, tolerance: float | None) -> None:
-        self.op, self.tolerance = op, tolerance
+    def __init__(self, op: Definition, leeway: Leeway) -> None:
+        self.op, self.leeway = op, leeway
         self.platform = "cpu" if "cpu" in op.platforms else "cuda"
         self.device = jax.local_devices(backend=self.platform)[0]
         self.served = [dtypes for platform, dtypes in op.kernels if platform == self.platform]
@@ -112,7 +145,7 @@ class _Session:
     def case(self, inputs: Inputs) -> Case:
         """Equal inputs share a case, and so its compiled programs."""
         made = inputs.make()
-        case = Case(self.op, made, inputs.attrs, inputs.dtypes, self.device, self.tolerance)
+        case = Case(self.op, made, inputs.attrs, inputs.dtypes, self.device, self.leeway)
         return self._cases.setdefault(case.fingerprint(), case)
 
     def generate(self, attrs: Mapping[str, Any]) -> Generated:

@@ -104,6 +104,16 @@ def test_a_batched_handler_shards_without_a_gather(capsule, kind):
     assert "all-gather" not in jax.jit(multiply).lower(rows_on(kind, x), w).compile().as_text()
 
 
+def test_opcheck_guards_a_raw_handler(capsule):
+    right = jo.from_ffi(MULTIPLY, cpu=capsule("MultiplyRows"), batched=True, dtypes=["float32"])
+    right.def_reference(jnp.multiply)
+    assert {"bounds", "reference", "vmap"} <= set(jo.testing.opcheck(right).passed)
+    # The handler takes w to be as long as x.
+    wrong = jo.from_ffi("dot(x: float32[n], w: float32[m]) -> float32", cpu=capsule("DotFloat"))
+    with pytest.raises(jo.testing.OpCheckError, match="reads outside its arrays"):
+        jo.testing.opcheck(wrong)
+
+
 def test_namesakes_keep_their_own_handlers(capsule):
     first = jo.from_ffi(DOT, cpu=capsule("DotFloat"))
     second = jo.from_ffi(DOT, cpu=capsule("DotInt"), dtypes=["int32"])

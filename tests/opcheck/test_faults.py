@@ -79,6 +79,7 @@ def test_a_vjp_that_drops_an_argument():
     op = jo.op("f(x: float32, w: float32) -> float32", batched=True)(np.multiply)
     op.def_vjp(lambda xs, _, dy: (dy * xs[1], None))
     failure(op, "vjp", "direction of w")
+    assert "vjp" in opcheck(op, 2.0, 3.0, nondifferentiable=["w"]).passed
 
 
 def test_rules_that_differ_by_less_than_finite_differences_can_tell():

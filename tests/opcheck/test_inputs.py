@@ -78,6 +78,8 @@ def test_bad_arguments():
         opcheck(op, rtol=1)
     with pytest.raises(ValueError, match="tolerance must be a number"):
         opcheck(op, tolerance="loose")
+    with pytest.raises(ValueError, match="must list some of x, out"):
+        opcheck(op, nondifferentiable=["y"])
     with pytest.raises(ValueError, match="needs at least 1 dimensions"):
         opcheck(op, 1.0)
 

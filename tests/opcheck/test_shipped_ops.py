@@ -1,0 +1,29 @@
+"""A sample of the example and built-in ops. sweep.py checks them all."""
+
+import numpy as np
+from support import EXAMPLES, example, normal
+
+import jax_ops as jo
+from jax_ops.nn import _rows
+from jax_ops.testing import opcheck
+
+VALUES = {"bounds", "inputs", "outputs", "determinism", "dtypes", "sizes", "vmap", "sharding"}
+
+
+def test_an_op_with_a_narrow_domain():
+    assert VALUES | {"jvp", "vjp", "second order"} <= set(opcheck(example("kepler").kepler).passed)
+
+
+def test_a_built_in_op_with_labels_and_saved_results():
+    report = opcheck(_rows.library().softmax_cross_entropy)
+    assert VALUES | {"reference", "jvp", "vjp", "second order"} <= set(report.passed)
+
+
+def test_a_sparse_op_with_made_and_given_matrices():
+    transpose = jo.load(EXAMPLES / "sparse_transpose.cc").transpose
+    report = opcheck(transpose.overload("csr"))
+    assert VALUES | {"vjp"} <= set(report.passed)
+    assert not report.refused
+    assert (
+        "vmap" in opcheck(transpose, jo.sparse.RowSparse.from_dense(np.triu(normal(4, 3)))).passed
+    )
