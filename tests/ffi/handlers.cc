@@ -65,3 +65,25 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(FirstWord, first_word,
                                   .Arg<ffi::BufferR0<F32>>()
                                   .Arg<ffi::BufferR1<ffi::U32>>()
                                   .Ret<ffi::BufferR0<ffi::U32>>());
+
+struct Offset {
+  static ffi::TypeId id asm("OffsetId");  // A name that ctypes can find.
+  double by;
+};
+
+ffi::TypeId Offset::id = {};
+ffi::TypeInfo OffsetInfo = ffi::MakeTypeInfo<Offset>();
+
+ffi::ErrorOr<std::unique_ptr<Offset>> make_offset(double by) {
+  return std::make_unique<Offset>(Offset{by});
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MakeOffset, make_offset,
+                              ffi::Ffi::BindInstantiate().Attr<double>("by"));
+
+ffi::Error add_offset(Offset* offset, ffi::BufferR0<F32> x, ffi::ResultBufferR0<F32> y) {
+  *y->typed_data() = *x.typed_data() + offset->by;
+  return ffi::Error::Success();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    AddOffset, add_offset,
+    ffi::Ffi::Bind().Ctx<ffi::State<Offset>>().Arg<ffi::BufferR0<F32>>().Ret<ffi::BufferR0<F32>>());

@@ -104,6 +104,16 @@ def test_a_batched_handler_shards_without_a_gather(capsule, kind):
     assert "all-gather" not in jax.jit(multiply).lower(rows_on(kind, x), w).compile().as_text()
 
 
+def test_a_handler_with_state(capsule):
+    jax.devices()
+    described = {"type_id": capsule("OffsetId"), "type_info": capsule("OffsetInfo")}
+    jax.ffi.register_ffi_type("offset", described)
+    stages = {"instantiate": capsule("MakeOffset"), "execute": capsule("AddOffset")}
+    add = jo.from_ffi("add(x: float32, *, by: float) -> float32", cpu=stages)
+    assert_close(add(jnp.arange(2.0), by=3), np.array([3, 4]))
+    assert "bounds" in jo.testing.opcheck(add, 1.0, by=2).passed
+
+
 def test_opcheck_guards_a_raw_handler(capsule):
     right = jo.from_ffi(MULTIPLY, cpu=capsule("MultiplyRows"), batched=True, dtypes=["float32"])
     right.def_reference(jnp.multiply)

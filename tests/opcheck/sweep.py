@@ -44,13 +44,15 @@ def valid_calls():
     table, rows = floats(4, 19), (floats(3, 19), ints(3, 0, 1))
     matrix = scipy.sparse.csr_array(floats(5, 3).clip(0))
     where, qkv = floats(3, 19) > 0, (floats(19, 2, 3, 5), floats(7, 2, 5), floats(7, 2, 5))
+    packed = _products.ops().linear_pack(floats(19, 21))
     window = {"scale": 0.5, "before": 15, "after": 1, "nondifferentiable": ["normalizer"]}
     return {
         "transpose_grad": [(map(jo.sparse.CSR.from_scipy, (matrix, matrix.T.tocsr())), {})],
         "layer_norm": [((floats(2, 3, 19), floats(3, 19), floats(3, 19)), {"eps": 1e-3})],
         "softmax_grad": [((floats(3, 19) * where, None, floats(3, 19)), {})],
         "linear": [((), {"activation": name}) for name in ("none", "gelu")],
-        "linear_packed": [((), {"activation": "relu"})],
+        "linear_packed": [((floats(3, 19), packed, floats(21)), {"n": 21, "activation": "relu"})],
+        "sparse_capacity": [((), {"capacity": 5})],
         # A call has a bias or a shared bias, never both, and likewise a mask.
         "attention": [
             ((*qkv, floats(2, 3, 19, 7), None, None, floats(19, 7) > -1, 17, 6), window),

@@ -24,6 +24,5 @@ def test_a_sparse_op_with_made_and_given_matrices():
     report = opcheck(transpose.overload("csr"))
     assert VALUES | {"vjp"} <= set(report.passed)
     assert not report.refused
-    assert (
-        "vmap" in opcheck(transpose, jo.sparse.RowSparse.from_dense(np.triu(normal(4, 3)))).passed
-    )
+    rows = jo.sparse.RowSparse(normal(2, 3), np.array([3, 1], np.int32), (4, 3))
+    assert "vmap" in opcheck(transpose, rows).passed

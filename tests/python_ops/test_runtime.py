@@ -80,9 +80,12 @@ def test_the_persistent_cache_hits_and_runs_this_processs_function(tmp_path):
     assert run_python(code, 3, 5, **env) == "[3.0, 5.0] 2\n"
 
 
-def test_calling_jax_with_calls_queued_fails_and_does_not_hang():
+@pytest.fixture(scope="module")
+def ordeal():
+    """What a process prints that calls JAX from ops, and then exits with two calls running."""
     code = """
-        import jax, jax.numpy as jnp, jax_ops as jo
+        import threading, time, jax, jax.numpy as jnp, numpy as np, jax_ops as jo
+        jax.config.update("jax_num_cpu_devices", 2)
         x = jnp.ones((500, 500))
         jitted = jax.jit(lambda x: x @ x)
         compiled = jitted.lower(x).compile()
@@ -92,35 +95,33 @@ def test_calling_jax_with_calls_queued_fails_and_does_not_hang():
             try:
                 outer = jax.jit(lambda x: op(x @ x))
                 jax.block_until_ready([outer(x) for _ in range(10)])
-            except jax.errors.JaxRuntimeError as error:
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
                 print("Use NumPy" in str(error))
-    """
-    assert run_python(code, timeout=120) == "True\nTrue\n"
 
-
-@pytest.mark.parametrize(
-    "start",
-    [
-        "ys = [jax.jit(lambda x: endless(x @ x))(jnp.ones((300, 300))) for _ in range(3)]",
-        "threading.Thread(target=endless, args=[np.ones((1, 1))], daemon=True).start()",
-    ],
-    ids=["queued", "daemon thread"],
-)
-def test_exit_in_mid_call_is_clean(start):
-    code = f"""
-        import threading, time, jax, jax.numpy as jnp, numpy as np, jax_ops as jo
-        running = threading.Event()
+        running = threading.Semaphore(0)
 
         @jo.op("endless(x: T[m, n]) -> T[m, n]")
         def endless(x):
-            running.set()
+            running.release()
             while True:
                 time.sleep(0.01)
 
-        {start}
-        print(running.wait(60))
+        small = jax.device_put(np.ones((1, 1)), jax.devices("cpu")[1]).block_until_ready()
+        threading.Thread(target=endless, args=[small], daemon=True).start()
+        print(running.acquire(timeout=30))
+        outer = jax.jit(lambda x: endless(x @ x))
+        queued = [outer(x) for _ in range(3)]
+        print(running.acquire(timeout=30))
     """
-    assert run_python(code, timeout=120) == "True\n"
+    return run_python(code, timeout=180, JAX_PLATFORMS="cpu").split()
+
+
+def test_calling_jax_with_calls_queued_fails_and_does_not_hang(ordeal):
+    assert ordeal[:2] == ["True", "True"]
+
+
+def test_exit_is_clean_in_mid_call_on_a_daemon_thread_and_on_xlas(ordeal):
+    assert ordeal[2:] == ["True", "True"]
 
 
 def test_ctrl_c_in_the_function_reaches_the_caller():
