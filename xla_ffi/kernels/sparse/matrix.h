@@ -11,6 +11,9 @@
 
 namespace sparse {
 
+// How many entries a kernel takes at a time, whatever their rows.
+constexpr int64_t kBlock = 512;
+
 // Its indptr is sound. Each kernel checks the indices as it reaches them, while they are in cache.
 template <class I>
 struct Pattern {
@@ -47,6 +50,30 @@ struct Pattern {
                      [&](int64_t begin, int64_t end) { body(row_at(begin), row_at(end)); });
   }
 
+  // Calls body(first, size, values) on blocks of the checked entries of some rows, where values[e]
+  // is of_row(i) for the row i of entry first + e. The body so has one long loop, where a loop for
+  // each row would mispredict its end. `data` is fetched ahead for it.
+  template <class OfRow, class Body, class T>
+  JO_INLINE void for_blocks(int64_t row, int64_t end_row, const T* data, OfRow of_row,
+                            Body body) const {
+    using Value = decltype(of_row(row));
+    using V = jo::Vec<Value, 64 / sizeof(Value)>;
+    alignas(64) Value values[kBlock + V::size];
+    for (int64_t first = indptr[row], stop = indptr[end_row]; first < stop; first += kBlock) {
+      const int64_t size = std::min(kBlock, stop - first);
+      for (int64_t done = 0;; ++row) {
+        const int64_t end = indptr[row + 1] - first, ahead = std::min(first + done + kBlock, count);
+        __builtin_prefetch(data + ahead), __builtin_prefetch(indices + ahead);
+        V value = of_row(row);
+        do value.store(values + done);
+        while ((done += V::size) < std::min(end, size));
+        if ((done = end) >= size) break;
+      }
+      structure.check_indices(first, first + size);
+      body(first, size, values);
+    }
+  }
+
   jo::detail::Structure<I> structure;
   const I *indices, *indptr;
   int64_t rows, columns, count;
@@ -67,10 +94,10 @@ void for_matrices(const jo::Context& ctx, const jo::Batch<jo::In<I, 1>>& indices
   });
 }
 
-// A large result is fresh memory, and faulting it in 4 KiB at a time would cost more than the
-// kernel does. NumPy asks the same for its arrays.
+// It may be fresh memory, and faulting that in 4 KiB at a time would cost more than the kernel does.
 template <class T>
-T* with_huge_pages(T* data, int64_t count) {
+T* large_workspace(const jo::Context& ctx, int64_t count) {
+  T* data = ctx.workspace<T>(count);
 #if defined(MADV_HUGEPAGE)
   constexpr uintptr_t huge = 2 << 20;
   const uintptr_t begin = (uintptr_t(data) + huge - 1) / huge * huge;
@@ -83,6 +110,7 @@ T* with_huge_pages(T* data, int64_t count) {
 // Asks for the cache lines of `count` elements.
 template <class T>
 JO_INLINE void prefetch(const T* data, int64_t count) {
+#pragma GCC unroll 4
   for (int64_t j = 0; j < count; j += 64 / sizeof(T)) __builtin_prefetch(data + j);
 }
 

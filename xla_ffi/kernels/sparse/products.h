@@ -35,7 +35,6 @@ JO_INLINE T sum_of(const T* terms, int64_t n) {
 template <class T, class I>
 void times_vector(const Pattern<I> a, const T* __restrict data, const T* __restrict x,
                   T* __restrict y, int64_t row, int64_t end_row) {
-  constexpr int64_t kBlock = 512;
   alignas(64) T terms[kBlock + 16] = {};
   const I *indices = a.indices, *ends = a.indptr + 1;
   T carried = 0;
@@ -89,7 +88,6 @@ void times_matrix(const Pattern<I> a, const T* data, const T* x, int64_t k, T* y
 template <class T, class I>
 void times(const jo::Context& ctx, const Pattern<I>& a, const T* data, const T* x, int64_t k,
            T* y) {
-  with_huge_pages(y, a.rows * k);
   a.for_rows(ctx, k, [&](int64_t begin, int64_t end) {
     k == 1 ? times_vector(a, data, x, y, begin, end) : times_matrix(a, data, x, k, y, begin, end);
   });
@@ -98,15 +96,15 @@ void times(const jo::Context& ctx, const Pattern<I>& a, const T* data, const T* 
 template <class T, class I>
 void scatter_rows(const Pattern<I> a, const T* data, const T* x, int64_t k, T* y, int64_t begin,
                   int64_t end) {
+  if (k == 1) {
+    auto add = [=](int64_t first, int64_t size, const T* scales) {
+      for (int64_t e = 0; e < size; ++e) y[a.indices[first + e]] += data[first + e] * scales[e];
+    };
+    return a.for_blocks(begin, end, data, [=](int64_t row) { return x[row]; }, add);
+  }
   a.check_rows(begin, end);
   for (int64_t row = begin; row < end; ++row) {
-    const int64_t first = a.indptr[row], stop = a.indptr[row + 1];
-    if (k == 1) {
-      const T scale = x[row];
-      for (int64_t e = first; e < stop; ++e) y[a.indices[e]] += data[e] * scale;
-      continue;
-    }
-    for (int64_t e = first; e < stop; ++e) {
+    for (int64_t e = a.indptr[row], stop = a.indptr[row + 1]; e < stop; ++e) {
       for (int64_t j = 0; j < k; ++j) y[a.indices[e] * k + j] += data[e] * x[row * k + j];
     }
   }
@@ -119,8 +117,8 @@ void times_transposed(const jo::Context& ctx, const Pattern<I>& a, const T* data
   if (k >= 4) {
     // Wide rows repay a transposition, after which each is written once.
     const int64_t sizes[] = {a.count, a.columns + 1};
-    T* values = ctx.workspace<T>(a.count);
-    I *indices = ctx.workspace<I>(a.count), *indptr = ctx.workspace<I>(a.columns + 1);
+    T* values = large_workspace<T>(ctx, a.count);
+    I *indices = large_workspace<I>(ctx, a.count), *indptr = ctx.workspace<I>(a.columns + 1);
     transpose<WordOf<T>>(ctx, a, data, values, indices, indptr);
     const Pattern<I> flipped({{indices, {sizes, 1}}, {indptr, {sizes + 1, 1}}, true, a.rows, 0});
     return times(ctx, flipped, values, x, k, y);
@@ -159,16 +157,16 @@ JO_INLINE T dot(const T* u, const T* v, int64_t k) {
 template <class T, class I>
 void sample_rows(const Pattern<I> a, const T* u, const T* v, int64_t k, T* out, int64_t begin,
                  int64_t end) {
+  if (k == 1) {
+    auto multiply = [=](int64_t first, int64_t size, const T* scales) {
+      for (int64_t e = 0; e < size; ++e) out[first + e] = scales[e] * v[a.indices[first + e]];
+    };
+    return a.for_blocks(begin, end, out, [=](int64_t row) { return u[row]; }, multiply);
+  }
   a.check_rows(begin, end);
   const int64_t last = a.indptr[end] - 1;
   for (int64_t row = begin; row < end; ++row) {
-    const int64_t first = a.indptr[row], stop = a.indptr[row + 1];
-    if (k == 1) {
-      const T scale = u[row];
-      for (int64_t e = first; e < stop; ++e) out[e] = scale * v[a.indices[e]];
-      continue;
-    }
-    for (int64_t e = first; e < stop; ++e) {
+    for (int64_t e = a.indptr[row], stop = a.indptr[row + 1]; e < stop; ++e) {
       prefetch(v + a.indices[std::min(e + kAhead, last)] * k, std::min<int64_t>(k, 128));
       out[e] = dot(u + row * k, v + a.indices[e] * k, k);
     }
@@ -179,7 +177,6 @@ void sample_rows(const Pattern<I> a, const T* u, const T* v, int64_t k, T* out, 
 template <class T, class I>
 void sample(const jo::Context& ctx, const Pattern<I>& a, const T* u, const T* v, int64_t k,
             T* out) {
-  with_huge_pages(out, a.count);
   a.for_rows(ctx, k, [&](int64_t begin, int64_t end) { sample_rows(a, u, v, k, out, begin, end); });
 }
 

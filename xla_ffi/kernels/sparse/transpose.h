@@ -5,7 +5,6 @@
 // neighbouring columns, which is sequential writing, and then each bucket is sorted within cache.
 #pragma once
 
-#include <cstring>
 #include <utility>
 
 #include "matrix.h"
@@ -17,13 +16,16 @@ template <class W, class I>
 void transpose(const jo::Context& ctx, const Pattern<I>& a, const void* values, void* out_values,
                I* out_indices, I* out_indptr) {
   using Word __attribute__((may_alias)) = W;
-  struct Entry {
-    I column, row;
+  struct Pair {
+    I row;
     W value;
   };
+  struct Entry {
+    I column;
+    Pair pair;
+  };
   const Word* data = static_cast<const Word*>(values);
-  Word* out_data = with_huge_pages(static_cast<Word*>(out_values), a.count);
-  with_huge_pages(out_indices, a.count);
+  Word* out_data = static_cast<Word*>(out_values);
 
   const int64_t most_buckets = std::clamp<int64_t>(a.count / 8192, 1, 512);
   int shift = 0;
@@ -61,22 +63,26 @@ void transpose(const jo::Context& ctx, const Pattern<I>& a, const void* values, 
   }
   starts[buckets] = total;
 
-  Entry* dealt = with_huge_pages(ctx.workspace<Entry>(a.count + 16), a.count);
+  Entry* dealt = large_workspace<Entry>(ctx, a.count + 16);
   for_parts([&, shift](int64_t part, int64_t begin, int64_t end) {
     Entry* next[512];
     for (int64_t b = 0; b < buckets; ++b) next[b] = dealt + cursors[part * buckets + b];
-    const I* indices = a.indices;
-    for (int64_t i = begin; i < end; ++i) {
-      for (int64_t e = a.indptr[i], stop = a.indptr[i + 1]; e < stop; ++e) {
-        Entry* at = next[int64_t(indices[e]) >> shift]++;
+    auto deal = [&next, shift, data, indices = a.indices](int64_t first, int64_t size, const I* rows) {
+      for (int64_t e = 0; e < size; ++e) {
+        const I column = indices[first + e];
+        Entry* at = next[int64_t(column) >> shift]++;
         __builtin_prefetch(at + 8, 1);
-        *at = {indices[e], I(i), data[e]};
+        *at = {column, {rows[e], data[first + e]}};
       }
-    }
+    };
+    a.for_blocks(begin, end, data, [](int64_t row) { return I(row); }, deal);
   });
 
   out_indptr[0] = 0;
-  ctx.parallel_for(buckets, 1, [&](int64_t begin, int64_t end) {
+  ctx.parallel_for(buckets, 1, [=, &ctx, &starts](int64_t begin, int64_t end) {
+    int64_t largest = 0;
+    for (int64_t b = begin; b < end; ++b) largest = std::max(largest, starts[b + 1] - starts[b]);
+    Pair* sorted = ctx.workspace<Pair>(largest);
     // A column's slot of indptr holds its count, then its start, and in the end its end.
     I* ends = out_indptr + 1;
     for (int64_t b = begin; b < end; ++b) {
@@ -86,13 +92,14 @@ void transpose(const jo::Context& ctx, const Pattern<I>& a, const void* values, 
       for (const Entry* entry = first; entry < last; ++entry) ++ends[entry->column];
       I start = I(starts[b]);
       for (int64_t j = low; j < high; ++j) start += std::exchange(ends[j], start);
-      // Writing the bucket's lines in order brings them into cache faster than scattering would.
-      std::memset(out_indices + starts[b], 0, (last - first) * sizeof(I));
-      std::memset(out_data + starts[b], 0, (last - first) * sizeof(W));
+      // Scattering pairs touches half the cache lines that scattering to both results would.
+      const int64_t base = starts[b];
       for (const Entry* entry = first; entry < last; ++entry) {
-        const I at = ends[entry->column]++;
-        out_indices[at] = entry->row;
-        out_data[at] = entry->value;
+        sorted[ends[entry->column]++ - base] = entry->pair;
+      }
+      for (int64_t e = base, stop = starts[b + 1]; e < stop; ++e) {
+        out_indices[e] = sorted[e - base].row;
+        out_data[e] = sorted[e - base].value;
       }
     }
   });
