@@ -1,9 +1,9 @@
 """Sparse products and transposition at a million entries.
 
 Matrices are square and float32, with ten entries a row on average in random columns. Row lengths
-are multinomial with equal weights ("uniform") or Pareto weights of shape 1.5 ("power-law"). "JAX" is
-the faster of BCOO and BCSR of jax.experimental.sparse. The times of jax_ops include its check of the
-structure. Gradients are those for the values and for the dense operand, with the product itself.
+are multinomial with equal weights ("uniform") or Pareto weights of shape 1.5 ("power-law"). "JAX"
+is the faster of BCOO and BCSR of jax.experimental.sparse. The times of jax_ops include its check of
+the structure. Gradients are those for the values and the dense operand, with the product itself.
 """
 
 from collections.abc import Iterator

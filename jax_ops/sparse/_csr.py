@@ -10,10 +10,10 @@ import numpy as np
 
 from jax_ops import _dtypes
 from jax_ops.sparse import _indices, _kernels, _scipy
-from jax_ops.sparse._matrix import Matrix, as_dense, as_size, compiled, fit
+from jax_ops.sparse._matrix import Matrix, as_dense, as_size, compiled, fit, registered
 
 
-@jax.tree_util.register_pytree_with_keys_class
+@registered
 class CSR(Matrix):
     """Row `i` holds the entries `indptr[i]:indptr[i + 1]`, and entry `e` is in column `indices[e]`.
 

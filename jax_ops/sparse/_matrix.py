@@ -1,11 +1,12 @@
 """What CSR and RowSparse share."""
 
+import json
 import numbers
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -216,6 +217,21 @@ class Matrix(ABC):
 
 
 _FACTORS: Any = (Matrix, jax.Array, np.ndarray, np.generic, numbers.Number)
+
+
+Kind = TypeVar("Kind", bound=type[Matrix])
+
+
+def registered(kind: Kind) -> Kind:
+    """Makes it a pytree, also for the arguments and results of exported programs."""
+    jax.tree_util.register_pytree_with_keys_class(kind)
+    jax.export.register_pytree_node_serialization(
+        kind,
+        serialized_name=f"jax_ops.sparse.{kind.__name__}",
+        serialize_auxdata=lambda shape: json.dumps(shape).encode(),
+        deserialize_auxdata=lambda text: tuple(json.loads(text)),
+    )
+    return kind
 
 
 def as_size(owner: str, name: str, value: Any) -> Any:

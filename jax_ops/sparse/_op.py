@@ -56,9 +56,7 @@ class SparseOp(Op):
             returned = rule(xs, ys, self._dots(self._declared.args, tangents, xs), **attrs)
             return self._split_dots(self._public, returned, public, "jvp")
 
-        self._open("def_jvp", rule)
-        super().def_jvp(adapted, symbolic_zeros=symbolic_zeros)
-        return rule
+        return self._define("def_jvp", rule, adapted, symbolic_zeros=symbolic_zeros)
 
     def def_vjp(self, rule: Any = None, *, symbolic_zeros: bool = False) -> Any:
         if rule is None:
@@ -71,14 +69,11 @@ class SparseOp(Op):
             dots = self._face.as_result(*self._dots(self._public, cotangents, public))
             return self._split_dots(self._declared.args, rule(xs, ys, dots, **attrs), xs, "vjp")
 
-        self._open("def_vjp", rule)
-        super().def_vjp(adapted, symbolic_zeros=symbolic_zeros)
-        return rule
+        return self._define("def_vjp", rule, adapted, symbolic_zeros=symbolic_zeros)
 
     def def_transpose(self, rule: Any = None, linear: str | None = None) -> Any:
         if rule is None:
             return partial(self.def_transpose, linear=linear)
-        self._open("def_transpose", rule)
         args = self._declared.args
         name = linear or next((arg.name for arg in args if not arg.key), "")
         if any(spec.storage and not spec.like for spec in self._public):
@@ -91,7 +86,8 @@ class SparseOp(Op):
             k = [arg.name for arg in args].index(name)
             return self._values(args[k], rule(xs, dots, **attrs), xs[k], "transpose")
 
-        super().def_transpose(adapted, storage.values_of(self._declared, name))
+        self._define("def_transpose", rule, adapted, linear=storage.values_of(self._declared, name))
+        self._added[-1] = "def_transpose", rule, {"linear": name}
         return rule
 
     def def_reference(self, function: Any) -> Any:
@@ -107,14 +103,13 @@ class SparseOp(Op):
                     flat += self._split(spec, value)
             return flat[0] if len(flat) == 1 else tuple(flat)
 
-        self._open("def_reference", function)
-        super().def_reference(adapted)
-        return function
+        return self._define("def_reference", function, adapted)
 
     def def_shape(self, function: Any) -> Any:
-        self._open("def_shape", function)
-        super().def_shape(lambda *xs, **kw: function(*self._join(self._declared.args, xs), **kw))
-        return function
+        def adapted(*inputs: Any, **attrs: Any) -> Any:
+            return function(*self._join(self._declared.args, inputs), **attrs)
+
+        return self._define("def_shape", function, adapted)
 
     def def_example(self, function: Any) -> Any:
         def adapted(rng: np.random.Generator) -> Any:
@@ -123,6 +118,15 @@ class SparseOp(Op):
 
         super().def_example(adapted)
         return function
+
+    def _define(self, method: str, function: Any, adapted: Any, **options: Any) -> Any:
+        getattr(Op, method)(self, adapted if callable(function) else function, **options)
+        self._added[-1] = method, function, options  # A pickle needs the author's function.
+        return function
+
+    def __setstate__(self, added: list[tuple[str, Any, dict[str, Any]]]) -> None:
+        for method, function, options in added:
+            getattr(self, method)(function, **options)
 
     def _split_inputs(self, inputs: Sequence[Any]) -> list[Any]:
         return [

@@ -44,6 +44,15 @@ class Overloaded(Op):
         named = [value for value in kwargs.values() if _kind(value)]
         raise self._no_overload(_kind(value) or "dense" for value in (*args, *named))
 
+    def __reduce__(self) -> Any:
+        if self._remake is None:
+            return overloaded, tuple(self._ops.values())
+        return self._remake, (), [op._added for op in self._ops.values()]
+
+    def __setstate__(self, added: Any) -> None:
+        for op, rules in zip(self._ops.values(), added):
+            op.__setstate__(rules)
+
     def _no_overload(self, storages: Iterable[str]) -> TypeError:
         problem = f"no overload takes ({', '.join(storages)}). Convert the arguments for one"
         return TypeError(f"{self.name}: {problem}. Schemas: {self.schema}")

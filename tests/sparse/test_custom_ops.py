@@ -1,6 +1,7 @@
 """Ops that users write on sparse matrices."""
 
 import inspect
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -201,3 +202,13 @@ def test_kernel_must_take_the_schemas_storage():
     JO_LIBRARY(m) { m.op("f(a: csr float32[m, n]) -> float32").each(f); }"""
     with pytest.raises(jo.SchemaError, match=r"must take a, which is csr .* as jo::CsrIn<T>"):
         jo.load_inline(source)
+
+
+def seven(inputs, outputs, dy):
+    return inputs[0].with_data(7 * jnp.ones_like(inputs[0].data))
+
+
+def test_a_pickle_keeps_the_rules_of_overloads(ops):
+    ops.which.overload("csr").def_vjp(seven)
+    which, a = pickle.loads(pickle.dumps(ops.which)), CSR.from_dense(A)
+    assert_close(jax.grad(lambda data: which(a.with_data(data)))(a.data), np.full(9, 7))

@@ -9,6 +9,7 @@ from jax.experimental.sparse import BCOO, BCSR
 from sparse.cases import FAILED, A, R, untidy, untidy_rows
 from support import assert_close
 
+import jax_ops as jo
 from jax_ops.sparse import CSR, RowSparse, matmul, sampled_matmul
 
 both = pytest.mark.parametrize("kind", [CSR, RowSparse])
@@ -208,3 +209,9 @@ def test_malformed_scipy_matrix_is_refused():
 def test_bad_arguments(make, error, text):
     with pytest.raises(error, match=text):
         make()
+
+
+def test_exported_program_takes_and_returns_matrices():
+    a = CSR.from_dense(A)
+    stored = jo.export(jax.jit(lambda a: a.T))(a).serialize()
+    assert_close(jax.export.deserialize(stored).call(a).to_dense(), A.T)

@@ -67,7 +67,8 @@ void transpose(const jo::Context& ctx, const Pattern<I>& a, const void* values, 
   for_parts([&, shift](int64_t part, int64_t begin, int64_t end) {
     Entry* next[512];
     for (int64_t b = 0; b < buckets; ++b) next[b] = dealt + cursors[part * buckets + b];
-    auto deal = [&next, shift, data, indices = a.indices](int64_t first, int64_t size, const I* rows) {
+    auto deal = [&next, shift, data, indices = a.indices](int64_t first, int64_t size,
+                                                          const I* rows) {
       for (int64_t e = 0; e < size; ++e) {
         const I column = indices[first + e];
         Entry* at = next[int64_t(column) >> shift]++;
