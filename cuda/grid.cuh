@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kMostThreads)
     run_rows(const Team team, const BatchShape shape, const int64_t count, Args... args) {
   const int64_t i = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
   auto row = [&](auto... items) { Op::row(team, items...); };
-  at_item(shape, i < count ? i : count - 1, row, Cursor<Args>(args)...);
+  at_item(shape, i < count ? i : count - 1, row, args...);
 }
 
 // A block takes every parts-th group of one slot's rows, and leaves its totals in its own row of
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMostThreads)
         Op::row(team, items..., totals[0], totals[1]);
       }
     };
-    at_item(shape, i, row, Cursor<Args>(args)...);
+    at_item(shape, i, row, args...);
   }
 #pragma unroll
   for (int s = 0; s < Count; ++s) team.close_total(totals[s]);

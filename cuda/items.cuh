@@ -2,6 +2,8 @@
 // each, which is more code and more work than the rest of a kernel.
 #pragma once
 
+#include <utility>
+
 #include "../xla_ffi/kernels/rows/team.h"
 
 namespace rows {
@@ -50,32 +52,41 @@ bool is_aligned(const Strided<Element>& array) {
 }
 
 template <class Attribute>
-struct Cursor {
-  Attribute value;
-
-  JO_FN explicit Cursor(Attribute value) : value(value) {}
-  JO_FN void move(int, int64_t) {}
-};
+JO_FN int64_t stride_of(const Attribute&, int) {
+  return 0;
+}
 template <class Element>
-struct Cursor<Strided<Element>> {
-  Element* value;
-  const Strided<Element>& array;
+JO_FN int64_t stride_of(const Strided<Element>& array, int axis) {
+  return array.strides[axis];
+}
 
-  JO_FN explicit Cursor(const Strided<Element>& array) : value(array.data), array(array) {}
-  JO_FN void move(int axis, int64_t steps) { value += steps * array.strides[axis]; }
-};
+template <class Attribute>
+JO_FN Attribute moved(const Attribute& value, int64_t) {
+  return value;
+}
+template <class Element>
+JO_FN Element* moved(const Strided<Element>& array, int64_t offset) {
+  return array.data + offset;
+}
 
-// Calls f with the value of each cursor at an item.
-template <class F, class... Cursors>
-JO_FN void at_item(const BatchShape& shape, int64_t item, F f, Cursors... cursors) {
+// No object may keep a reference to an argument: nvcc would copy it to each thread's local memory.
+template <size_t... K, class F, class... Args>
+JO_FN void at_item(std::index_sequence<K...>, const BatchShape& shape, int64_t item, F f,
+                   const Args&... args) {
+  int64_t offsets[sizeof...(Args)] = {};
 #pragma unroll 1
   for (int axis = shape.rank - 1; axis > 0; --axis) {
-    const int64_t above = item / shape.dims[axis];
-    (cursors.move(axis, item - above * shape.dims[axis]), ...);
+    const int64_t above = item / shape.dims[axis], steps = item - above * shape.dims[axis];
+    ((offsets[K] += steps * stride_of(args, axis)), ...);
     item = above;
   }
-  (cursors.move(0, item), ...);
-  f(cursors.value...);
+  f(moved(args, offsets[K] + item * stride_of(args, 0))...);
+}
+
+// Calls f with a pointer to the item of each array, and with each attribute as it is.
+template <class F, class... Args>
+JO_FN void at_item(const BatchShape& shape, int64_t item, F f, const Args&... args) {
+  at_item(std::index_sequence_for<Args...>(), shape, item, f, args...);
 }
 
 }  // namespace rows

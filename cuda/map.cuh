@@ -21,7 +21,7 @@ __global__ void map_elements(const BatchShape shape, const int64_t count, T* res
                              Arrays... inputs) {
   const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   auto apply = [&](auto... items) { Place<1>{i}.store(result, F()(Place<1>{0}.load(items)...)); };
-  if (i < count) at_item(shape, i, apply, Cursor<Arrays>(inputs)...);
+  if (i < count) at_item(shape, i, apply, inputs...);
 }
 
 template <class Device, class F, class T, class... Batches>

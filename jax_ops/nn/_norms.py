@@ -10,9 +10,6 @@ from jax.typing import ArrayLike
 from jax_ops import _dtypes
 from jax_ops.nn import _row_references, _rows
 
-# XLA vectorises across rows, and so is faster on shorter ones than these.
-_SHORTEST = 1
-
 
 def rms_norm(x: ArrayLike, scale: ArrayLike | None = None, *, eps: float = 1e-6) -> jax.Array:
     """`x / sqrt(mean(x**2) + eps) * scale` along the last axis, in the dtype of x.
@@ -66,6 +63,6 @@ def _run(op: str, eps: float, x: jax.Array, given: dict[str, jax.Array | None]) 
         return jnp.broadcast_to(w, shape)
 
     weights = [weight(name, value) for name, value in (("scale", 1), ("bias", 0)) if name in given]
-    if _rows.is_shorter(x.shape[-1], _SHORTEST):
+    if _rows.prefers_xla(op, x.shape):
         return _row_references.BY_OP[op](x, *weights, eps=eps)
     return _rows.library()[op](x, *weights, eps=eps)

@@ -1,6 +1,7 @@
 """The library of row kernels, and the checks that the functions over it share."""
 
 import functools
+import math
 import threading
 from typing import Any
 
@@ -12,6 +13,17 @@ from jax_ops import _dtypes
 from jax_ops._builtin import load_builtin
 from jax_ops._library import Library
 from jax_ops.nn import _row_references
+
+# XLA vectorises across rows, which wins on shorter ones than these.
+_SHORTEST = {
+    "rms_norm": 16,
+    "layer_norm": 16,
+    "softmax": 32,
+    "log_softmax": 64,
+    "softmax_cross_entropy": 32,
+}
+# A kernel gives a row to one thread or block, so a few rows of this length leave the others idle.
+_LONGEST = 1 << 16
 
 _loading = threading.Lock()
 
@@ -34,9 +46,12 @@ def has_kernel(x: jax.Array) -> bool:
     return x.dtype in _dtypes.FLOATS
 
 
-def is_shorter(length: Any, least: int) -> bool:
-    """A length that is symbolic, as under jax.export, counts as long."""
-    return isinstance(length, int) and length < least
+def prefers_xla(op: str, shape: tuple[Any, ...]) -> bool:
+    """Whether plain JAX is as fast on rows of this shape. Sizes are symbolic under jax.export."""
+    rows, length = math.prod(shape[:-1]), shape[-1]
+    if not isinstance(length, int):
+        return False
+    return length < _SHORTEST[op] or (isinstance(rows, int) and length > _LONGEST * rows)
 
 
 def array(op: str, name: str, value: Any) -> Any:

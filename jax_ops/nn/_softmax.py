@@ -14,9 +14,6 @@ from jax_ops.nn import _row_references, _rows
 
 Axis = int | Sequence[int] | None
 
-# XLA vectorises across rows, and so is faster on shorter ones than these.
-_SHORTEST = 1
-
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> jax.Array:
     """`jax.nn.softmax`. The result is 0 at the positions that `where` leaves out."""
@@ -70,7 +67,7 @@ def _softmax(
     lead = x.ndim - len(axes)
     is_last = axes == list(range(lead, x.ndim)) and bool(axes)
     length = math.prod(x.shape[lead:])
-    if not is_last or not _rows.has_kernel(x) or _rows.is_shorter(length, _SHORTEST):
+    if not is_last or not _rows.has_kernel(x) or _rows.prefers_xla(op, (*x.shape[:lead], length)):
         wide = x.astype(_dtypes.compute(x.dtype))
         return getattr(jax.nn, op)(wide, tuple(axes), where).astype(x.dtype)
 
@@ -84,13 +81,12 @@ def _softmax(
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     op = "softmax_cross_entropy"
     logits = _rows.real_rows(op, "logits", logits)
-    classes = logits.shape[-1]
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(
             f"{op}: integer_labels is {labels.dtype}, but must hold the numbers of classes. "
             "For probabilities, use -(labels * log_softmax(logits)).sum(-1)"
         )
-    if _rows.is_shorter(classes, 1):
+    if logits.shape[-1] == 0:
         raise ValueError(f"{op}: logits {logits.shape} must have a class or more on the last axis")
     if labels.ndim >= logits.ndim:
         raise ValueError(
@@ -103,6 +99,6 @@ def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     if labels.dtype.itemsize > 4:
         narrow = jnp.where(narrow.astype(labels.dtype) == labels, narrow, -1)
     narrow = narrow.reshape((1,) * (logits.ndim - 1 - labels.ndim) + labels.shape)
-    if _rows.is_shorter(classes, _SHORTEST):
+    if _rows.prefers_xla(op, logits.shape):
         return _row_references.softmax_cross_entropy(logits, narrow)
     return _rows.library()[op](logits, narrow)

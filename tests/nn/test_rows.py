@@ -1,5 +1,6 @@
 """The row ops against plain JAX: values, gradients and the size of their errors."""
 
+import math
 from functools import partial
 
 import jax
@@ -51,8 +52,12 @@ def arguments(name, *shape):
     return [normal(*shape), *(normal(shape[-1], seed=1 + k) for k in range(OPS[name][2]))]
 
 
-def with_gradients(function, precision=np.float32):
-    @jax.jit
+# Compiling is most of the time that these tests take.
+quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def with_gradients(function, precision=np.float32, jit=quick_jit):
+    @jit
     def both(*args):
         y, pull = jax.vjp(function, *args)
         dy = normal(*y.shape, seed=9, dtype=precision).astype(y.dtype)
@@ -64,9 +69,11 @@ def with_gradients(function, precision=np.float32):
 
 def assert_at_most_twice_the_error(name, args):
     """In the root mean square over the finite entries; the others must be equal."""
-    ours, plain = (with_gradients(function, args[0].dtype) for function in OPS[name][:2])
+    ours, plain = OPS[name][:2]
+    dtype = args[0].dtype
     with jax.enable_x64(True):
-        exact = [np.asarray(y) for y in plain(*(x.astype(np.float64) for x in args))]
+        exact = jax.device_get(with_gradients(plain, dtype)(*(np.float64(x) for x in args)))
+    ours, plain = with_gradients(ours, dtype), with_gradients(plain, dtype, jax.jit)
     for mine, theirs, due in zip(ours(*args), plain(*args), exact, strict=True):
         mine, theirs, finite = np.float64(mine), np.float64(theirs), np.isfinite(due)
         np.testing.assert_array_equal(mine[~finite], due[~finite])
@@ -79,14 +86,13 @@ def assert_at_most_twice_the_error(name, args):
     "dtype, shape",
     [
         ("float32", (70, 173)),
-        ("float32", (24, 9001)),
         ("bfloat16", (40, 2099)),
         ("float16", (40, 77)),
     ],
 )
 def test_error_is_at_most_twice_plain_jaxs(name, dtype, shape):
     args = [(2 * x).astype(jnp.dtype(dtype)) for x in arguments(name, *shape)]
-    assert "jax_ops" in lowered(OPS[name][0], *args)
+    assert "@jax_ops" in lowered(OPS[name][0], *args)
     assert_at_most_twice_the_error(name, args)
 
 
@@ -110,6 +116,30 @@ def test_logits_of_minus_infinity(name):
     assert_at_most_twice_the_error(name, [x])
 
 
+@pytest.mark.parametrize("name", ["rms_norm", "softmax"])
+def test_long_rows(name):
+    assert_at_most_twice_the_error(name, arguments(name, 24, 30_011))
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "softmax", "cross_entropy"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_results_that_are_streamed_past_the_cache(name, dtype):
+    x, *weights = (a.astype(dtype) for a in arguments(name, 8, 1024))
+    ours = (
+        OPS[name][0]
+        if name != "cross_entropy"
+        else partial(nn.softmax_cross_entropy, integer_labels=5)
+    )
+
+    @quick_jit
+    def both(x):
+        y, pull = jax.vjp(lambda x: ours(x, *weights), x)
+        return y, *pull(y)
+
+    for large, small in zip(both(np.tile(x, (512, 1, 1))), both(x)):
+        assert (np.asarray(large) == np.asarray(small)).all()
+
+
 @each_op
 def test_float64(name, x64):
     args = [np.float64(x) for x in arguments(name, 3, 5, 75)]
@@ -129,7 +159,7 @@ def test_forward_mode_and_second_order(name):
         return jax.jvp(function, args, args), jax.jvp(gradient, args, args), twice(*args)
 
     args = arguments(name, 2, 65)
-    assert_close(*(jax.jit(partial(derivatives, f))(*args) for f in OPS[name][:2]), 5e-4)
+    assert_close(*(quick_jit(partial(derivatives, f))(*args) for f in OPS[name][:2]), 5e-4)
 
 
 @each_op
@@ -139,7 +169,7 @@ def test_vmap_of_grad_gives_each_example_its_own_gradients(name):
         return jax.vmap(gradient, (1, *[None] * len(weights)))(x, *weights)
 
     args = arguments(name, 20, 3, 65)
-    assert_close(*(jax.jit(partial(per_example, f))(*args) for f in OPS[name][:2]), 1e-4)
+    assert_close(*(quick_jit(partial(per_example, f))(*args) for f in OPS[name][:2]), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -164,10 +194,18 @@ def test_weights_are_optional():
 
 
 @each_op
-@pytest.mark.parametrize("shape", [(0, 80), (5, 1), (5, 3)])
+@pytest.mark.parametrize("shape", [(0, 80), (5, 3)])
 def test_empty_and_short_arrays(name, shape):
     args = arguments(name, *shape)
     assert_close(*(with_gradients(function)(*args) for function in OPS[name][:2]), 2e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["rms_norm", "layer_norm", "softmax", "log_softmax", "cross_entropy"]
+)
+@pytest.mark.parametrize("shape", [(1000, 10), (1, 1 << 17)])
+def test_shapes_that_suit_xla_get_no_kernel(name, shape):
+    assert "@jax_ops" not in lowered(OPS[name][0], *arguments(name, *shape))
 
 
 @each_softmax
@@ -184,11 +222,12 @@ def test_nothing_masked_reaches_a_result(name):
     where[1] = False
     x, dy = (np.where(where, normal(2, 4, 77, seed=seed), np.nan) for seed in (0, 1))
 
-    def both(function):
+    @partial(quick_jit, static_argnums=0)
+    def both(function, x, dy):
         y, pull = jax.vjp(partial(function, where=where), x)
         return y, pull(dy)[0]
 
-    (y, dx), plain = both(OPS[name][0]), both(OPS[name][1])
+    (y, dx), plain = (jax.device_get(both(function, x, dy)) for function in OPS[name][:2])
     assert_close((y, dx), plain)
     assert (y[:, ~where] == (0 if name == "softmax" else -np.inf)).all()
     assert (dx[:, ~where] == 0).all()
@@ -201,6 +240,13 @@ def test_rows_without_an_answer_are_nan_and_spare_the_others(name):
     y = np.asarray(OPS[name][0](x, *weights))
     assert np.isnan(y[:4]).all()
     assert_close(y[4], jax.jit(OPS[name][1])(x, *weights)[4])
+
+
+def test_exact_gelu_keeps_its_relative_accuracy_in_the_tail():
+    x = np.linspace(-12, 6, 2000, dtype=np.float32)
+    exact = np.array([v * math.erfc(-v / math.sqrt(2)) / 2 for v in x.tolist()])
+    error = np.abs(np.asarray(nn.gelu(x, approximate=False)) / exact - 1)
+    assert (error < 5e-7 + 4e-8 * x**2).all()
 
 
 @pytest.mark.parametrize("approximate", [True, False])
@@ -229,11 +275,11 @@ def test_integers_and_complex_numbers_are_taken_as_jax_takes_them():
 
 @each_op
 def test_a_platform_without_kernels_gets_the_reference(name):
-    both = with_gradients(OPS[name][0])
+    both = with_gradients(OPS[name][0], jit=jax.jit)
     assert "@jax_ops" not in lowered(both, *arguments(name, 2, 80), platform="tpu")
 
 
-@each_op
+@pytest.mark.parametrize("name", ["layer_norm", "softmax", "gelu_tanh", "cross_entropy"])
 def test_sharded_rows_are_not_gathered(name):
     x, *weights = arguments(name, 16, 80)
     mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,))

@@ -1,0 +1,33 @@
+"""Row ops at the edges of their shapes
+
+Float32, against jitted JAX, at the shortest rows that get a kernel and at the longest single row.
+Beyond these shapes an op is plain JAX. There is no target but to be no trap.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.suites.rows import CASES, in_jax
+from jax_ops.nn import _rows
+
+
+def run() -> Iterator[harness.Row]:
+    rng = np.random.default_rng(0)
+    for case in CASES:
+        if not (shortest := _rows._SHORTEST.get(case.name)):
+            continue
+        for rows, length in (((1 << 18) // shortest, shortest), (1, _rows._LONGEST)):
+            shapes = [(rows, length), *[(length,)] * case.weights]
+            floats = [rng.standard_normal(shape, np.float32) for shape in shapes]
+            labels = [rng.integers(length, size=rows, dtype=np.int32)] * case.labelled
+            dy = rng.standard_normal(rows if case.labelled else (rows, length), np.float32)
+            functions = {harness.OURS: case.ours, "JAX": case.plain}
+            passes = {
+                "forward": {k: harness.jitted(f, *floats, *labels) for k, f in functions.items()},
+                "both passes": {k: in_jax(f, floats, labels, dy) for k, f in functions.items()},
+            }
+            for name, contenders in passes.items():
+                figures = harness.race(contenders, turns=3, turn_seconds=0.03)
+                yield harness.Row(f"{case.name}, {rows:,} x {length:,}, {name}", figures)
