@@ -9,20 +9,22 @@
 namespace rows {
 
 // A team with no row left repeats the last one, so that it meets the others at their barriers.
-template <class Op, class Team, class... Args>
+template <class Op, class Team, class Layout, class... Args>
 __global__ void __launch_bounds__(kMostThreads)
-    run_rows(const Team team, const BatchShape shape, const int64_t count, Args... args) {
+    run_rows(const Team team, const __grid_constant__ Layout layout, const int64_t count,
+             Args... args) {
   const int64_t i = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
   auto row = [&](auto... items) { Op::row(team, items...); };
-  at_item(shape, i < count ? i : count - 1, row, args...);
+  layout.at(i < count ? i : count - 1, row, args...);
 }
 
 // A block takes every parts-th group of one slot's rows, and leaves its totals in its own row of
 // `first` and, with two sums, of `second`. There is no atomic add, so results repeat exactly.
-template <class Op, int Count, class Team, class C, class... Args>
+template <class Op, int Count, class Team, class Layout, class C, class... Args>
 __global__ void __launch_bounds__(kMostThreads)
-    run_rows_summing(const Team team, const BatchShape shape, const SumPlan plan,
-                     const unsigned parts, C* first, C* second, Args... args) {
+    run_rows_summing(const Team team, const __grid_constant__ Layout layout,
+                     const __grid_constant__ SumPlan plan, const unsigned parts, C* first,
+                     C* second, Args... args) {
   typename Team::Total totals[Count];
 #pragma unroll
   for (int s = 0; s < Count; ++s) {
@@ -39,7 +41,7 @@ __global__ void __launch_bounds__(kMostThreads)
         Op::row(team, items..., totals[0], totals[1]);
       }
     };
-    at_item(shape, i, row, args...);
+    layout.at(i, row, args...);
   }
 #pragma unroll
   for (int s = 0; s < Count; ++s) team.close_total(totals[s]);
@@ -71,34 +73,23 @@ class Grid {
  public:
   template <class Op, class T, class... Args>
   static void run(jo::Context& ctx, const In<T>& x, const Args&... args) {
-    launch_rows<Op>(ctx, x, strided(x), strided(args)...);
+    using Strides = Layout<1 + sizeof...(Args)>;
+    with_team<T>(x.dim(0), is_aligned(x) && (is_aligned(args) && ...), [&](auto team, dim3 block) {
+      Device::launch(ctx, run_rows<Op, decltype(team), Strides, const T*, Plain<Args>...>,
+                     divide_up(x.count(), block.y), block, team, Strides(x, args...), x.count(),
+                     plain(x), plain(args)...);
+    });
   }
 
   template <class Op, class C, int Count, class T, class... Args>
   static void run_summing(jo::Context& ctx, const Sum<C> (&sums)[Count], const In<T>& x,
                           const Args&... args) {
-    launch_summing<Op>(ctx, sums, x, strided(x), strided(args)...);
-  }
-
- private:
-  static constexpr unsigned kUsualThreads = 256;
-
-  template <class Op, class T, class... Args>
-  static void launch_rows(jo::Context& ctx, const In<T>& x, const Args&... args) {
-    with_team<T>(x.dim(0), (is_aligned(args) && ...), [&](auto team, dim3 block) {
-      Device::launch(ctx, run_rows<Op, decltype(team), Args...>, divide_up(x.count(), block.y),
-                     block, team, BatchShape(x), x.count(), args...);
-    });
-  }
-
-  template <class Op, class C, int Count, class T, class... Args>
-  static void launch_summing(jo::Context& ctx, const Sum<C> (&sums)[Count], const In<T>& x,
-                             const Args&... args) {
     static_assert(Count <= 2);
+    using Strides = Layout<1 + sizeof...(Args)>;
     const SumPlan plan(sums[0]);
     const int64_t size = x.dim(0);
-    const bool aligned = (is_aligned(args) && ...) && is_aligned(strided(sums[0])) &&
-                         is_aligned(strided(sums[Count - 1]));
+    const bool aligned = is_aligned(x) && (is_aligned(args) && ...) && is_aligned(sums[0]) &&
+                         is_aligned(sums[Count - 1]);
     with_team<T>(size, aligned, [&](auto team, dim3 block) {
       // Enough blocks to fill the device, and no more: each adds a row of totals to the traffic.
       const int64_t blocks = Device::multiprocessors(ctx) * (1024 / (block.x * block.y));
@@ -108,15 +99,19 @@ class Grid {
       for (int s = 0; s < Count; ++s) {
         totals[s] = parts > 1 ? ctx.workspace<C>(plan.slots * parts * size) : sums[s].data();
       }
-      Device::launch(ctx, run_rows_summing<Op, Count, decltype(team), C, Args...>,
-                     plan.slots * parts, block, team, BatchShape(x), plan, parts, totals[0],
-                     totals[Count - 1], args...);
+      Device::launch(
+          ctx, run_rows_summing<Op, Count, decltype(team), Strides, C, const T*, Plain<Args>...>,
+          plan.slots * parts, block, team, Strides(x, args...), plan, parts, totals[0],
+          totals[Count - 1], plain(x), plain(args)...);
       for (int s = 0; s < Count && parts > 1; ++s) {
         Device::launch(ctx, add_parts<C>, plan.slots * divide_up(size, kWarp), dim3(kWarp, kAdders),
                        totals[s], parts, size, sums[s].data());
       }
     });
   }
+
+ private:
+  static constexpr unsigned kUsualThreads = 256;
 
   template <class T, class Launch>
   static void with_team(int64_t size, bool aligned, Launch launch) {

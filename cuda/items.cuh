@@ -2,91 +2,87 @@
 // each, which is more code and more work than the rest of a kernel.
 #pragma once
 
+#include <type_traits>
 #include <utility>
 
 #include "../xla_ffi/kernels/rows/team.h"
 
 namespace rows {
 
-struct BatchShape {
-  int rank;
-  int64_t dims[JO_MAX_RANK];
-
-  template <class V>
-  explicit BatchShape(const jo::Batch<V>& array) : rank(array.batch_rank()), dims() {
-    for (int axis = 0; axis < rank; ++axis) dims[axis] = array.batch_dim(axis);
-  }
-};
-
-template <class Element>
-struct Strided {
-  Element* data;
-  int64_t strides[JO_MAX_RANK];
-};
-
-// What a __global__ function takes for an argument of a kernel.
+// What a __global__ function takes for an argument of a kernel: an array as a pointer.
 template <class Attribute>
-Attribute strided(const Attribute& value) {
+Attribute plain(const Attribute& value) {
   return value;
 }
 template <class V>
-Strided<typename V::Element> strided(const jo::Batch<V>& array) {
-  Strided<typename V::Element> found{array.data(), {}};
-  for (int axis = 0; axis < array.batch_rank(); ++axis) {
-    found.strides[axis] = array.batch_stride(axis);
-  }
-  return found;
+auto plain(const jo::Batch<V>& array) {
+  return array.data();
 }
-inline Strided<const bool> strided(const Where& where) {
-  return where ? strided(*where) : Strided<const bool>{};
-}
+inline const bool* plain(const Where& where) { return where ? where->data() : nullptr; }
+
+template <class Arg>
+using Plain = decltype(plain(std::declval<Arg>()));
 
 // Whether an argument lets packets be loaded whole, given that its rows are whole packets.
-template <class Attribute>
-bool is_aligned(const Attribute&) {
-  return true;
-}
-template <class Element>
-bool is_aligned(const Strided<Element>& array) {
-  return reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
-}
-
-template <class Attribute>
-JO_FN int64_t stride_of(const Attribute&, int) {
-  return 0;
-}
-template <class Element>
-JO_FN int64_t stride_of(const Strided<Element>& array, int axis) {
-  return array.strides[axis];
-}
-
-template <class Attribute>
-JO_FN Attribute moved(const Attribute& value, int64_t) {
-  return value;
-}
-template <class Element>
-JO_FN Element* moved(const Strided<Element>& array, int64_t offset) {
-  return array.data + offset;
-}
-
-// No object may keep a reference to an argument: nvcc would copy it to each thread's local memory.
-template <size_t... K, class F, class... Args>
-JO_FN void at_item(std::index_sequence<K...>, const BatchShape& shape, int64_t item, F f,
-                   const Args&... args) {
-  int64_t offsets[sizeof...(Args)] = {};
-#pragma unroll 1
-  for (int axis = shape.rank - 1; axis > 0; --axis) {
-    const int64_t above = item / shape.dims[axis], steps = item - above * shape.dims[axis];
-    ((offsets[K] += steps * stride_of(args, axis)), ...);
-    item = above;
+template <class Arg>
+bool is_aligned(const Arg& arg) {
+  if constexpr (std::is_pointer_v<Plain<Arg>>) {
+    return reinterpret_cast<uintptr_t>(plain(arg)) % 16 == 0;
+  } else {
+    return true;
   }
-  f(moved(args, offsets[K] + item * stride_of(args, 0))...);
 }
 
-// Calls f with a pointer to the item of each array, and with each attribute as it is.
-template <class F, class... Args>
-JO_FN void at_item(const BatchShape& shape, int64_t item, F f, const Args&... args) {
-  at_item(std::index_sequence_for<Args...>(), shape, item, f, args...);
-}
+// The batch shape, and the strides of N arguments. Take it as a `const __grid_constant__`, or each
+// thread copies it to local memory.
+template <int N>
+class Layout {
+ public:
+  template <class V, class... Rest>
+  explicit Layout(const jo::Batch<V>& first, const Rest&... rest) : rank_(first.batch_rank()) {
+    for (int axis = 0; axis < rank_; ++axis) {
+      axes_[axis] = {first.batch_dim(axis), {stride(first, axis), stride(rest, axis)...}};
+    }
+  }
+
+  // Calls f with each pointer moved to an item, and with each attribute as it is.
+  template <class F, class... Args>
+  JO_FN void at(int64_t item, F f, Args... args) const {
+    visit(std::index_sequence_for<Args...>(), item, f, args...);
+  }
+
+ private:
+  template <class Attribute>
+  static int64_t stride(const Attribute&, int) {
+    return 0;
+  }
+  template <class V>
+  static int64_t stride(const jo::Batch<V>& array, int axis) {
+    return array.batch_stride(axis);
+  }
+  static int64_t stride(const Where& where, int axis) { return where ? stride(*where, axis) : 0; }
+
+  template <class Arg>
+  JO_FN static void move(Arg& arg, int64_t offset) {
+    if constexpr (std::is_pointer_v<Arg>) arg += offset;
+  }
+
+  template <size_t... K, class F, class... Args>
+  JO_FN void visit(std::index_sequence<K...>, int64_t item, F f, Args... args) const {
+#pragma unroll 1
+    for (int axis = rank_ - 1; axis > 0; --axis) {
+      const int64_t above = item / axes_[axis].size, steps = item - above * axes_[axis].size;
+      (move(args, steps * axes_[axis].strides[K]), ...);
+      item = above;
+    }
+    (move(args, item * axes_[0].strides[K]), ...);
+    f(args...);
+  }
+
+  int rank_;
+  struct {
+    int64_t size, strides[N];
+  } axes_[JO_MAX_RANK] = {};
+};
 
 }  // namespace rows

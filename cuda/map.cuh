@@ -16,26 +16,27 @@ __global__ void map_packets(const int64_t count, T* result, Pointers... inputs) 
 }
 
 // For arguments that are broadcast, or that are no whole packets.
-template <class F, class T, class... Arrays>
-__global__ void map_elements(const BatchShape shape, const int64_t count, T* result,
-                             Arrays... inputs) {
+template <class F, class T, class Layout, class... Pointers>
+__global__ void map_elements(const __grid_constant__ Layout layout, const int64_t count, T* result,
+                             Pointers... inputs) {
   const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   auto apply = [&](auto... items) { Place<1>{i}.store(result, F()(Place<1>{0}.load(items)...)); };
-  if (i < count) at_item(shape, i, apply, inputs...);
+  if (i < count) layout.at(i, apply, inputs...);
 }
 
 template <class Device, class F, class T, class... Batches>
 void map(jo::Context& ctx, jo::Batch<jo::Out<T>> result, Batches... inputs) {
   constexpr int threads = 256, width = packet_width<T>;
   const int64_t count = result.count();
-  if (count % width == 0 && is_aligned(strided(result)) &&
-      ((inputs.contiguous() && is_aligned(strided(inputs))) && ...)) {
-    return Device::launch(ctx, map_packets<F, T, typename Batches::Element*...>,
+  if (count % width == 0 && is_aligned(result) &&
+      ((inputs.contiguous() && is_aligned(inputs)) && ...)) {
+    return Device::launch(ctx, map_packets<F, T, Plain<Batches>...>,
                           divide_up(count, threads * width), dim3(threads), count, result.data(),
                           inputs.data()...);
   }
-  Device::launch(ctx, map_elements<F, T, decltype(strided(inputs))...>, divide_up(count, threads),
-                 dim3(threads), BatchShape(result), count, result.data(), strided(inputs)...);
+  using Strides = Layout<sizeof...(Batches)>;
+  Device::launch(ctx, map_elements<F, T, Strides, Plain<Batches>...>, divide_up(count, threads),
+                 dim3(threads), Strides(inputs...), count, result.data(), inputs.data()...);
 }
 
 template <class Device, class F>

@@ -64,7 +64,7 @@ class CpuTeam {
 
     template <class At>
     JO_INLINE auto fill(At at) {
-      const auto value = compute(at);
+      auto value = compute(at);
       at.store(data, value);
       return value;
     }
@@ -108,7 +108,7 @@ class CpuTeam {
     const bool streams = streams_ && reinterpret_cast<uintptr_t>(result) % 64 == 0;
     int64_t i = 0;
     for (; i + kStep <= size; i += kStep) {
-      const Wide value = f(Step{i, kStep});
+      Wide value = f(Step{i, kStep});
       streams ? jo::stream(value, result + i) : value.store(result + i);
     }
     for (; i < size; i += kLanes) tail(i).store(result, f(tail(i)));
@@ -133,13 +133,13 @@ class CpuTeam {
       Two<Narrow> block{0, 0};
       for (const int64_t last = std::min(size, i + kStepsPerBlock * kStep) - kStep; i <= last;
            i += kStep) {
-        const Two<Wide> terms = f(Step{i, kStep});
+        Two<Wide> terms = f(Step{i, kStep});
         block.first += fold(terms.first, plus), block.second += fold(terms.second, plus);
       }
       total.first += block.first, total.second += block.second;
     }
     for (; i < size; i += kLanes) {
-      const Two<Narrow> terms = f(tail(i));
+      Two<Narrow> terms = f(tail(i));
       total.first += within(i, terms.first, 0), total.second += within(i, terms.second, 0);
     }
     return {jo::reduce_sum(total.first), jo::reduce_sum(total.second)};
@@ -149,7 +149,7 @@ class CpuTeam {
   template <class F>
   JO_INLINE C sum(F f) const {
     auto twice = ROWS_AT(at) {
-      const auto term = f(at);
+      auto term = f(at);
       return two(term, term);
     };
     return sums(twice).first;

@@ -24,10 +24,10 @@ JO_FN X one_plus_exp2(X t) {
   if constexpr (is_single<X>) {
     // The sum's low bits hold the nearest integer as a biased exponent.
     constexpr float rounder = 0x1.8p23f + 127;
-    const X bounded = jo::at_most(jo::at_least(t, -64), 128), sum = bounded + rounder;
+    X bounded = jo::at_most(jo::at_least(t, -64), 128), sum = bounded + rounder;
     // A minimax fit of 2^r on [-0.5, 0.5], with a relative error of 9e-8.
-    const X fraction = polynomial(bounded - (sum - rounder), 0.0013264727f, 0.009671513f,
-                                  0.055507336f, 0.24022242f, 0.693147f, 1.0f);
+    X fraction = polynomial(bounded - (sum - rounder), 0.0013264727f, 0.009671513f, 0.055507336f,
+                            0.24022242f, 0.693147f, 1.0f);
     return jo::fma(fraction, jo::bit_cast<float>(jo::bit_cast<uint32_t>(sum) << 23), 1);
   } else {
     return 1 + jo::exp2(t);
@@ -54,7 +54,7 @@ struct GeluTanhGrad {
   template <class X>
   JO_FN X operator()(X x, X dy) const {
     // The slope is 0 or 1 long before the bound, which keeps the cubic from overflowing.
-    const X square = jo::at_most(x * x, 1000), p = 1 / inverse_of_approximation(x, square);
+    X square = jo::at_most(x * x, 1000), p = 1 / inverse_of_approximation(x, square);
     return dy * jo::fma(x * jo::fma(-p, p, p), jo::fma(square, 3 * kCubic, X(kLinear)), p);
   }
 };
@@ -76,7 +76,7 @@ JO_FN X normal_tail(X a, X bell) {
 struct GeluErf {
   template <class X>
   JO_FN X operator()(X x) const {
-    const X a = jo::at_most(jo::abs(x), 40);
+    X a = jo::at_most(jo::abs(x), 40);
     return jo::fma(-a, normal_tail(a, jo::exp_nonpositive(-0.5 * a * a)), jo::at_least(x, 0));
   }
 };
@@ -84,8 +84,8 @@ struct GeluErf {
 struct GeluErfGrad {
   template <class X>
   JO_FN X operator()(X x, X dy) const {
-    const X a = jo::at_most(jo::abs(x), 40), bell = jo::exp_nonpositive(-0.5 * a * a);
-    const X slope_below = jo::fma(a * -0.3989422804014327, bell, normal_tail(a, bell));
+    X a = jo::at_most(jo::abs(x), 40), bell = jo::exp_nonpositive(-0.5 * a * a);
+    X slope_below = jo::fma(a * -0.3989422804014327, bell, normal_tail(a, bell));
     return dy * jo::select(x < 0, slope_below, 1 - slope_below);
   }
 };

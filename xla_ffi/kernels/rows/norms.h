@@ -35,7 +35,7 @@ struct RmsNormGrad {
     const auto x = team.read(input), dy = team.read(cotangent);
     const C r = *rstd;
     const C pull = team.sum(ROWS_AT(at) {
-      const auto share = dy[at] * (x[at] * r);
+      auto share = dy[at] * (x[at] * r);
       dscale.add(at, share);
       return share * at.load(scale);
     }) / team.size;
@@ -75,7 +75,7 @@ struct LayerNorm {
     const auto x = team.read(input);
     const C mean = team.sum(ROWS_AT(at) { return x[at]; }) / team.size;
     const auto sums = team.sums(ROWS_AT(at) {
-      const auto deviation = x[at] - mean;
+      auto deviation = x[at] - mean;
       return two(deviation, deviation * deviation);
     });
     const C rest = sums.first / team.size;
@@ -105,7 +105,7 @@ struct LayerNormGrad {
     const auto x = team.read(input), dy = team.read(cotangent);
     const Moments<C> moments{saved[0], saved[1], saved[2]};
     const auto sums = team.sums(ROWS_AT(at) {
-      const auto given = dy[at], share = given * moments.normalise(x[at]), weight = at.load(scale);
+      auto given = dy[at], share = given * moments.normalise(x[at]), weight = at.load(scale);
       dscale.add(at, share);
       dbias.add(at, given);
       return two(given * weight, share * weight);
@@ -114,7 +114,7 @@ struct LayerNormGrad {
     team.write(
         dx, ROWS_AT(at) {
           x.prefetch(at), dy.prefetch(at);
-          const auto centred = jo::fma(dy[at], at.load(scale), shift);
+          auto centred = jo::fma(dy[at], at.load(scale), shift);
           return jo::fma(moments.normalise(x[at]), pull, centred) * moments.rstd;
         });
   }

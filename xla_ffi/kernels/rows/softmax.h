@@ -9,7 +9,7 @@ namespace rows {
 template <class At, class V>
 JO_FN V masked(At at, const bool* where, V value, typename V::Scalar fill) {
   if (!where) return value;
-  const auto flags = at.load(reinterpret_cast<const uint8_t*>(where));
+  auto flags = at.load(reinterpret_cast<const uint8_t*>(where));
   return jo::select(jo::convert<int32_t>(flags) != 0, value, fill);
 }
 
