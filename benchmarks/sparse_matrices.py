@@ -58,6 +58,13 @@ def faster_jax(figures: dict[str, float]) -> dict[str, float]:
     return {**figures, "JAX": best}
 
 
+def _heat_and_final(contenders: dict[str, Any]) -> dict[str, float]:
+    """Times each once, and then gives more turns to the two that decide the ratio."""
+    figures = race(contenders, 1)
+    best = min(figures.keys() - {OURS}, key=figures.__getitem__)
+    return figures | race({name: contenders[name] for name in (OURS, best)}, 3)
+
+
 def product_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int) -> Row:
     x = dense(a.shape[1], columns)
     tensor, operand = for_torch(a), torch.from_numpy(x)
@@ -71,7 +78,7 @@ def product_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int) 
     # Each entry reads its index, its value and a row of x, which is a whole fetch if x is wide.
     moved = 8 * a.nnz + 4 * a.shape[0] + 2 * x.nbytes
     work = "times a vector" if columns == 1 else f"times {columns} columns"
-    figures = faster_jax(race(contenders, turns))
+    figures = faster_jax(race(contenders, turns) if turns > 1 else _heat_and_final(contenders))
     return Row(
         f"{work}, {label(a, kind)}", figures, 1.1 if columns == 1 else 2.5, bytes_moved=moved
     )

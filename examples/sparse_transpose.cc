@@ -39,7 +39,11 @@ struct CsrGrad {
   JO_FN void operator()(jo::CsrIn<T> a, jo::CsrIn<T> dout, jo::Scratch<int32_t> next,
                         jo::Acc<T, 1> da) const {
     for (int64_t j = 0; j < dout.dim(0); ++j) next[j] = dout.indptr[j];
-    for (int64_t e = 0; e < a.count(); ++e) da[e] += dout.data[next[a.indices[e]]++];
+    for (int64_t e = 0; e < a.count(); ++e) {
+      const int32_t j = a.indices[e];
+      JO_CHECK(next[j] < dout.indptr[j + 1], "dout must have the structure of a's transpose");
+      da[e] += dout.data[next[j]++];
+    }
   }
 };
 

@@ -17,6 +17,6 @@ def run() -> Iterator[Row]:
         a = sparse.matrix(10**6, kind)
         yield sparse.product_row(a, kind, 1, turns=5)
         yield sparse.product_row(a, kind, 64, turns=3)
-        yield sparse.gradient_row(a, kind, 1, turns=3)
+        yield sparse.gradient_row(a, kind, 1, turns=7)
         yield sparse.gradient_row(a, kind, 64, turns=3)
-        yield sparse.transpose_row(a, kind, turns=3)
+        yield sparse.transpose_row(a, kind, turns=7)

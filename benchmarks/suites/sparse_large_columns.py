@@ -1,7 +1,8 @@
 """Sparse products with 64 columns at ten million entries.
 
 The method is that of the [suite at a million entries](sparse.md). The peers take seconds, so
-each figure is one call, after one that warms up.
+each is timed for one call, after one that warms up. The fastest peer and jax_ops are then timed
+again, for the median of three calls.
 """
 
 from collections.abc import Iterator

@@ -114,7 +114,10 @@ class SparseOp(Op):
     def def_example(self, function: Any) -> Any:
         def adapted(rng: np.random.Generator) -> Any:
             made = function(rng)
-            return tuple(self._split_inputs(made if isinstance(made, tuple) else (made,)))
+            made = made if isinstance(made, tuple) else (made,)
+            # A dict of attributes may follow the inputs.
+            attrs = made[-1:] if made and isinstance(made[-1], dict) else ()
+            return (*self._split_inputs(made[: len(made) - len(attrs)]), *attrs)
 
         super().def_example(adapted)
         return function

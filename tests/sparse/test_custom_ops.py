@@ -212,3 +212,8 @@ def test_a_pickle_keeps_the_rules_of_overloads(ops):
     ops.which.overload("csr").def_vjp(seven)
     which, a = pickle.loads(pickle.dumps(ops.which)), CSR.from_dense(A)
     assert_close(jax.grad(lambda data: which(a.with_data(data)))(a.data), np.full(9, 7))
+
+
+def test_an_example_may_end_with_attributes(ops):
+    ops.positive.def_example(lambda rng: (A, {"room": 9}))
+    assert "bounds" in jo.testing.opcheck(ops.positive).passed

@@ -102,11 +102,13 @@ struct OnThreads {
   template <class Step, class C>
   static void run(const jo::Context& ctx, const Step& steps, Ins<C, 2> rows, RowIndices indices) {
     const int64_t m = steps.table.dim(0), n = rows.dim(1);
+    // In a large table, reaching a row takes a walk of the page tables, which dwarfs the step.
+    const int64_t row_cost = m * n > 1 << 21 ? 512 : 16;
     for (int64_t item = 0; item < rows.count(); ++item) {
       const auto step = steps.at(item);
       const auto grad = rows[item];
       const int32_t* at = indices[item].data();
-      ctx.parallel_for(rows.dim(0), 1 + 50000 / (n + 16), [&](int64_t begin, int64_t end) {
+      ctx.parallel_for(rows.dim(0), 1 + 50000 / (n + row_cost), [&](int64_t begin, int64_t end) {
         auto fetch = [&](int64_t e) {
           if (e >= end || uint64_t(at[e]) >= uint64_t(m)) return;
           step.for_tables(

@@ -27,7 +27,7 @@ void transpose(const jo::Context& ctx, const Pattern<I>& a, const void* values, 
   const Word* data = static_cast<const Word*>(values);
   Word* out_data = static_cast<Word*>(out_values);
 
-  const int64_t most_buckets = std::clamp<int64_t>(a.count / 8192, 1, 512);
+  const int64_t most_buckets = std::clamp<int64_t>(a.count / 4096, 1, 512);
   int shift = 0;
   while ((a.columns - 1) >> shift >= most_buckets) ++shift;
   const int64_t buckets = ((a.columns - 1) >> shift) + 1;
