@@ -104,7 +104,9 @@ def _weight_grad(x: jax.Array, dz: jax.Array, w: jax.Array) -> jax.Array:
         array = jnp.broadcast_to(array, (*sizes, *(batch[a] for a in shared), array.shape[-1]))
         return array.reshape(*sizes, count, array.shape[-1])
 
-    return ops().linear_weight_grad(as_rows(x), as_rows(dz)).reshape(w.shape)
+    if isinstance(count, int) and count < 512:
+        return ops().linear_weight_grad(as_rows(x), as_rows(dz)).reshape(w.shape)
+    return ops().linear_weight_grad_sum(as_rows(x), as_rows(dz), w.squeeze(shared)).reshape(w.shape)
 
 
 def cross_entropy_reference(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:

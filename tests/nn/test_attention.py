@@ -283,6 +283,7 @@ def test_a_gpu_with_cudnn_gets_it_for_half_types(monkeypatch):
     arrays = [x.astype(jnp.bfloat16) for x in qkv(s=T, width=64)]
     step = partial(with_grads, partial(dot_product_attention, is_causal=True))
     text = lowered(step, *arrays, platform="cuda")
+    # JAX wraps cuDNN's two calls for its partitioner, so the text need not name them.
     assert "cudnn" in text.lower() or "CustomSPMDPartitioning" in text
     assert "dot_general" not in text
     assert "attention_grad" in lowered(step, *arrays)

@@ -214,6 +214,15 @@ def test_packed_weights_must_fit():
         packed_linear(x, packed[..., :4], n=300).block_until_ready()
 
 
+def test_rows_that_only_jit_knows_to_be_sharded_are_not_gathered():
+    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
+    arrays = normal(4, 130, 63), normal(4, 130, 101) / 10, normal(101, 63)
+    shardings = [NamedSharding(mesh, spec) for spec in (P("rows"), P("rows"), P())]
+    step = jax.jit(lambda *arrays: with_grads(linear, *arrays), in_shardings=shardings)
+    assert "all-gather" not in step.lower(*arrays).compile().as_text()
+    assert_close(step(*arrays), with_grads(plain_linear, *arrays), 1e-4)
+
+
 def test_dtypes_are_promoted():
     assert linear(normal(3, 4, dtype=jnp.bfloat16), normal(4, 5)).dtype == jnp.float32
 

@@ -238,10 +238,12 @@ struct Pulled {
         q_rows(padded_rows<C>(ctx, kQueries, width)),
         dout_rows(padded_rows<C>(ctx, kQueries, width)),
         weights(padded_rows<C>(ctx, kKeys, kQueries)),
-        dscores(padded_rows<C>(ctx, kKeys, kQueries)) {}
+        dscores(padded_rows<C>(ctx, kKeys, kQueries)),
+        typical_key(ctx.workspace<C>(width)) {}
 
   Lanes<C> q, out, dout, dq;
   Rows<C> q_rows, dout_rows, weights, dscores;
+  C* typical_key;
   C shifts[kQueries], inverse_totals[kQueries];
 };
 
@@ -252,8 +254,25 @@ struct KeyGrads {
   Grid<C> dbias;
 };
 
+// Sets `mean` to the mean of some keys under one query's weights, unless those are all near zero.
+template <class C>
+bool weigh_keys(Rows<const C> k, Rows<const C> weights, int64_t count, int64_t width, C* mean) {
+  C total = 0;
+  for (int64_t i = 0; i < count; ++i) total += *weights[i];
+  if (!(total > C(1e-20))) return false;
+  std::fill_n(mean, width, C(0));
+  for (int64_t i = 0; i < count; ++i) {
+    const C share = *weights[i] / total;
+    if (share == 0) continue;
+    jo::for_lanes<C>(width, [&](auto j) { j.store(mean, j.load(mean) + share * j.load(k[i])); });
+  }
+  return true;
+}
+
 // With weights p = softmax(s) and out = p v:  dv = p' dout,  dp = dout v',
 // ds = p (dp - sum(p dp)),  dq = ds k,  dk = ds' q;  and sum(p dp) = dout . out.
+// A query's ds sums to 0 but for rounding, which keys with a large mean would magnify in dq. So
+// that sum times a typical key is taken off again.
 template <class C>
 void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<const C> k,
                Rows<const C> v, const Pulled<C>& block, const KeyGrads<C>& grads) {
@@ -262,13 +281,14 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
   const Panels<C> panels(pattern, queries);
   block.dq.clear(panels.count);
   // Summed in the order of a tile, so that ds is exactly 0 where one key has all the weight.
-  V means[kQueries / P];
+  V means[kQueries / P], drifts[kQueries / P];
+  bool has_typical_key = false;
   for (int64_t p = 0; p < panels.count; ++p) {
     V sum = 0;
     for (int64_t j = 0; j < width; ++j) {
       sum = jo::fma(V::load(block.out[p][j]), V::load(block.dout[p][j]), sum);
     }
-    means[p] = sum;
+    means[p] = sum, drifts[p] = 0;
   }
 
   const Range all = pattern.keys_of(queries);
@@ -289,14 +309,23 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
                         dscores.from(begin), false);
       const V shift = V::load(block.shifts + p * P), mean = means[p];
       const V inverse_total = V::load(block.inverse_totals + p * P);
+      V drift = 0;
 #pragma GCC unroll 2
       for (int64_t j = begin; j < end; ++j) {
         const V weight = softmax_weight(V::load(weights[j]) - shift) * inverse_total;
         weight.store(weights[j]);
-        (weight * (V::load(dscores[j]) - mean)).store(dscores[j]);
+        const V dscore = weight * (V::load(dscores[j]) - mean);
+        dscore.store(dscores[j]);
+        drift += dscore;
       }
+      drifts[p] += drift;
       multiply_panel<C>(width, end - begin, {k[seen[p].begin], 1, k.step}, dscores.from(begin),
                         block.dq[p], true);
+    }
+
+    for (int64_t r = queries.size() - 1; r >= 0 && !has_typical_key; r -= P) {
+      has_typical_key = weigh_keys<C>(k.from(first), block.weights.from(0, r), keys.size(), width,
+                                      block.typical_key);
     }
 
     auto add_product = [&](Rows<const C> left, Rows<const C> right, Rows<C> target) {
@@ -326,6 +355,11 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
         C* to = grads.dbias.row(queries.begin + r + i, pattern.groups) + first;
         for (int64_t j = 0; j < keys.size(); ++j) to[j] += tile[i * kKeys + j];
       }
+    }
+  }
+  for (int64_t p = 0; has_typical_key && p < panels.count; ++p) {
+    for (int64_t j = 0; j < width; ++j) {
+      (V::load(block.dq[p][j]) - drifts[p] * block.typical_key[j]).store(block.dq[p][j]);
     }
   }
 }

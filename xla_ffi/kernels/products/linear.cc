@@ -157,18 +157,36 @@ struct InputGrad {
   }
 };
 
-// The rows are a core dimension here. A `like` result would be zeroed and then added to, which with
-// few rows takes longer than the product.
+// Gives x' dz of item i to sink_for(i).
+template <class T, class F>
+void multiply_items(const jo::Context& ctx, const In<T, 2>& x, const In<T, 2>& dz, bool in_turn,
+                    F sink_for) {
+  const Sizes sizes{x.dim(1), dz.dim(1), x.dim(0)};
+  const int64_t cost = (sizes.depth + 8) * (sizes.rows * sizes.columns + 64);
+  ctx.parallel_for(x.count(), in_turn ? x.count() : 1 + (1 << 19) / cost,
+                   [&](int64_t begin, int64_t end) {
+                     for (int64_t i = begin; i < end; ++i) {
+                       multiply(ctx, sizes, Matrix(x[i].data(), sizes.rows).transposed(),
+                                {dz[i].data(), sizes.columns}, sink_for(i));
+                     }
+                   });
+}
+
 struct WeightGrad {
   template <class T>
   void operator()(jo::Context& ctx, In<T, 2> x, In<T, 2> dz, Out<T, 2> dw) const {
-    const Sizes sizes{dw.dim(0), dw.dim(1), x.dim(0)};
-    const int64_t grain = 1 + (1 << 19) / ((sizes.depth + 8) * (dw.item_size() + 64));
-    ctx.parallel_for(dw.count(), grain, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        multiply(ctx, sizes, Matrix(x[i].data(), sizes.rows).transposed(),
-                 {dz[i].data(), sizes.columns}, store_in(Rows<T>{dw[i].data(), sizes.columns}));
-      }
+    multiply_items(ctx, x, dz, false,
+                   [&](int64_t i) { return store_in(Rows<T>{dw[i].data(), dw.dim(1)}); });
+  }
+};
+
+// The same as a `like` result, so that the rows may be sharded. That is zeroed and then added to,
+// which with few rows takes longer than the product.
+struct WeightGradSum {
+  template <class T>
+  void operator()(jo::Context& ctx, In<T, 2> x, In<T, 2> dz, In<T, 2>, Acc<T, 2> dw) const {
+    multiply_items(ctx, x, dz, !dw.contiguous(), [&](int64_t i) {
+      return add_to(Rows<jo::Compute<T>>{dw[i].data(), dw.dim(1)});
     });
   }
 };
@@ -210,6 +228,9 @@ JO_LIBRARY(m) {
       .cpu(PackedLinear{});
   m.op("linear_input_grad(dz: T[n], w: T[k, n]) -> T[k]").cpu(InputGrad{});
   m.op("linear_weight_grad(x: T[m, k], dz: T[m, n]) -> T[k, n]").cpu(WeightGrad{});
+  m.op("linear_weight_grad_sum(x: T[m, k], dz: T[m, n], w: T[k, n]) -> (dw: like w)")
+      .cpu(WeightGradSum{})
+      .parallel("m");
   m.op("linear_bias_grad(dz: T[n], b: T[n]) -> (db: like b)").each(BiasGrad{});
   m.op("linear_activation_grad(dy: T[n], slope: T[n], b: T[n]) -> (dz: T[n], db: like b)")
       .each(ActivationGrad{});
