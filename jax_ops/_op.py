@@ -112,7 +112,7 @@ class Op:
         return args, function
 
     def _update(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """Calls an op with `mut` arguments. A Ref among them stands for its own new value."""
+        """Calls an op with `mut` arguments. The new value of a Ref is None."""
         schema = self._definition.schema
         owners: dict[int, str] = {}
         for k in self._mutable:
@@ -124,11 +124,7 @@ class Op:
                     )
                     raise ValueError(schema.explain(problem))
                 owners[id(leaf)] = schema.args[k].name
-        values = list(function(*args))
-        for j, k in enumerate(self._mutable):
-            if k < len(args) and args[k] is not None:
-                values[j] = _each(lambda old, new: old if new is None else new, args[k], values[j])
-        return self._definition.as_result(*values)
+        return self._definition.as_result(*function(*args))
 
     @overload
     def def_jvp(self, rule: Function, *, symbolic_zeros: bool = False) -> Function: ...

@@ -2,7 +2,7 @@
 
 A key is two uint32 words, and an item's place in the random stream is its row-major index over the
 leading axes that are not mapped. A call that has been split among devices cannot tell that from its
-own shape. Its key has two more words, the low and high half of an offset, and varies along the
+own shape. Its key has more words, the low and high half of an offset, and varies along the
 leading axes; the place is then the offset plus the coordinate on the last axis that is not mapped.
 """
 
@@ -13,24 +13,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _jax
 from jax_ops._core.call import Call, Shape
 from jax_ops._schema import Schema
 
 Wide = tuple[jax.Array, jax.Array]  # The low and the high 32 bits.
+# The last word is unused. It keeps the key of a shard apart from a raw rbg key, which has four.
+_SHARD_WORDS = 5
 
 
 def words(schema: Schema, label: str, key: jax.Array) -> jax.Array:
-    """The key's data, of shape (..., 2), or (..., 4) for a shard's."""
+    """The key's data, of shape (..., 2), or longer for a shard's."""
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        if key.dtype != np.uint32 or key.shape[-1:] not in ((2,), (4,)):
+        if key.dtype != np.uint32 or key.shape[-1:] not in ((2,), (4,), (_SHARD_WORDS,)):
             problem = f"{label} is {key.dtype}{list(key.shape)}, but must come from jax.random.key"
             raise TypeError(schema.explain(f"{problem} or jax.random.PRNGKey"))
-        if key.shape[-1] == 2 or _jax.option("jax_default_prng_impl") == "threefry2x32":
-            return key
-        key = jax.random.wrap_key_data(key)
-    data = jax.random.key_data(key)
-    if data.shape[-1] == 2:
+        data = key
+    else:
+        data = jax.random.key_data(key)
+    if data.shape[-1] in (2, _SHARD_WORDS):
         return data
     # Threefry hashes a longer key down to two words.
     short = jax.random.wrap_key_data(data[..., :2], impl="threefry2x32")
@@ -50,7 +50,7 @@ def index_strides(call: Call, key: jax.Array) -> list[int]:
 def places(call: Call, key: jax.Array, batch: Shape, grid: Shape) -> Wide:
     """The places of the items at evenly spaced coordinates: `grid[axis]` of them on each axis."""
     zero = jnp.zeros((1,) * call.rank, np.uint32)
-    place = (key[..., 2], key[..., 3]) if key.shape[-1] == 4 else (zero, zero)
+    place = (key[..., 2], key[..., 3]) if key.shape[-1] > 2 else (zero, zero)
     row_major = 1
     for axis, stride in reversed(list(enumerate(index_strides(call, key)))):
         if stride == 0 or batch[axis] == 0:
@@ -79,7 +79,7 @@ def for_pieces(call: Call, key: jax.Array, batch: Shape, pieces: Sequence[int]) 
             max(batch[axis] // pieces[axis], 1)
         )
         low, high = low - within, high - (low < within)
-    return jnp.stack(jnp.broadcast_arrays(key[..., 0], key[..., 1], low, high), axis=-1)
+    return jnp.stack(jnp.broadcast_arrays(key[..., 0], key[..., 1], low, high, high), axis=-1)
 
 
 def draw(

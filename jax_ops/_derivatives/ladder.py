@@ -183,8 +183,9 @@ def _transposed(rule: Map, reverse: bool, chain: Chain) -> Map:
         token = _chain.set(chain)
         try:
             with attempt(f"transposing its {'jvp' if reverse else 'vjp'} rule"):
-                origin = [_jax.zeros(jax.typeof(x)) for x in select(mask, arrays)]
-                return spread(mask, jax.vjp(other, *origin)[1](select(present, linear)))
+                # Not at 0, where a rule's guard against 0 * inf would switch it off.
+                ones = [_jax.zeros(jax.typeof(x)) + 1 for x in select(mask, arrays)]
+                return spread(mask, jax.vjp(other, *ones)[1](select(present, linear)))
         finally:
             _chain.reset(token)
 

@@ -113,7 +113,7 @@ class EachDerivative:
             if _is_dual(operand.dtype, dtype):
                 arrays.append(_pack(operand, tangent, dtype))
             elif tangent is None:
-                arrays.append(operand.astype(dtype))
+                arrays.append(_opaque(lambda x: x)(operand).astype(dtype))
             else:
                 raise Unavailable(f".autodiff() does not follow {spec.name}, whose dtype is fixed")
 
@@ -122,6 +122,8 @@ class EachDerivative:
         for result in call.results:
             spec = outputs[result.spec.name]
             dtype = spec.dtype.resolve({})
+            if _dtypes.is_inexact(dtype) and not spec.saved:
+                raise Unavailable(f".autodiff() does not follow {spec.name}, whose dtype is fixed")
             core = result.core + (3,) * _is_dual(result.dtype, dtype)
             results.append(replace(result, spec=spec, core=core, dtype=dtype))
         values = primitive.bind(

@@ -50,6 +50,9 @@ class BridgeKernel:
         self._form = Form(kernel.form)
         self._dtypes = dtypes
         self._scratch = scratch
+        # A stored program may run another build's kernel only if that takes the same call.
+        variant += "; elementwise" * (self._form == Form.ELEMENTWISE)
+        variant += "".join(f"; scratch {size}" for size in scratch)
         self._names = {
             "library": origin.library,
             "op": schema.name,

@@ -88,10 +88,30 @@ class _Wiring:
             if not arg.optional:
                 dot = jax.tree.map(_or_zeros, dot, shapes[name], is_leaf=lambda x: x is None)
             args.append(dot)
+        if self.schema.is_random or any(result.like for result in self.schema.results):
+            args = self._with_every_item(values, args)
         shared = {a.name: attrs[a.name] for a in self.rule.schema.attrs if a.name in attrs}
         call, results = primitive.apply(self.rule, args, Attrs(self.rule, shared))
         pairs = zip(self.rule.schema.outputs, call.grouped(results))
         return {self.targets[spec.name]: value for spec, value in pairs if not spec.saved}
+
+    def _with_every_item(self, values: Mapping[str, Any], args: list[Any]) -> list[Any]:
+        """Sums and random bits depend on the batch, which a rule that skips an input may lack."""
+
+        def leading(specs: Sequence[Array], arrays: Sequence[Any]) -> tuple[Any, ...]:
+            pairs = ((s, x) for s, tree in zip(specs, arrays) for x in jax.tree.leaves(tree))
+            shapes = [x.shape[: x.ndim - len(s.dims)] for s, x in pairs if s.dims is not None]
+            return jnp.broadcast_shapes(*shapes)
+
+        batch = leading(self.schema.args, [values[arg.name] for arg in self.schema.args])
+        if leading(self.rule.schema.args, args) == batch:
+            return args
+
+        def spread(x: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :]))
+
+        pairs = zip(self.rule.schema.args, args)
+        return [jax.tree.map(spread, x) if s.name in self.dots else x for s, x in pairs]
 
 
 def _is_structure(spec: Array) -> bool:

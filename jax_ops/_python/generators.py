@@ -17,7 +17,7 @@ def for_item(
     words = key.tolist()
     own = [axis for axis in range(len(batch)) if axis not in mapped]
     place = 0
-    if len(words) == 4:
+    if len(words) > 2:
         place = (words[2] + (words[3] << 32) + sum(index[axis] for axis in own[-1:])) % 2**64
     else:
         for axis in own:

@@ -95,3 +95,10 @@ def test_an_each_body_has_no_other_derivative():
         jax.grad(items.norm)(normal(3), 2.0)
     with pytest.raises(NotImplementedError, match="norm: it has no derivative of order 2"):
         jax.jacfwd(jax.jacfwd(items.norm))(normal(3), 2.0)
+
+
+def test_an_argument_of_fixed_dtype_is_never_taken_for_a_constant():
+    slope = lambda scale: jax.jvp(lambda x: items.scaled(x, scale), (3.0,), (1.0,))[1]
+    assert slope(2.0) == 12
+    with pytest.raises(NotImplementedError, match="scaled: it has no derivative of order 2"):
+        jax.jit(jax.jacfwd(slope))(2.0)

@@ -171,3 +171,12 @@ def test_rules_freeze_at_the_first_use(ops):
     ops.square(1.0)
     with pytest.raises(RuntimeError, match="square: def_vjp came after the op's first use"):
         ops.square.def_vjp(print)
+
+
+def test_a_rule_that_guards_against_zero_tangents_still_transposes(ops):
+    ops.square.def_jvp(lambda xs, y, dots: jnp.where(dots[0] == 0, 0, 2 * xs[0] * dots[0]))
+    assert jax.grad(ops.square)(3.0) == 6
+
+
+def test_a_rule_op_that_skips_an_input_still_sees_every_item(ops):
+    assert jax.grad(ops.count, 1)(jnp.ones(6), 2.0) == 6

@@ -145,3 +145,22 @@ def test_help_shows_the_signature():
     assert "swish(x: T, *, beta: float = 1.0) -> T" in pydoc.plain(
         pydoc.render_doc(jo.load(EXAMPLES / "swish.cc").swish)
     )
+
+
+def test_a_program_refuses_a_build_that_takes_another_call(tmp_path):
+    source = tmp_path / "changed.cc"
+    source.write_text(SCALE % 2)
+    (tmp_path / "program").write_bytes(jo.export(jax.jit(jo.load(source).scale))(1.0).serialize())
+    edited = (SCALE % 2).replace("> y)", "> y, jo::Scratch<float>)")
+    source.write_text(edited.replace("(scale)", '(scale).scratch("4")'))
+    code = """
+        import sys, jax, jax_ops
+        jax_ops.load(sys.argv[1])
+        try:
+            jax.export.deserialize(open(sys.argv[2], "rb").read()).call(1.0)
+        except jax.errors.JaxRuntimeError as error:
+            print(error)
+    """
+    assert "the library 'changed' is not loaded, or" in run_python(
+        code, source, tmp_path / "program"
+    )

@@ -116,6 +116,10 @@ void tagged(Context& ctx, Batch<In<int32_t>> x, int tag, int hold, Batch<Out<int
   state.held = false;
 }
 
+void two_states(Context& ctx, Batch<Out<int32_t>> y) {
+  *y[0] = 10 * ctx.state<std::vector<char>>(3).size() + ctx.state<std::vector<char>>(5).size();
+}
+
 void census(Batch<In<int32_t>>, Batch<Out<int32_t>> ever, Batch<Out<int32_t>> now) {
   *ever[0] = made;
   *now[0] = alive;
@@ -163,6 +167,7 @@ JO_LIBRARY(m) {
   m.op("weigh(x: T[d], w: T[d]) -> like w").cpu<jo::bfloat16, float>(Weigh{});
   m.op("noise(key: Key, *, n: int, T: dtype = float32) -> T[n]").cpu<jo::half, float>(Noise{});
   m.op("tagged(x: int32, *, tag: int, hold: int = 0) -> int32").cpu(tagged);
+  m.op("two_states() -> int32").cpu(two_states);
   m.op("census(x: int32) -> (made: int32, alive: int32)").cpu(census);
   m.op("philox(counter: uint32[4], key: uint32[2]) -> uint32[4]").each(philox);
   m.op("median(x: T[n]) -> T").each(median);

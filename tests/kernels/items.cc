@@ -142,6 +142,18 @@ struct NoiseRow {
     jo::for_lanes<T>(x.size(), [&](auto i) { y[i] = x[i] * key.at<T>(i).normal(); });
   }
 };
+struct Scaled {
+  template <class T>
+  JO_FN void operator()(In<T> x, In<float> scale, Out<T> y) const {
+    *y = *x * *x * *scale;
+  }
+};
+struct Count {
+  JO_FN void operator()(In<float>, In<float> w, Acc<float> total) const { *total += *w; }
+};
+struct Copy {
+  JO_FN void operator()(In<float> x, Out<float> y) const { *y = *x; }
+};
 struct NoiseItem {
   JO_FN void operator()(jo::Key key, In<float>, Out<float> y) const {
     auto random = key.at<float>();
@@ -194,6 +206,9 @@ JO_LIBRARY(m) {
       .parallel("h");
   m.op("noise_row(key: Key, x: T[d]) -> T[d]").each<float>(NoiseRow{}).vjp("noise_row_grad");
   m.op("noise_row_grad(key: Key, dout: T[d]) -> (dx: T[d])").each<float>(NoiseRow{});
+  m.op("scaled(x: T, scale: float32) -> T").each<float>(Scaled{}).autodiff();
+  m.op("count(x: T, w: T) -> like w").each(Count{}).vjp("count_grad");
+  m.op("count_grad(dout: T) -> (dw: T)").each(Copy{});
   m.op("noise_item(key: Key, shape: T) -> T").each(NoiseItem{});
   m.op("words(key: Key, shape: float32, *, n: int, w: int) -> uint32[n, w]").each(Words{});
 }

@@ -43,7 +43,7 @@ def test_a_ref_is_updated_even_where_results_go_unused():
     for _ in range(3):
         tick()
     assert counter[...] == 3
-    assert items.add_reversed(counter, jnp.ones(1)) is counter
+    assert jax.jit(items.add_reversed)(counter, jnp.ones(1)) is None
     assert counter[...] == 4
 
 

@@ -42,7 +42,7 @@ def test_the_words_of_elements_follow_the_stated_layout():
 
 @pytest.mark.parametrize("first", [0, 5 * 2**32 - 3, 2**34 - 12])
 def test_the_words_of_items_follow_the_stated_layout_and_carry(first):
-    key = np.uint32([1, 2, first % 2**32, first >> 32])  # A shard's key holds its first index.
+    key = np.uint32([1, 2, first % 2**32, first >> 32, 0])  # A shard's key holds its first index.
     expected = word(key[:2], first + np.arange(70), 0, 0)
     np.testing.assert_array_equal(bodies.bits(key, np.zeros(70, np.uint32)), expected)
 
@@ -141,3 +141,22 @@ def test_bits_do_not_depend_on_the_thread_count():
 def test_a_reference_is_refused():
     with pytest.raises(ValueError, match="would not draw the kernel's random bits"):
         kernels("items").noise_row.def_reference(print)
+
+
+def test_a_raw_rbg_key_draws_as_a_typed_one_does():
+    raw, typed = jax.random.PRNGKey(1, impl="rbg"), jax.random.key(1, impl="rbg")
+    np.testing.assert_array_equal(*(items.noise_row(key, np.ones((2, 3))) for key in (raw, typed)))
+
+
+def test_a_partial_vector_reads_no_key_past_the_last():
+    code = """
+        import ctypes, mmap, sys, jax, jax_ops, numpy as np
+        memory = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+        guard = ctypes.c_void_p(memory.ctypes.data + mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+        keys = memory[mmap.PAGESIZE - 64 : mmap.PAGESIZE].view(np.uint32).reshape(8, 2)
+        op = jax_ops.load(sys.argv[1]).bits
+        bits = jax.vmap(op)(jax.dlpack.from_dlpack(keys), np.zeros(8, np.uint32))
+        print(len(set(bits.tolist())))
+    """
+    assert run_python(code, ROOT / "tests/kernels/bodies.cc").strip() == "1"

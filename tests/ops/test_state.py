@@ -48,3 +48,7 @@ def test_a_constructor_that_throws_raises_in_every_call():
     for _ in range(2):
         with pytest.raises(jax.errors.JaxRuntimeError, match="tagged: tag -1 is negative"):
             ops.tagged(0, tag=-1).block_until_ready()
+
+
+def test_other_arguments_give_another_state():
+    assert ops.two_states() == 35

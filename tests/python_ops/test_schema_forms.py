@@ -83,7 +83,7 @@ def test_mut_arguments_are_updated_in_place(define):
     assert_close(op(op(start, 6.0), 6.0), np.full(2, 12))
     assert_close(start, np.zeros(2))
     ref = jax.new_ref(start)
-    jax.jit(lambda x: op(ref, x)[...])(jnp.arange(2.0))
+    jax.jit(lambda x: op(ref, x))(jnp.arange(2.0))
     assert_close(ref[...], np.arange(2))
 
 

@@ -62,7 +62,7 @@ class Blocks {
 
   void run_block(int64_t at, int64_t count) {
     const bool partial = count < kernel_.lanes;
-    part_.narrow_to(frame_, at, partial ? kernel_.lanes : count);
+    part_.narrow_to(frame_, at, count);
     for (Stream& stream : streams_) {
       JoArray& array = part_.arrays[stream.k];
       const char* source = static_cast<char*>(array.data);

@@ -153,7 +153,7 @@ typedef enum JoPlatform { JO_PLATFORM_CPU = 1, JO_PLATFORM_CUDA = 2 } JoPlatform
 
 /* How the bridge calls a CPU kernel. A CUDA kernel always gets the whole call. */
 typedef enum JoForm {
-  JO_FORM_ELEMENTWISE = 1, /* Contiguous runs whose length is a multiple of `lanes`. */
+  JO_FORM_ELEMENTWISE = 1, /* Contiguous runs. All arrays but keys are padded to `lanes`. */
   JO_FORM_EACH = 2,        /* Runs of items along one batch axis. */
   JO_FORM_WHOLE = 3
 } JoForm;

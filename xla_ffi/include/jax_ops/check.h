@@ -44,6 +44,14 @@ struct DeviceError {
 // One for each source file. The first failing thread writes it, and the host reads and clears it.
 static __device__ DeviceError device_error;
 
+// Taking the address of `note_checks<ThisFile>` anywhere in a file sets its flag at start-up.
+namespace {
+struct ThisFile {};
+}  // namespace
+[[maybe_unused]] static bool file_has_checks;
+template <class File>
+const bool note_checks = (file_has_checks = true);
+
 template <class... Parts>
 static __device__ __noinline__ void raise_on_device(const char* message, const Parts&...) {
   if (atomicExch(&device_error.raised, 1) == 0) {
@@ -65,10 +73,18 @@ static __device__ __noinline__ void raise_on_device(const char* message, const P
 #define JO_DETAIL_RAISE ::jo::detail::raise
 #endif
 
-// Reading the device's error costs a synchronisation. __COUNTER__ tells JO_LIBRARY whether the file
-// has any check above it, so that files without one never pay.
+#if defined(__CUDACC__) && !defined(__CUDA_ARCH__)
+#define JO_DETAIL_NOTE_CHECK (void)&::jo::detail::note_checks<::jo::detail::ThisFile>
+#else
+#define JO_DETAIL_NOTE_CHECK
+#endif
+
+// Reading the device's error costs a synchronisation, which files without a check never pay. The
+// flag tells of checks in code that the host compiles too, and __COUNTER__ of those in device-only
+// code above a JO_LIBRARY block.
 #define JO_CHECK(condition, ...)                    \
   do {                                              \
+    JO_DETAIL_NOTE_CHECK;                           \
     (void)__COUNTER__;                              \
     if (!(condition)) JO_DETAIL_RAISE(__VA_ARGS__); \
   } while (false)

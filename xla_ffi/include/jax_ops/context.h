@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <string_view>
 
 #include "abi.h"
 #include "check.h"
@@ -54,6 +55,18 @@ T* allocate(const JoCall& call, int64_t count, bool on_device) {
   return static_cast<T*>(data);
 }
 
+template <class T>
+void mix_into(uint64_t& hash, const T& value) {
+  if constexpr (is_number<T> || __is_enum(T)) {
+    uint64_t bits = 0;
+    __builtin_memcpy(&bits, &value, sizeof(T));
+    hash = (hash * 0x9E3779B97F4A7C15u + bits) * 0xD6E8FEB86659FD93u;
+    hash ^= hash >> 32;
+  } else if constexpr (is_any<T, std::string, std::string_view>) {
+    mix_into(hash, std::hash<std::string_view>()(value));
+  }
+}
+
 }  // namespace detail
 
 class Context {
@@ -85,8 +98,9 @@ class Context {
     return detail::allocate<T>(*call_, count, on_device_);
   }
 
-  // The call site's object of type S. It is made as S(args...) at the first run on a device, and
-  // destroyed with the executable, so `args` may hold shapes and attributes but no array's values.
+  // The call site's S(args...). It is made at the first run on a device, and destroyed with the
+  // executable, so `args` may hold shapes and attributes but no array's values. There is one object
+  // for each S and each value of the numbers and strings among `args`.
   template <class S, class... Args>
   S& state(const Args&... args) {
     // Writable, so that no linker folds the tags of two types into one.
@@ -103,7 +117,10 @@ class Context {
       return made;
     };
     auto destroy = [](void* state) { delete static_cast<S*>(state); };
-    void* state = call_->host->state(call_, &tag, make, &job, destroy);
+    uint64_t key = reinterpret_cast<uint64_t>(&tag);
+    (detail::mix_into(key, args), ...);
+    void* state =
+        call_->host->state(call_, reinterpret_cast<const void*>(key), make, &job, destroy);
     if (!state) throw detail::Failed{};
     return *static_cast<S*>(state);
   }

@@ -305,7 +305,8 @@ class Library {
 }  // namespace jo
 
 #if defined(__CUDACC__)
-#define JO_DETAIL_DEVICE_CHECK (__COUNTER__ > 0 ? ::jo::detail::raise_device_error : nullptr)
+#define JO_DETAIL_DEVICE_CHECK \
+  (__COUNTER__ > 0 || ::jo::detail::file_has_checks ? ::jo::detail::raise_device_error : nullptr)
 #else
 #define JO_DETAIL_DEVICE_CHECK nullptr
 #endif

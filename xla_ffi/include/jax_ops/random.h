@@ -213,7 +213,7 @@ class Batch<Key> {
   Batch() = default;
   JO_FN Batch(const JoCall& call, const JoArray& array)
       : data_(static_cast<const char*>(array.data)),
-        has_offset_(array.shape[0] == 4),
+        has_offset_(array.shape[0] > 2),
         index_(call.index),
         keys_(call, array.strides),
         indices_(call, call.index_strides) {}

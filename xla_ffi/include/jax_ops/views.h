@@ -102,6 +102,15 @@ class View : public detail::Extents<Rank> {
   }
   template <int N, bool Partial>
   JO_FN auto operator[](Lanes<N, Partial> at) const {
+#if !defined(__CUDA_ARCH__)
+    // A row is often passed over twice, and memory would idle in the second pass: fetch the next.
+    if constexpr (Rank == 1 && !Partial) {
+      const uint64_t bytes = this->size() * sizeof(T);
+      const uint64_t next =
+          reinterpret_cast<uint64_t>(data_ + at.start) + (bytes < 4096 ? bytes : 4096);
+      __builtin_prefetch(reinterpret_cast<const void*>(next));
+    }
+#endif
     if constexpr (detail::is_same<T, const T>) {
       return at.load(data_);
     } else {
@@ -163,6 +172,15 @@ class Acc : public detail::Extents<Rank> {
     JO_FN void operator-=(Element value) const { *this += -value; }
   };
 
+  template <int N, bool Partial>
+  struct LanesAdder {
+    Element* data;
+    Lanes<N, Partial> at;
+
+    JO_FN void operator+=(Vec<Element, N> value) const { at.store(data, at.load(data) + value); }
+    JO_FN void operator-=(Vec<Element, N> value) const { at.store(data, at.load(data) - value); }
+  };
+
   Acc() = default;
   JO_FN Acc(Element* data, const detail::Extents<Rank>& extents, bool shared)
       : detail::Extents<Rank>(extents), data_(data), shared_(shared) {}
@@ -177,8 +195,8 @@ class Acc : public detail::Extents<Rank> {
     return {data_ + this->flatten(indices...), shared_};
   }
   template <int N, bool Partial>
-  JO_FN auto operator[](Lanes<N, Partial> at) const {
-    return detail::LanesReference<Element, N, Partial>(data_, at);
+  JO_FN LanesAdder<N, Partial> operator[](Lanes<N, Partial> at) const {
+    return {data_, at};
   }
 
  private:

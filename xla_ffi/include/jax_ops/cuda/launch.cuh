@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <mutex>
+
 #include "../check.h"
 #include "../detail/elementwise.h"
 #include "../detail/forms.h"
@@ -41,6 +43,12 @@ inline void upload(const JoCall& call, void* device, const void* host, int64_t b
   raise(static_cast<const char*>(error.message));
 }
 
+// Calls on one device share the error record, so those that read it take turns.
+inline std::mutex& checks_mutex(int device) {
+  static std::mutex mutexes[64];
+  return mutexes[device % 64];
+}
+
 // What the bridge holds as the functor of a CUDA kernel.
 template <class F>
 struct Launcher {
@@ -51,6 +59,8 @@ struct Launcher {
   static int run(const void* self, const JoCall* call, Launch launch) {
     return guard(*call, [&] {
       const Launcher& launcher = *static_cast<const Launcher*>(self);
+      std::unique_lock<std::mutex> lock;
+      if (launcher.check) lock = std::unique_lock(checks_mutex(call->device));
       cudaGetLastError();  // An error left by an earlier call is not this one's.
       launch(launcher.functor);
       check_cuda(cudaGetLastError(), "launching the kernel");

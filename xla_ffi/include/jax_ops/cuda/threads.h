@@ -17,7 +17,7 @@ struct ItemKey {
     auto* words = reinterpret_cast<const uint32_t*>(static_cast<const char*>(data) + offset);
     k0 = words[0];
     k1 = words[1];
-    item = index + (length == 4 ? uint64_t(words[3]) << 32 | words[2] : 0);
+    item = index + (length > 2 ? uint64_t(words[3]) << 32 | words[2] : 0);
   }
 };
 
