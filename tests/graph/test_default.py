@@ -281,9 +281,36 @@ def test_constant_weights_are_packed_once(transposed):
 
     check(f, x, expected=["dense_gelu_packed"])
     assert names(f, x, pack=False) == names(f, x[0, :1]) == ["dense_gelu"]
+    assert names(f, normal(600, 300)) == ["dense_gelu" + "_packed" * transposed]
     fast = jo.optimize_for(f)
     assert_close(jax.vmap(fast)(x), fast(x))
     assert len(fast._folded) == 1
     program = fast.lower(x).compile().as_text()
     assert "linear_packed" in program and " transpose(" not in program
     assert "jax_ops" not in lowered(fast, x, platform="cuda")
+
+
+def test_float64_keeps_its_precision(x64):
+    def f(x, w):
+        return jax.nn.log_softmax(jax.nn.gelu(jax.nn.standardize(x) @ w))
+
+    arrays = X.astype(np.float64), W.astype(np.float64)
+    check(f, *arrays, expected=["layer_norm", "dense_gelu", "log_softmax"], tol=1e-11)
+
+
+def test_explicit_shardings_and_symbolic_shapes_are_left_alone():
+    fast = jo.optimize_for(jax.nn.softmax)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8"), np.float32)
+    assert_close(jax.export.export(jax.jit(fast))(shape).call(W), jax.nn.softmax(W))
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(X, jax.P("i"))
+        assert "explicit mesh axis" in str(fast.explain(x))
+        assert_close(fast(x), jax.nn.softmax(x))
+
+
+def test_keys_and_dropout_pass_through():
+    def f(key, x):
+        return linen.dot_product_attention(x, x, x, dropout_rng=key, dropout_rate=0.5)
+
+    check(lambda x: f(jax.random.key(0), x), Q, expected=["softmax"], gradients=False)
+    assert "dropout" in str(jo.optimize_for(f).explain(jax.random.key(0), Q))

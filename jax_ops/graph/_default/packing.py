@@ -13,6 +13,8 @@ from jax_ops.graph._derivatives import Borrower
 from jax_ops.graph._graph import Graph
 from jax_ops.nn._linear import linear, pack_weight, packed_linear
 
+_MANY_ROWS = 512
+
 
 def packed(graph: Graph, x: View, w: View, groups: Groups, dtype: Any) -> View | None:
     """The packed form of a weight, where there is one and it pays."""
@@ -31,6 +33,10 @@ def packed(graph: Graph, x: View, w: View, groups: Groups, dtype: Any) -> View |
     root = source.value
     while root._outer:
         root = root._outer
+    # Over many rows the kernel's own packing is lost in the product, but a transpose would not be.
+    as_stored = root.node is None and source.named == [*groups[0], *groups[1]]
+    if as_stored and math.prod(x.value.shape) > _MANY_ROWS * depth:
+        return None
     # By the array, where there is one, so that all signatures of the function share one copy.
     array = root.constant if root._array is None else root._array
     order = tuple(tuple(map(source.labels.index, group)) for group in groups)
