@@ -1,0 +1,1 @@
+"""Published models in plain Flax, which know nothing of jax_ops."""
