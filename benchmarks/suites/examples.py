@@ -127,10 +127,8 @@ def _adam() -> Iterator[Row]:
         "PyTorch": torch.optim.Adam([parameter], fused=True).step,
     }
     yield Row("Adam step, 10M, donated", race(contenders), 1.0, bytes_moved=7 * values.nbytes)
-    memory = {
-        name: temporary_bytes(step, grads, init(grads), grads, 1e-3, donate_argnums=(0, 1))
-        for name, step, init in ((OURS, adam.step, adam.init), ("JAX", plain, optimizer.init))
-    }
+    ours = temporary_bytes(adam.step, grads, adam.init(grads), grads, 1e-3, donate_argnums=(0, 1))
+    memory = {OURS: ours, "one parameter array": values.nbytes}
     yield Row("Adam step, temporary memory", memory, unit="bytes")
 
 
