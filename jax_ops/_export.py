@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jax_ops._from_ffi import TARGETS
 from jax_ops._native.kernel import TARGET, TILED_TARGET
 
 
@@ -15,5 +16,5 @@ def export(
 
     The program names its libraries, so a process that runs it must have loaded them.
     """
-    allowed = map(jax.export.DisabledSafetyCheck.custom_call, (TARGET, TILED_TARGET))
+    allowed = map(jax.export.DisabledSafetyCheck.custom_call, (TARGET, TILED_TARGET, *TARGETS))
     return jax.export.export(jitted, disabled_checks=(*disabled_checks, *allowed), **options)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_ops import _build, _jax
+from jax_ops._build.cuda import cuda_setting
 from jax_ops._core.definition import Definition
 from jax_ops._errors import BuildError, LoadError
 from jax_ops._native import binary, declarations
@@ -123,18 +124,11 @@ def _op_of(again: Callable[[], Library], name: str) -> Op:
     return again()[name]
 
 
-def _wants_cuda() -> bool:
-    setting = os.environ.get("JAX_OPS_CUDA", "")
-    if setting not in ("", "0", "1"):
-        raise ValueError(f"JAX_OPS_CUDA is {setting!r}, but must be 0, 1 or unset")
-    return setting == "1" if setting else _jax.has_cuda_device() and bool(_build.find_nvcc())
-
-
 def _from_sources(paths: list[Path], name: str, **options: Any) -> Library:
-    forced = os.environ.get("JAX_OPS_CUDA")
-    cuda = _wants_cuda()
+    forced = cuda_setting()
+    cuda = _jax.has_cuda_device() and bool(_build.find_nvcc()) if forced is None else forced
     host = [path for path in paths if path.suffix != ".cu"]
-    if host and len(host) < len(paths) and not cuda and (forced == "0" or not _build.find_nvcc()):
+    if host and len(host) < len(paths) and not cuda and (forced is False or not _build.find_nvcc()):
         # One list of sources then serves machines with and without the toolkit.
         for path in paths:
             path.stat()

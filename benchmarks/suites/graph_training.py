@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from examples.train_gpt import GPT, LEARNING_RATE, VOCABULARY, Config
 from flax import nnx
 
 import jax_ops as jo
 from benchmarks import harness
+from examples.train_gpt import GPT, LEARNING_RATE, VOCABULARY, Config
 
 CONFIG = Config()
 

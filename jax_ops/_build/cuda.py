@@ -217,3 +217,11 @@ def _include_line(path: str) -> str:
     if ">" not in path:
         return f"#include <{path}>\n"
     raise BuildError(f'nvcc cannot compile {path}, whose path has both " and >. Rename it.')
+
+
+def cuda_setting() -> bool | None:
+    """What JAX_OPS_CUDA asks for."""
+    text = os.environ.get("JAX_OPS_CUDA", "")
+    if text not in ("", "0", "1"):
+        raise ValueError(f"JAX_OPS_CUDA is {text!r}, but must be 0, 1 or unset")
+    return text == "1" if text else None

@@ -2,11 +2,11 @@
 
 import functools
 import hashlib
-import os
 from typing import Any, NamedTuple
 
 from jax_ops import _bridge, _dtypes, _jax
 from jax_ops._build import nvrtc
+from jax_ops._build.cuda import cuda_setting
 from jax_ops._native.abi import Purpose, Role
 from jax_ops._schema import Attribute
 
@@ -59,16 +59,8 @@ def attribute_param(attr: Attribute) -> Param:
     return Param(Role.NUMBER, code, 0, attr.optional, attr.is_list)
 
 
-def setting() -> bool | None:
-    """What JAX_OPS_CUDA asks for."""
-    text = os.environ.get("JAX_OPS_CUDA", "")
-    if text not in ("", "0", "1"):
-        raise ValueError(f"JAX_OPS_CUDA is {text!r}, but must be 0, 1 or unset")
-    return text == "1" if text else None
-
-
 def is_wanted() -> bool:
-    forced = setting()
+    forced = cuda_setting()
     return _jax.has_cuda_device() and bool(nvrtc.find_nvrtc()) if forced is None else forced
 
 

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_ops import _dtypes, _served
 from jax_ops._build import nvrtc
+from jax_ops._build.cuda import cuda_setting
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Definition, DTypes, Kernel
 from jax_ops._errors import BuildError
@@ -51,7 +52,7 @@ def cuda_kernel(
     op = Definition(parsed, shape_functions=[_count_elements(parsed)])
     op.limits = {a.name: binding.ranges[a.name] for a in parsed.attrs if a.name in binding.ranges}
     op.deterministic = "atomic" not in source and not any(result.like for result in parsed.results)
-    if device.setting() is False or (device.setting() is None and not nvrtc.find_nvrtc()):
+    if cuda_setting() is False or (device.setting() is None and not nvrtc.find_nvrtc()):
         op.kernels = {("cuda", dtypes): _uncompiled for dtypes in served}
         return Op(op)
 

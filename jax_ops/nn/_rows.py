@@ -17,9 +17,9 @@ from jax_ops.nn import _row_references
 # XLA vectorises across rows, which wins on shorter ones than these.
 _SHORTEST = {
     "rms_norm": 16,
-    "layer_norm": 16,
+    "layer_norm": 32,
     "softmax": 32,
-    "log_softmax": 64,
+    "log_softmax": 128,
     "softmax_cross_entropy": 32,
 }
 # A kernel gives a row to one thread or block, so a few rows of this length leave the others idle.

@@ -87,7 +87,7 @@ def assert_at_most_twice_the_error(name, args):
     [
         ("float32", (70, 173)),
         ("bfloat16", (40, 2099)),
-        ("float16", (40, 77)),
+        ("float16", (40, 141)),
     ],
 )
 def test_error_is_at_most_twice_plain_jaxs(name, dtype, shape):
@@ -142,7 +142,7 @@ def test_results_that_are_streamed_past_the_cache(name, dtype):
 
 @each_op
 def test_float64(name, x64):
-    args = [np.float64(x) for x in arguments(name, 3, 5, 75)]
+    args = [np.float64(x) for x in arguments(name, 3, 5, 139)]
     assert_close(*(with_gradients(function)(*args) for function in OPS[name][:2]), 1e-12)
 
 
@@ -158,7 +158,7 @@ def test_forward_mode_and_second_order(name):
         twice = jax.grad(lambda *xs: sum((g**2).sum() for g in gradient(*xs)))
         return jax.jvp(function, args, args), jax.jvp(gradient, args, args), twice(*args)
 
-    args = arguments(name, 2, 65)
+    args = arguments(name, 2, 129)
     assert_close(*(quick_jit(partial(derivatives, f))(*args) for f in OPS[name][:2]), 5e-4)
 
 
@@ -168,33 +168,33 @@ def test_vmap_of_grad_gives_each_example_its_own_gradients(name):
         gradient = jax.grad(lambda *xs: jnp.sin(function(*xs)).sum(), range(1 + len(weights)))
         return jax.vmap(gradient, (1, *[None] * len(weights)))(x, *weights)
 
-    args = arguments(name, 20, 3, 65)
+    args = arguments(name, 20, 3, 129)
     assert_close(*(quick_jit(partial(per_example, f))(*args) for f in OPS[name][:2]), 1e-4)
 
 
 @pytest.mark.parametrize(
     "scale, bias",
-    [((3, 65), (65,)), ((65,), (2, 1, 1, 65)), ((2, 1, 3, 1), ()), ((2, 20, 3, 65),) * 2],
+    [((3, 129), (129,)), ((129,), (2, 1, 1, 129)), ((2, 1, 3, 1), ()), ((2, 20, 3, 129),) * 2],
 )
 def test_weights_broadcast(scale, bias):
-    args = normal(2, 20, 3, 65), normal(*scale, seed=1), normal(*bias, seed=2)
+    args = normal(2, 20, 3, 129), normal(*scale, seed=1), normal(*bias, seed=2)
     assert_close(with_gradients(nn.layer_norm)(*args), with_gradients(layer_norm)(*args), 1e-4)
 
 
 def test_float32_weights_beside_bfloat16_rows():
-    x, scale = normal(4, 80, dtype=jnp.bfloat16), normal(80)
+    x, scale = normal(4, 144, dtype=jnp.bfloat16), normal(144)
     y, dx, dscale = with_gradients(nn.rms_norm)(x, scale)
     assert (y.dtype, dx.dtype, dscale.dtype) == (x.dtype, x.dtype, scale.dtype)
     assert_close(dscale, with_gradients(rms_norm, x.dtype)(np.float32(x), scale)[2])
 
 
 def test_weights_are_optional():
-    x = normal(4, 80)
+    x = normal(4, 144)
     assert_close((nn.rms_norm(x), nn.layer_norm(x)), (rms_norm(x, 1), layer_norm(x, 1, 0)))
 
 
 @each_op
-@pytest.mark.parametrize("shape", [(0, 80), (5, 3)])
+@pytest.mark.parametrize("shape", [(0, 144), (5, 3)])
 def test_empty_and_short_arrays(name, shape):
     args = arguments(name, *shape)
     assert_close(*(with_gradients(function)(*args) for function in OPS[name][:2]), 2e-4)
@@ -211,16 +211,16 @@ def test_shapes_that_suit_xla_get_no_kernel(name, shape):
 @each_softmax
 @pytest.mark.parametrize("axis", [0, (1, 2), (2, 0), None])
 def test_axes(name, axis):
-    x, where = normal(3, 5, 70), normal(3, 1, 70) > -1
+    x, where = normal(3, 5, 134), normal(3, 1, 134) > -1
     ours, plain = (partial(function, axis=axis, where=where) for function in OPS[name][:2])
     assert_close(with_gradients(ours)(x), with_gradients(plain)(x))
 
 
 @each_softmax
 def test_nothing_masked_reaches_a_result(name):
-    where = normal(4, 77) > 0
+    where = normal(4, 141) > 0
     where[1] = False
-    x, dy = (np.where(where, normal(2, 4, 77, seed=seed), np.nan) for seed in (0, 1))
+    x, dy = (np.where(where, normal(2, 4, 141, seed=seed), np.nan) for seed in (0, 1))
 
     @partial(quick_jit, static_argnums=0)
     def both(function, x, dy):
@@ -266,7 +266,7 @@ def test_a_label_that_is_no_class_gives_nan_and_no_gradient(classes, x64):
 
 
 def test_integers_and_complex_numbers_are_taken_as_jax_takes_them():
-    x, z = np.arange(80, dtype=np.int32) % 5, normal(80) * 1j
+    x, z = np.arange(144, dtype=np.int32) % 5, normal(144) * 1j
     assert_close(
         (nn.softmax(x), nn.gelu(x), nn.gelu(1)), (jax.nn.softmax(x), *map(jax.nn.gelu, (x, 1)))
     )
@@ -276,12 +276,12 @@ def test_integers_and_complex_numbers_are_taken_as_jax_takes_them():
 @each_op
 def test_a_platform_without_kernels_gets_the_reference(name):
     both = with_gradients(OPS[name][0], jit=jax.jit)
-    assert "@jax_ops" not in lowered(both, *arguments(name, 2, 80), platform="tpu")
+    assert "@jax_ops" not in lowered(both, *arguments(name, 2, 144), platform="tpu")
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "softmax", "gelu_tanh", "cross_entropy"])
 def test_sharded_rows_are_not_gathered(name):
-    x, *weights = arguments(name, 16, 80)
+    x, *weights = arguments(name, 16, 144)
     mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,))
     split = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
     compiled = with_gradients(OPS[name][0]).lower(split, *weights).compile()
