@@ -52,7 +52,7 @@ def cuda_kernel(
     op = Definition(parsed, shape_functions=[_count_elements(parsed)])
     op.limits = {a.name: binding.ranges[a.name] for a in parsed.attrs if a.name in binding.ranges}
     op.deterministic = "atomic" not in source and not any(result.like for result in parsed.results)
-    if cuda_setting() is False or (device.setting() is None and not nvrtc.find_nvrtc()):
+    if cuda_setting() is False or (cuda_setting() is None and not nvrtc.find_nvrtc()):
         op.kernels = {("cuda", dtypes): _uncompiled for dtypes in served}
         return Op(op)
 
