@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import pkgutil
+import subprocess
+import sys
 
 from benchmarks import report, suites
 
@@ -15,7 +17,13 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.suites) - set(names):
         parser.error(f"no suite is named {', '.join(unknown)}; there are {', '.join(names)}")
-    for name in options.suites or names:
+    chosen = options.suites or names
+    for name in chosen:
+        if len(chosen) > 1:
+            # No suite inherits the heap or the thread pools that another leaves.
+            command = [sys.executable, "-m", "benchmarks", name, *["--write"] * options.write]
+            subprocess.run(command, check=True)
+            continue
         suite = importlib.import_module(f"{suites.__name__}.{name}")
         rows = []
         for row in suite.run():

@@ -2,8 +2,11 @@
 
 Each op of examples/ against the same formula in jitted JAX and in PyTorch, in float32. A backward
 pass takes a given cotangent and returns the value too, so that no contender can skip either half.
+The allocator is told to keep freed memory, or page faults would triple a peer's time in some runs.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,15 +50,17 @@ def _activations() -> Iterator[Row]:
         "JAX": jitted(jax.nn.silu, x),
         "PyTorch": lambda: F.silu(tensor),
     }
-    yield Row("swish, 1M", race(contenders), 1.4, bytes_moved=2 * x.nbytes)
+    yield Row("swish, 1M", race(contenders, turns=21), 1.4, bytes_moved=2 * x.nbytes)
     contenders = {
         OURS: jitted(_both_ways(swish), dy, x),
         "JAX": jitted(_both_ways(jax.nn.silu), dy, x),
         "PyTorch": _torch_both_ways(F.silu, dy, x),
     }
-    yield Row("swish, 1M, forward + backward", race(contenders), 1.1, bytes_moved=4 * x.nbytes)
+    yield Row(
+        "swish, 1M, forward + backward", race(contenders, turns=21), 1.1, bytes_moved=4 * x.nbytes
+    )
     contenders = {OURS: jitted(relu, x), "JAX": jitted(jax.nn.relu, x)}
-    yield Row("relu, 1M", race(contenders), 1.0, bytes_moved=2 * x.nbytes)
+    yield Row("relu, 1M", race(contenders, turns=21), 1.0, bytes_moved=2 * x.nbytes)
 
 
 def _rms_norm() -> Iterator[Row]:
@@ -70,7 +75,7 @@ def _rms_norm() -> Iterator[Row]:
     contenders = {name: jitted(function, *args) for name, function in functions.items()}
     contenders["PyTorch"] = _torch_both_ways(lambda x, w: F.rms_norm(x, (768,), w, 1e-6), *args)
     work = "rms_norm, 4096 x 768, forward + backward"
-    yield Row(work, race(contenders), 3.0, bytes_moved=4 * args[0].nbytes)
+    yield Row(work, race(contenders, turns=21), 3.0, bytes_moved=4 * args[0].nbytes)
     memory = {name: temporary_bytes(function, *args) for name, function in functions.items()}
     yield Row(f"{work}, temporary memory", memory, unit="bytes")
 
@@ -95,7 +100,7 @@ def _noise() -> Iterator[Row]:
             "JAX, rbg keys": jitted(plain, x, jax.random.key(0, impl="rbg")),
             "PyTorch": eager,
         }
-        yield Row(f"{op.name}, 1M", race(contenders), 3.0, bytes_moved=2 * x.nbytes)
+        yield Row(f"{op.name}, 1M", race(contenders, turns=21), 3.0, bytes_moved=2 * x.nbytes)
 
 
 def _adam() -> Iterator[Row]:
@@ -126,12 +131,22 @@ def _adam() -> Iterator[Row]:
         "JAX": stepping(plain, optimizer.init),
         "PyTorch": torch.optim.Adam([parameter], fused=True).step,
     }
-    yield Row("Adam step, 10M, donated", race(contenders), 1.0, bytes_moved=7 * values.nbytes)
+    yield Row(
+        "Adam step, 10M, donated", race(contenders, turns=21), 1.0, bytes_moved=7 * values.nbytes
+    )
     ours = temporary_bytes(adam.step, grads, adam.init(grads), grads, 1e-3, donate_argnums=(0, 1))
     memory = {OURS: ours, "one parameter array": values.nbytes}
     yield Row("Adam step, temporary memory", memory, unit="bytes")
 
 
 def run() -> Iterator[Row]:
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in (
+            (trim_threshold, 1 << 30),
+            (top_pad, 64 << 20),
+            (mmap_threshold, 32 << 20),
+        ):
+            ctypes.CDLL(None).mallopt(option, size)
     for part in (_activations, _rms_norm, _noise, _adam):
         yield from part()

@@ -11,7 +11,8 @@
 #define UNARY(X)                                                                                   \
   X(abs) X(sign) X(floor) X(ceil) X(trunc) X(round) X(sqrt) X(rsqrt) X(cbrt) X(exp) X(exp2)        \
   X(expm1) X(log) X(log2) X(log10) X(log1p) X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh)   \
-  X(cosh) X(tanh) X(asinh) X(acosh) X(atanh) X(erf) X(erfc) X(erfinv) X(sigmoid) X(softplus)
+  X(cosh) X(tanh) X(asinh) X(acosh) X(atanh) X(erf) X(erfc) X(erfinv) X(sigmoid) X(softplus)       \
+  X(exp_nonpositive)
 #define PREDICATE(X) X(isnan) X(isinf) X(isfinite) X(signbit)
 #define BINARY(X) X(min) X(max) X(copysign) X(hypot) X(pow) X(atan2) X(fmod)
 // clang-format on

@@ -57,6 +57,7 @@ REFERENCES = {
     "erf": erf,
     "erfc": erfc,
     "erfinv": erfinv,
+    "exp_nonpositive": np.exp,
     "max": np.maximum,
     "min": np.minimum,
     "round": np.rint,
@@ -104,6 +105,8 @@ def case(name, dtype):
         args, special = [x, y], np.array(list(itertools.product(special, special))).T
     args = np.hstack([np.atleast_2d(special), args])
     args = np.pad(args, [(0, 0), (0, -args.shape[1] % 64)], constant_values=1)
+    if name == "exp_nonpositive":
+        args = -abs(args)
     wide = np.float64 if dtype is np.float32 else np.longdouble
     return args, (REFERENCES.get(name) or getattr(np, name))(*args.astype(wide)).astype(wide)
 
@@ -135,7 +138,7 @@ def test_error_is_within_the_documented_bound(functions, name, dtype):
         error = ulp_errors(got, exact)
         if name not in ["min", "max"]:
             error[(exact == 0) & (np.signbit(got) != np.signbit(exact))] = np.inf
-        if flush or name == "sigmoid":
+        if flush or name in ["sigmoid", "exp_nonpositive"]:
             error[(exact != 0) & (abs(exact) < tiny) & (got == 0)] = 0
         if flush:
             error[((args != 0) & (abs(args) < tiny)).any(axis=0)] = 0

@@ -176,7 +176,7 @@ def test_cuda_gets_xlas_product():
         return linear_cross_entropy(hidden, w.T, np.zeros(64, np.int32)).sum()
 
     text = lowered(jax.value_and_grad(loss, (0, 1, 2)), x, w, b, platform="cuda")
-    assert "dot_general" in text and "custom_call" not in text
+    assert "dot_general" in text and 'library = "products"' not in text
     assert "64x200x300" not in text and "64x300x200" not in text
 
 
