@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import Any
 
@@ -59,6 +59,7 @@ def from_ffi(
             )
             raise SchemaError(parsed.explain(problem))
     op = Definition(parsed)
+    dtypes = list(dtypes) if isinstance(dtypes, Iterator) else dtypes
     types = _attribute_types(parsed, attr_types or {})
     for name, dtype in types.items():
         if dtype is not None and dtype.kind in "iu":
@@ -67,6 +68,10 @@ def from_ffi(
         if given is None:
             continue
         by_dtype = isinstance(given, Mapping) and given and _STAGES.isdisjoint(given)
+        if by_dtype and not parsed.variables:
+            raise TypeError(
+                parsed.explain(f"it has no dtype variable, so {platform}= is one handler")
+            )
         for listed, handler in given.items() if by_dtype else [(None, given)]:
             served = _served.combinations(parsed, [listed] if by_dtype else dtypes, _dtypes.FLOATS)
             kernel = _Handler(parsed, platform, handler, batched, types)

@@ -1,13 +1,13 @@
 """Compile sources into the cache, or into one library file, and list their ops."""
 
 import argparse
-import os
 import shlex
 import shutil
 import tempfile
 from pathlib import Path
 
 from jax_ops import _build
+from jax_ops._build.cuda import cuda_setting
 from jax_ops._library import load
 
 _FLAGS = {"cflags": "the host compiler", "cuda_cflags": "nvcc", "ldflags": "the linker"}
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         if output.suffix not in (".so", ".dylib"):
             raise ValueError(f"{output} must end in .so, by which jo.load knows a built library")
-        cuda = os.environ.get("JAX_OPS_CUDA") == "1"
+        cuda = bool(cuda_setting())
         built = _build.build(options.sources, name=options.sources[0].stem, cuda=cuda, **settings)
         ops = load(built)
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -84,6 +84,9 @@ class Body:
             return
 
         keys = [k for k, spec in enumerate(schema.args) if spec.key]
+        # A `like` result takes one item's share at a time, and the sum is kept in a wider dtype.
+        shared = [y for spec, group in zip(schema.results, results) if spec.like for y in group]
+        sums = [np.zeros(y.shape, returned.sum_dtype(y.dtype)) for y in shared]
         for index in product(*map(range, batch)):
             items: list[list[Any]] = [[_item(x, index, batch) for x in group] for group in groups]
             for k in keys:
@@ -91,6 +94,10 @@ class Body:
             value = self.function(*_arguments(schema, items), **attrs)
             targets = [[_item(y, index, batch) for y in group] for group in results]
             returned.store_item(schema, value, targets)
+            for y, total in zip(shared, sums):
+                _item(total, index, batch)[...] += _item(y, index, batch)
+        for y, total in zip(shared, sums):
+            y[...] = total
 
 
 def _arguments(schema: Schema, groups: Sequence[Sequence[Any]]) -> list[Any]:

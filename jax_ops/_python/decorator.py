@@ -1,7 +1,7 @@
 """Makes an op of a Python function."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ def op(
     if not isinstance(schema, str):
         raise TypeError('jax_ops.op takes a schema, as in @jax_ops.op("f(x: T[n]) -> T")')
     parsed = parse(schema, sparse=True)
+    dtypes = list(dtypes) if isinstance(dtypes, Iterator) else dtypes
     served = _served.combinations(parsed, dtypes, list(_dtypes.CODES))
 
     def decorate(function: Callable[..., Any]) -> Op:

@@ -51,7 +51,7 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
         inner = list(value.co_consts)
     elif isinstance(value, partial):
         inner = [value.func, value.args, value.keywords]
-    elif isinstance(value, tuple | dict):
+    elif isinstance(value, tuple | list | dict):
         inner = list(value.items() if isinstance(value, dict) else value)[:64]
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.shape, value.dtype, value.flat[:1024].tobytes()

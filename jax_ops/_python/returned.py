@@ -24,10 +24,7 @@ def store_item(schema: Schema, value: Any, results: Groups) -> None:
     for spec, array, target in _pairs(schema, value, results):
         if array.shape != target.shape:
             target = _filled_part(spec, array, target, 0, target.shape)
-        if spec.like:
-            target += array.astype(target.dtype, copy=False)
-        else:
-            target[...] = array
+        target[...] = array
 
 
 def store_batch(
@@ -47,13 +44,13 @@ def store_batch(
         ):
             raise _wrong_shape(spec, array, due)
         target = _filled_part(spec, array, target, rank, due)
+        if spec.like:
+            array = np.broadcast_to(array, due)
         summed = tuple(axis for axis in range(rank) if target.shape[axis] < array.shape[axis])
-        target[...] = (
-            array.sum(summed, _sum_dtype(target.dtype), keepdims=True) if summed else array
-        )
+        target[...] = array.sum(summed, sum_dtype(target.dtype), keepdims=True) if summed else array
 
 
-def _sum_dtype(dtype: np.dtype) -> np.dtype:
+def sum_dtype(dtype: np.dtype) -> np.dtype:
     """NumPy adds rows one after another, which in float32 loses digits."""
     return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
 

@@ -22,7 +22,9 @@ from jax_ops._runtime.binding import Binding, buffer_dtype
 from jax_ops._runtime.geometry import Extent, Extents, Geometry
 from jax_ops._schema import Schema, Size, parse
 
-_READS_Z = re.compile(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|ctaid|this_grid")
+_READS_Z = re.compile(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|this_grid|group_index")
+# Assembly is in strings, and a header of the user's may hold anything.
+_MAY_HIDE_Z = re.compile(r'ctaid|#\s*include\s*("|</)')
 
 
 @picklable
@@ -58,6 +60,7 @@ def cuda_kernel(
 
     # Items lie along the grid's z, unless the function has a use for it.
     uses_z = geometry.has_z or bool(_READS_Z.search(cxx.without_comments(source)))
+    uses_z = uses_z or bool(_MAY_HIDE_Z.search(source))
     launches = [_launch(parsed, dtypes, len(binding.sizes), not uses_z) for dtypes in served]
     text = f"#include <jax_ops/nvrtc/function.h>\n{cxx.line_marker(parsed)}{function.source}\n\n"
     for dtypes, launch in zip(served, launches):

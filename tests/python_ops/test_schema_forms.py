@@ -153,3 +153,13 @@ def test_a_batched_function_gets_the_calls_axes_once():
 
     jax.vmap(f, (0, None))(normal(2, 3, 4), normal(4)).block_until_ready()
     assert seen == [(np.ndarray, (2, 3, 4), (1, 1, 4))]
+
+
+def test_a_batched_share_counts_once_for_each_item():
+    op = jo.op("g(x: T[d], y: T[d], w: T[d]) -> like w", batched=True)(lambda x, y, w: x)
+    assert op(np.ones((3, 1, 2)), np.ones((5, 2)), np.ones(2)).tolist() == [15, 15]
+
+
+def test_small_shares_are_not_lost_beside_a_large_one():
+    op = jo.op("g(x: T, w: T) -> like w")(lambda x, w: x)
+    assert op(np.float32([2**24, *[1] * 100]), 0.0) == 2**24 + 100
