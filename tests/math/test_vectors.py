@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jax import enable_x64, lax
+from jax import device_put, enable_x64, lax
 from ml_dtypes import bfloat16
 
 SOURCE = (Path(__file__).parent / "vectors.cc").read_text()
@@ -127,7 +127,7 @@ def test_convert_agrees_with_xla(vectors, dtype, n):
     a = operands(dtype)[0]
     for to in ["float32", "float64", "int32", "uint64"] if "float" in dtype else ["float32"]:
         with enable_x64():
-            expected = np.asarray(lax.convert_element_type(a, to))
+            expected = np.asarray(lax.convert_element_type(device_put(a), to))
         assert_same(vectors(f"to {to}", a, lanes=n, dtype=to), expected, to)
 
 
