@@ -1,8 +1,9 @@
 // The CUDA side of the kernels in xla_ffi/kernels/sparse/library.cc. Each first checks the
-// structure, which waits for the stream. csr_transpose has no kernel here: it is csr_rows and XLA's
-// radix sort.
+// structure, which waits for the stream. csr_transpose and merge_rows have no kernel here: their
+// references use XLA's radix sort.
 #include <jax_ops/op.h>
 #include <jax_ops/sparse/structure.h>
+#include <jax_ops/sparse/views.h>
 
 #include "../xla_ffi/kernels/sparse/updates.h"
 #include "sparse_threads.h"
@@ -54,6 +55,18 @@ Structures<I> checked(const jo::Context& ctx, const Structures<I>& all) {
   return all;
 }
 
+// Waits for the stream. A call has at least one item, and the last lies at the array's end.
+template <class T, int Rank>
+std::vector<T> copy_to_host(const jo::Context& ctx, Ins<T, Rank> array) {
+  const char* what = "reading an argument to check it";
+  std::vector<T> host(array[array.count() - 1].data() - array.data() + array.item_size());
+  jo::check_cuda(cudaMemcpyAsync(host.data(), array.data(), host.size() * sizeof(T),
+                                 cudaMemcpyDeviceToHost, ctx.stream()),
+                 what);
+  jo::check_cuda(cudaStreamSynchronize(ctx.stream()), what);
+  return host;
+}
+
 struct CudaMatmul {
   template <class T, class I>
   void operator()(jo::Context& ctx, Ins<T, 1> data, Ins<I, 1> indices, Ins<I, 1> indptr,
@@ -98,23 +111,20 @@ struct CudaRows {
 struct CudaCapacity {
   template <class I>
   void operator()(jo::Context& ctx, Ins<I, 0> needed, int64_t capacity, Outs<I, 0> out) const {
-    const char* what = "reading a sparse matrix's count";
-    std::vector<I> counts(needed.count());
-    const int64_t bytes = counts.size() * sizeof(I);
-    const cudaStream_t stream = ctx.stream();
-    jo::check_cuda(
-        cudaMemcpyAsync(out.data(), needed.data(), bytes, cudaMemcpyDeviceToDevice, stream), what);
-    jo::check_cuda(
-        cudaMemcpyAsync(counts.data(), needed.data(), bytes, cudaMemcpyDeviceToHost, stream), what);
-    jo::check_cuda(cudaStreamSynchronize(stream), what);
-    for (I count : counts) {
-      if (0 <= count && count <= capacity) continue;
-      jo::detail::raise("the sparse result needs a capacity of ", count, ", but has ", capacity);
-    }
+    const std::vector<I> counts = copy_to_host(ctx, needed);
+    for (I count : counts) jo::detail::require_capacity(count, capacity);
+    jo::check_cuda(cudaMemcpyAsync(out.data(), needed.data(), counts.size() * sizeof(I),
+                                   cudaMemcpyDeviceToDevice, ctx.stream()),
+                   "copying a sparse matrix's count");
   }
 };
 
 struct OnGrid {
+  template <class C>
+  static std::vector<C> on_host(const jo::Context& ctx, Ins<C, 1> array) {
+    return copy_to_host(ctx, array);
+  }
+
   template <class Step, class C>
   static void run(const jo::Context& ctx, const Step& steps, Ins<C, 2> rows, RowIndices indices) {
     launch(ctx, UpdatedElements<Step, C>{steps, rows, indices});

@@ -10,7 +10,16 @@ import numpy as np
 
 from jax_ops import _dtypes
 from jax_ops.sparse import _indices, _kernels, _scipy
-from jax_ops.sparse._matrix import Matrix, as_dense, as_size, compiled, fit, registered
+from jax_ops.sparse._matrix import (
+    Matrix,
+    as_dense,
+    as_size,
+    compiled,
+    fit,
+    follows_structure,
+    registered,
+    summed_as,
+)
 
 
 @registered
@@ -62,14 +71,9 @@ class CSR(Matrix):
 
     def with_capacity(self, capacity: int) -> Self:
         """The same matrix with more or less padding. It is an error if the entries do not fit."""
-        count, capacity = fit("CSR.with_capacity", self.count, capacity)
-        live = jnp.arange(capacity, dtype=count.dtype) < count[..., None]
-
-        def resized(x: jax.Array) -> jax.Array:
-            room = [(0, 0)] * (x.ndim - 1) + [(0, max(capacity - self.capacity, 0))]
-            return jnp.where(live, jnp.pad(x[..., :capacity], room), jnp.zeros((), x.dtype))
-
-        return type(self)(resized(self.data), resized(self.indices), self.indptr, self.shape)
+        count, capacity = fit("CSR.with_capacity", _checked_count(self), capacity)
+        data, indices, indptr = _resized(self, count, capacity)
+        return type(self)(data, indices, indptr, self.shape)
 
     def to_csr(self) -> "CSR":
         return self
@@ -83,10 +87,10 @@ class CSR(Matrix):
         rows = _kernels.ops().csr_rows(self.indices, self.indptr, n=self.shape[1])
         return rows, jnp.where(rows < self.shape[0], self.indices, self.shape[1])
 
-    @compiled
+    @follows_structure
     def to_dense(self) -> jax.Array:
         def scatter(data: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
-            return jnp.zeros(self.shape, data.dtype).at[rows, columns].add(data, mode="drop")
+            return add_at(self.shape, (rows, columns), data)
 
         return jnp.vectorize(scatter, signature="(c),(c),(c)->(m,n)")(self.data, *self._places())
 
@@ -95,7 +99,7 @@ class CSR(Matrix):
         """The transpose, whose rows are sorted."""
         return _transpose(self)
 
-    @compiled
+    @follows_structure
     def sum_duplicates(self) -> Self:
         m, n = self.shape
         # Two transposes sort in linear time, but the first has a row for each column.
@@ -110,7 +114,7 @@ class CSR(Matrix):
             opens = live & (~repeats | (jnp.arange(rows.size) == 0))
             opened = jnp.cumulative_sum(opens, dtype=rows.dtype, include_initial=True)
             slots = jnp.where(live, opened[1:] - 1, rows.size)
-            merged = jnp.zeros_like(data).at[slots].add(data, mode="drop")
+            merged = add_at(data.shape, slots, data)
             return merged, jnp.zeros_like(rows).at[slots].set(columns, mode="drop"), opened[indptr]
 
         merge_all = jnp.vectorize(merge, signature="(c),(c),(c),(p)->(c),(c),(p)")
@@ -120,17 +124,14 @@ class CSR(Matrix):
     def _times(self, x: jax.Array, transpose: bool) -> jax.Array:
         if x.dtype not in _dtypes.FLOATS:
             return self._times_by_scatter(x, transpose)
-        ops, wide = _kernels.ops(), _dtypes.compute(x.dtype)
-        product = (
-            partial(ops.csr_matmul_transposed, n=self.shape[1]) if transpose else ops.csr_matmul
-        )
-        y = product(self.data.astype(wide), self.indices, self.indptr, x.astype(wide))
-        return y.astype(x.dtype)
+        if transpose:
+            return _kernels.ops().csr_matmul_transposed(*self._leaves, x, n=self.shape[1])
+        return _kernels.ops().csr_matmul(*self._leaves, x)
 
     def _times_by_scatter(self, x: jax.Array, transpose: bool) -> jax.Array:
         def item(data: Any, targets: Any, sources: Any, x: Any) -> jax.Array:
-            y = jnp.zeros((self.shape[transpose], x.shape[1]), x.dtype)
-            return y.at[targets].add(data[:, None] * take(x, sources), mode="drop")
+            terms = data[:, None] * take(x, sources)
+            return add_at((self.shape[transpose], x.shape[1]), targets, terms)
 
         places = self._places()[:: -1 if transpose else 1]
         each = jnp.vectorize(item, signature="(c),(c),(c),(n,k)->(m,k)")
@@ -141,7 +142,7 @@ class CSR(Matrix):
             return jnp.vectorize(take, signature="(m,n),(c),(c)->(c)")(other, *self._places())
         return other.to_csr()._at(*self._places())
 
-    @compiled
+    @follows_structure
     def _at(self, rows: jax.Array, columns: jax.Array) -> jax.Array:
         each = jnp.vectorize(_look_up, signature="(d),(d),(p),(c),(c)->(c)")
         return each(*self.sum_duplicates()._leaves, rows, columns)
@@ -152,6 +153,29 @@ def take(array: jax.Array, *indices: jax.Array) -> jax.Array:
     if 0 in array.shape[: len(indices)]:
         return jnp.zeros((*indices[0].shape, *array.shape[len(indices) :]), array.dtype)
     return array.at[indices].get(mode="fill", fill_value=array.dtype.type(0).item())
+
+
+def add_at(shape: tuple[int, ...], places: Any, values: jax.Array) -> jax.Array:
+    """The sums of the values at their places. Those past the end are left out."""
+    sums = jnp.zeros(shape, summed_as(values.dtype))
+    return sums.at[places].add(values.astype(sums.dtype), mode="drop").astype(values.dtype)
+
+
+@follows_structure
+def _checked_count(a: CSR) -> jax.Array:
+    return (a._places()[0] < a.shape[0]).sum(-1, a.indptr.dtype)
+
+
+@partial(compiled, static_argnums=2)
+def _resized(a: CSR, count: jax.Array, capacity: int) -> tuple[jax.Array, ...]:
+    live = jnp.arange(capacity, dtype=count.dtype) < count[..., None]
+
+    def resized(x: jax.Array) -> jax.Array:
+        room = [(0, 0)] * (x.ndim - 1) + [(0, max(capacity - a.capacity, 0))]
+        return jnp.where(live, jnp.pad(x[..., :capacity], room), jnp.zeros((), x.dtype))
+
+    # Each array depends on the count, so that its check runs whichever of them is used.
+    return resized(a.data), resized(a.indices), jnp.minimum(a.indptr, count[..., None])
 
 
 @partial(compiled, static_argnums=2)
@@ -167,7 +191,7 @@ def _compress(array: jax.Array, count: jax.Array, capacity: int) -> tuple[jax.Ar
     return jnp.vectorize(item, signature="(m,n),()->(c),(c),(p)")(array, count)
 
 
-@compiled
+@follows_structure
 def _transpose(a: CSR) -> CSR:
     transpose = partial(_kernels.ops().csr_transpose, n=a.shape[1])
     if a.dtype in (np.float32, np.float64):
@@ -209,7 +233,7 @@ def sampled_matmul(a: CSR, u: Any, v: Any) -> CSR:
 @compiled
 def _sampled_values(a: CSR, u: jax.Array, v: jax.Array) -> jax.Array:
     dtype = jnp.result_type(a.data, u, v)
-    wide = _dtypes.compute(dtype)
+    wide = summed_as(dtype)
     u, v = u.astype(wide), v.astype(wide)
     if dtype in _dtypes.FLOATS:
         dots = _kernels.ops().csr_sampled_matmul(u, a.indices, a.indptr, v)

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops import _dtypes, _jax
 from jax_ops.sparse import _indices, _kernels
 from jax_ops.sparse._csr import take
 from jax_ops.sparse._matrix import as_dense, compiled
@@ -22,6 +23,8 @@ def _shape_of(owner: str, table: Any) -> tuple[int, int]:
 
 def _as_ids(owner: str, ids: Any, rows: int) -> jax.Array:
     array = _indices.as_integers(owner, "ids", ids)
+    if rows == 0 and array.size != 0:
+        raise ValueError(f"{owner}: the table has no rows, so each id is out of range")
     return _indices.convert(array, _indices.dtype_for(owner, rows, array.size))
 
 
@@ -35,10 +38,10 @@ def embedding(table: Any, ids: Any) -> jax.Array:
 
 
 @compiled
-def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+def _look_up(table: Any, ids: jax.Array) -> jax.Array:
     count = jnp.full(1, ids.size, ids.dtype)
     checked = _kernels.ops().embedding(ids.ravel(), count, m=table.shape[0])
-    return take(table, checked.reshape(ids.shape))
+    return take(table[...] if _jax.is_ref(table) else table, checked.reshape(ids.shape))
 
 
 def embedding_grad(table: Any, ids: Any, cotangent: Any) -> RowSparse:
@@ -71,10 +74,22 @@ def _distinct_rows(owner: str, table: Any, grad: RowSparse) -> tuple[jax.Array, 
     return rows.astype(_dtypes.compute(table.dtype)), indices.astype(_indices.INT32)
 
 
-def sgd_update(table: Any, grad: RowSparse, learning_rate: Any) -> jax.Array:
-    """`table - learning_rate * grad`. It is in place if the table is donated, or is a jax.Ref."""
+def _scalars(owner: str, grad: RowSparse, dtype: Any, **values: Any) -> list[jax.Array]:
+    for name, value in values.items():
+        if callable(value) or np.ndim(value):
+            given = "a function" if callable(value) else f"of shape {np.shape(value)}"
+            raise TypeError(f"{owner}: {name} must be a scalar, not {given}")
+    return grad._after_check([jnp.asarray(value, dtype) for value in values.values()])
+
+
+def sgd_update(table: Any, grad: RowSparse, learning_rate: Any) -> Any:
+    """`table - learning_rate * grad`, in place if the table is donated.
+
+    A jax.Ref is updated in place, and the result is then None.
+    """
     rows, indices = _distinct_rows("sgd_update", table, grad)
-    return _kernels.ops().sgd_update(table, rows, indices, jnp.asarray(learning_rate, rows.dtype))
+    (rate,) = _scalars("sgd_update", grad, rows.dtype, learning_rate=learning_rate)
+    return _kernels.ops().sgd_update(table, rows, indices, rate)
 
 
 def adam_update(
@@ -88,17 +103,25 @@ def adam_update(
     b1: Any = 0.9,
     b2: Any = 0.999,
     eps: Any = 1e-8,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[Any, Any, Any]:
     """A step of Adam on the rows that `grad` stores. Returns the new table, mu and nu.
 
-    Other rows, and their moments, stay as they are. `step` counts from 1. It is in place for arrays
-    that are donated, or are a jax.Ref.
+    Other rows, and their moments, stay as they are. `step` counts from 1. The moments of a float16
+    or bfloat16 table are float32. It is in place for arrays that are donated, and for a jax.Ref,
+    whose new value is None.
     """
     rows, indices = _distinct_rows("adam_update", table, grad)
+    for name, moment in (("mu", mu), ("nu", nu)):
+        if getattr(moment, "dtype", None) in _dtypes.HALVES:
+            raise TypeError(
+                f"adam_update: {name} is {moment.dtype}, in which small gradients are lost. Make "
+                f"it with jnp.zeros(table.shape, jnp.{rows.dtype})"
+            )
     if isinstance(step, int | float) and step < 1:
         raise ValueError(f"adam_update: step counts from 1, but is {step}")
-    rate, b1, b2, eps, step = (
-        jnp.asarray(x, rows.dtype) for x in (learning_rate, b1, b2, eps, step)
-    )
-    settings = jnp.stack([rate, b1, b2, eps, 1 / (1 - b1**step), 1 / (1 - b2**step)])
+    named = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, step=step)
+    rate, b1, b2, eps, step = _scalars("adam_update", grad, rows.dtype, **named)
+    # The kernel refuses a scale of 0.
+    scales = (jnp.where((step >= 1) & (b >= 0) & (b < 1), 1 / (1 - b**step), 0) for b in (b1, b2))
+    settings = jnp.stack([rate, b1, b2, eps, *scales])
     return tuple(_kernels.ops().adam_update(table, mu, nu, rows, indices, settings))

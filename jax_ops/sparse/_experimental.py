@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import sparse
 
-from jax_ops.sparse import _indices
-from jax_ops.sparse._csr import CSR
+from jax_ops.sparse import _indices, _kernels
+from jax_ops.sparse._csr import CSR, take
+from jax_ops.sparse._matrix import follows_structure
 
 
 def _require(owner: str, matrix: Any, kind: type) -> None:
@@ -34,7 +35,20 @@ def from_bcoo(owner: str, matrix: Any) -> CSR:
 
 def from_bcsr(owner: str, matrix: Any) -> CSR:
     _require(f"{owner}.from_bcsr", matrix, sparse.BCSR)
-    return CSR(matrix.data, matrix.indices, matrix.indptr, matrix.shape)
+    return _without_padding(CSR(matrix.data, matrix.indices, matrix.indptr, matrix.shape))
+
+
+@follows_structure
+def _without_padding(a: CSR) -> CSR:
+    """A BCSR may have padding within its rows."""
+    m, n = a.shape
+    # This checks indptr alone. A negative index is kept, and the first use reports it.
+    rows = _kernels.ops().csr_rows(jnp.zeros_like(a.indices), a.indptr, n=1)
+    kept = (rows < m) & (a.indices < n)
+    order = jnp.flatnonzero(kept, size=a.capacity, fill_value=a.capacity)
+    before = jnp.cumulative_sum(kept, dtype=a.indptr.dtype, include_initial=True)
+    parts = take(a.data, order), take(a.indices, order), before[a.indptr]
+    return CSR.tree_unflatten(a.shape, parts)
 
 
 def to_bcoo(matrix: CSR) -> Any:

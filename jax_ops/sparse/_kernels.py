@@ -19,6 +19,7 @@ def ops() -> Library:
     lib = load_builtin("sparse")
     _link_products(lib)
     _link_transpose(lib)
+    lib.merge_rows.def_reference(merge_rows)
     lib.sgd_update.def_reference(_sgd)
     lib.adam_update.def_reference(_adam)
     return lib
@@ -59,7 +60,16 @@ def _link_transpose(lib: Library) -> None:
         entries = jnp.arange(indices.size, dtype=indices.dtype)
         columns, order = jax.lax.sort_key_val(jnp.where(live, indices, n), entries)
         starts = jnp.searchsorted(columns, jnp.arange(n + 1, dtype=indices.dtype))
-        return jnp.where(live, data[order], 0), jnp.where(live, rows[order], 0), starts
+        moved = (jnp.where(live, x[order], 0) for x in (data, rows))
+        return *moved, starts.astype(indptr.dtype)
+
+
+def merge_rows(data: jax.Array, rows: jax.Array, *, m: int) -> tuple[jax.Array, jax.Array]:
+    """What the kernel of this name does. It also serves CUDA, and values that are not floats."""
+    rows = jnp.where((rows >= 0) & (rows < m), rows, m)
+    distinct, slots = jnp.unique(rows, return_inverse=True, size=rows.size, fill_value=m)
+    slots = jnp.where(rows < m, slots, rows.size)
+    return jnp.zeros_like(data).at[slots].add(data, mode="drop"), distinct
 
 
 # The updates' indices are distinct, and past the table's end in the padding.
@@ -71,13 +81,15 @@ def _adam(table: Any, mu: Any, nu: Any, rows: Any, indices: Any, settings: Any) 
     rate, b1, b2, eps, first_scale, second_scale = settings
     first = b1 * _rows_of(mu, indices, rows) + (1 - b1) * rows
     second = b2 * _rows_of(nu, indices, rows) + (1 - b2) * rows * rows
-    step = rate * first * first_scale / (jnp.sqrt(second * second_scale) + eps)
+    # The root has no derivative at 0. But there `first` is 0 too, and the step has one without it.
+    root = jnp.where(second == 0, 0, jnp.sqrt(jnp.where(second == 0, 1, second) * second_scale))
+    step = rate * first * first_scale / (root + eps)
     values = _rows_of(table, indices, rows) - step, first, second
     return tuple(_with_rows(x, indices, new) for x, new in zip((table, mu, nu), values))
 
 
 def _rows_of(table: jax.Array, indices: jax.Array, like: jax.Array) -> jax.Array:
-    # Ones in the padding keep the derivative of Adam's square root finite.
+    # Ones in the padding keep Adam's quotient finite, even without eps.
     return table.at[indices].get(mode="fill", fill_value=1).astype(like.dtype)
 
 

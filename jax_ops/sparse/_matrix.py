@@ -4,14 +4,15 @@ import json
 import numbers
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops import _dtypes
 from jax_ops.sparse import _indices, _kernels
 
 if TYPE_CHECKING:
@@ -19,6 +20,16 @@ if TYPE_CHECKING:
 
 # An eager call then costs one dispatch.
 compiled = partial(jax.jit, inline=True)
+
+
+def follows_structure(function: Callable[..., Any], **options: Any) -> Any:
+    """Compiles a function that reads the entries of its first argument, a matrix."""
+
+    @wraps(function)
+    def checked(matrix: "Matrix", *args: Any) -> Any:
+        return matrix._after_check(function(matrix, *args))
+
+    return compiled(checked, **options)
 
 
 class Matrix(ABC):
@@ -149,6 +160,17 @@ class Matrix(ABC):
             )
         return [np.asarray(leaf) for leaf in self._single("to_scipy")._leaves]
 
+    def _after_check(self, result: Any) -> Any:
+        """Makes a result wait for the check of a matrix that has no room.
+
+        Elsewhere the check yields each entry's row. Here there are none, so XLA would drop it, and
+        with it the error of whatever failed to fit into this matrix.
+        """
+        if self.capacity != 0:
+            return result
+        zero = _kernels.ops().sparse_capacity(abs(self._leaves[2]).max(initial=0), capacity=0)
+        return jax.tree.map(lambda x: x + zero.astype(x.dtype), result)
+
     def _in_use(self) -> jax.Array:
         """A mask of the entries, which broadcasts against `data`."""
         count = jnp.expand_dims(self.count, -1)  # type: ignore[attr-defined]
@@ -209,7 +231,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def _times(self, x: jax.Array, transpose: bool) -> jax.Array:
-        """The product with a dense matrix that has this one's dtype and a size that fits."""
+        """The product with a dense matrix whose size fits. Both have one dtype of `summed_as`."""
 
     @abstractmethod
     def _sample(self, other: Any) -> jax.Array:
@@ -255,6 +277,11 @@ def as_dense(owner: str, name: str, value: Any, rank: int) -> jax.Array:
     return array
 
 
+def summed_as(dtype: np.dtype) -> np.dtype:
+    """The dtype in which entries add up. Bools are counted, so their sum is an `or` as in SciPy."""
+    return _indices.INT32 if dtype.kind == "b" else _dtypes.compute(dtype)
+
+
 def fit(owner: str, needed: jax.Array, capacity: int | None) -> tuple[jax.Array, int]:
     """Returns the counts and a capacity for them. Only the returned counts have been checked."""
     traced = isinstance(needed, jax.core.Tracer)
@@ -288,10 +315,12 @@ def matmul(a: Any, b: Any, *, transpose: bool = False) -> jax.Array:
     return _matmul(matrix, dense, on_left, on_left == bool(transpose))
 
 
-@partial(compiled, static_argnums=(2, 3))
+@partial(follows_structure, static_argnums=(2, 3))
 def _matmul(matrix: Matrix, dense: jax.Array, on_left: bool, transpose: bool) -> jax.Array:
     dtype = jnp.result_type(matrix.data, dense)
-    matrix, dense = matrix._with(matrix.data.astype(dtype)), dense.astype(dtype)
+    summed = summed_as(dtype)
+    matrix, dense = matrix._with(matrix.data.astype(summed)), dense.astype(summed)
     if dense.ndim == 1:
-        return matrix._times(dense[:, None], transpose).squeeze(-1)
-    return matrix._times(dense, transpose) if on_left else matrix._times(dense.mT, transpose).mT
+        return matrix._times(dense[:, None], transpose).squeeze(-1).astype(dtype)
+    y = matrix._times(dense if on_left else dense.mT, transpose).astype(dtype)
+    return y if on_left else y.mT

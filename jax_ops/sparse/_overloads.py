@@ -1,6 +1,7 @@
 """Ops of one name, among which the storage of the arguments chooses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from jax_ops._core.definition import Definition
@@ -15,8 +16,8 @@ class Overloaded(Op):
     __module__ = "jax_ops"
 
     def __init__(self, ops: Sequence[Op]) -> None:
-        super().__init__(ops[0]._definition)
         self._ops = {storage.key(op._definition.schema): op for op in ops}
+        super().__init__(ops[0]._definition)
         self.__signature__ = ops[0].__signature__
         self.__doc__ = self.schema
 
@@ -44,6 +45,18 @@ class Overloaded(Op):
         named = [value for value in kwargs.values() if _kind(value)]
         raise self._no_overload(_kind(value) or "dense" for value in (*args, *named))
 
+    @property
+    def _remake(self) -> Callable[[], Op] | None:
+        return self._remake_all
+
+    @_remake.setter
+    def _remake(self, remake: Callable[[], Op] | None) -> None:
+        """A library knows its ops by name, so an overload is remade by way of this op."""
+        self._remake_all = remake
+        if remake:
+            for key, op in self._ops.items():
+                op._remake = partial(_overload_of, remake, key)
+
     def __reduce__(self) -> Any:
         if self._remake is None:
             return overloaded, tuple(self._ops.values())
@@ -63,6 +76,10 @@ class Overloaded(Op):
     def _open(self, method: str, function: Any, **options: Any) -> NoReturn:
         problem = f'it is overloaded, so choose one, as in .overload("csr").{method}(...)'
         raise TypeError(f"{self.name}: {problem}. Schemas: {self.schema}")
+
+
+def _overload_of(remake: Callable[[], Any], key: storage.Key) -> Op:
+    return remake()._ops[key]
 
 
 def _kind(value: Any) -> str | None:

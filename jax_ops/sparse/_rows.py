@@ -1,6 +1,7 @@
 """Matrices of which a few rows are stored, each whole."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -9,8 +10,16 @@ import numpy as np
 
 from jax_ops import _dtypes
 from jax_ops.sparse import _indices, _kernels, _scipy
-from jax_ops.sparse._csr import CSR, take
-from jax_ops.sparse._matrix import Matrix, as_dense, as_size, compiled, fit, registered
+from jax_ops.sparse._csr import CSR, add_at, take
+from jax_ops.sparse._matrix import (
+    Matrix,
+    as_dense,
+    as_size,
+    fit,
+    follows_structure,
+    registered,
+    summed_as,
+)
 
 
 @registered
@@ -62,13 +71,11 @@ class RowSparse(Matrix):
         indices, count = _listed("RowSparse.from_csr", jnp.diff(matrix.indptr) > 0, capacity)
 
         def scatter(data: Any, rows: Any, columns: Any, indices: Any) -> jax.Array:
-            slots = jnp.searchsorted(indices, rows)
-            stored = jnp.zeros((indices.size, n), data.dtype)
-            return stored.at[slots, columns].add(data, mode="drop")
+            return add_at((indices.size, n), (jnp.searchsorted(indices, rows), columns), data)
 
         each = jnp.vectorize(scatter, signature="(c),(c),(c),(r)->(r,n)")
         data = each(matrix.data, *matrix._places(), indices)
-        return cls(data, jnp.where(indices < m, indices, 0), (m, n), count)
+        return matrix._after_check(cls(data, jnp.where(indices < m, indices, 0), (m, n), count))
 
     @classmethod
     def _from_csr(cls, matrix: CSR, capacity: int | None) -> Self:
@@ -83,7 +90,7 @@ class RowSparse(Matrix):
         """The indices, checked. For padding they are the number of rows."""
         return _kernels.ops().row_sparse(self.indices, self.count[..., None], m=self.shape[0])
 
-    @compiled
+    @follows_structure
     def to_dense(self) -> jax.Array:
         return _add_rows(self.data, self._rows(), self.shape[0])
 
@@ -91,7 +98,7 @@ class RowSparse(Matrix):
         sizes = *self.shape, self.capacity * self.shape[1]
         return _indices.dtype_for("RowSparse", *sizes, wide=_indices.is_wide(self.indices))
 
-    @compiled
+    @follows_structure
     def to_csr(self) -> CSR:
         (m, n), dtype = self.shape, self._entry_dtype()
 
@@ -109,24 +116,21 @@ class RowSparse(Matrix):
         """The transpose. Its rows are no longer few, so it is a CSR."""
         return _transpose(self)
 
-    @compiled
+    @follows_structure
     def sum_duplicates(self) -> Self:
         data, rows = self._merged()
         live = rows < self.shape[0]
         parts = data.astype(self.dtype), jnp.where(live, rows, 0), live.sum(-1, rows.dtype)
         return self.tree_unflatten(self.shape, parts)
 
-    @compiled
-    def _merged(self) -> tuple[jax.Array, jax.Array]:
+    @follows_structure
+    def _merged(self) -> tuple[jax.Array, ...]:
         """The sums of the distinct rows, in the dtype of arithmetic, and their `_rows()`."""
-
-        def item(data: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-            m = self.shape[0]
-            distinct, slots = jnp.unique(rows, return_inverse=True, size=rows.size, fill_value=m)
-            return _add_rows(data, jnp.where(rows < m, slots, rows.size), rows.size), distinct
-
-        data = self.data.astype(_dtypes.compute(self.dtype))
-        return jnp.vectorize(item, signature="(c,n),(c)->(c,n),(c)")(data, self._rows())
+        data, m = self.data.astype(summed_as(self.dtype)), self.shape[0]
+        if data.dtype in _dtypes.FLOATS:
+            return tuple(_kernels.ops().merge_rows(data, self._rows(), m=m))
+        each = jnp.vectorize(partial(_kernels.merge_rows, m=m), signature="(c,n),(c)->(c,n),(c)")
+        return each(data, self._rows())
 
     def _times(self, x: jax.Array, transpose: bool) -> jax.Array:
         if transpose:
@@ -147,7 +151,7 @@ _take_rows = jnp.vectorize(take, signature="(m,n),(c)->(c,n)")
 
 def _add_rows(data: jax.Array, rows: jax.Array, m: int) -> jax.Array:
     def item(data: jax.Array, rows: jax.Array) -> jax.Array:
-        return jnp.zeros((m, data.shape[1]), data.dtype).at[rows].add(data, mode="drop")
+        return add_at((m, data.shape[1]), rows, data)
 
     return jnp.vectorize(item, signature="(c,n),(c)->(m,n)")(data, rows)
 
@@ -161,7 +165,7 @@ def _listed(owner: str, stored: jax.Array, capacity: int | None) -> tuple[jax.Ar
     return jnp.where(live, found(stored), m).astype(count.dtype), count
 
 
-@compiled
+@follows_structure
 def _transpose(a: RowSparse) -> CSR:
     (m, n), dtype = a.shape, a._entry_dtype()
 

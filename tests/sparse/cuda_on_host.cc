@@ -37,6 +37,8 @@ void sound(jo::In<int32_t, 1> indices, jo::In<int32_t, 1> ends, bool csr, jo::Ou
 }
 
 struct OnHost {
+  static const float* on_host(const jo::Context&, Ins<float, 1> array) { return array.data(); }
+
   template <class Step, class C>
   static void run(const jo::Context&, const Step& steps, Ins<C, 2> rows, RowIndices indices) {
     each_index(UpdatedElements<Step, C>{steps, rows, indices});

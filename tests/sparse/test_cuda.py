@@ -46,8 +46,15 @@ def test_update(threads):
     assert_close(threads.adam(*tables, *rest), expected)
 
 
-def test_transpose_by_sorting_agrees_with_the_cpu_kernel():
-    a, _ = untidy(9, 6, 50)
+def test_merge_by_sorting_agrees_with_the_cpu_kernel():
+    args = normal(6, 3), np.int32([3, 5, 0, 3, 5, 4])
+    merged = jax.jit(lambda *args: _kernels.merge_rows(*args, m=5))(*args)
+    assert_close(merged, _kernels.ops().merge_rows(*args, m=5))
+
+
+@pytest.mark.parametrize("empty", [False, True])
+def test_transpose_by_sorting_agrees_with_the_cpu_kernel(empty):
+    a = CSR(np.float32([]), [], [0, 0], (1, 6)) if empty else untidy(9, 6, 50)[0]
     reference = _kernels.ops().csr_transpose._definition.reference
     assert_close(jax.jit(lambda *parts: reference(*parts, n=6))(a.data, a.indices, a.indptr), a.T)
 
@@ -65,7 +72,8 @@ def test_built_in_kernels_lower_for_cuda():
         pytest.skip("jax_ops was built without CUDA")
     text = lowered(built_in, untidy(9, 6, 50)[0], normal(6, 5), normal(9, 5), platform="cuda")
     names = {op.name for op in _kernels.ops() if f'op = "{op.name}"' in text}
-    assert names == {op.name for op in _kernels.ops()} - {"csr_transpose", "sgd_update"}
+    unused = {"csr_transpose", "merge_rows", "sgd_update"}
+    assert names == {op.name for op in _kernels.ops()} - unused
 
 
 @needs_gpu

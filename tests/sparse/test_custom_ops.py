@@ -209,9 +209,49 @@ def seven(inputs, outputs, dy):
 
 
 def test_a_pickle_keeps_the_rules_of_overloads(ops):
-    ops.which.overload("csr").def_vjp(seven)
-    which, a = pickle.loads(pickle.dumps(ops.which)), CSR.from_dense(A)
-    assert_close(jax.grad(lambda data: which(a.with_data(data)))(a.data), np.full(9, 7))
+    one, a = ops.which.overload("csr"), CSR.from_dense(A)
+    one.def_vjp(seven)
+    joined = jo.sparse.overloaded(one, ops.which.overload("dense"))
+    for which in pickle.loads(pickle.dumps([ops.which, one, joined])):
+        gradient = jax.grad(lambda data, which: which(a.with_data(data)))
+        assert_close(gradient(a.data, which), np.full(9, 7))
+
+
+def thrice(inputs, *_):
+    return inputs[0].with_data(3 * jnp.ones(9))
+
+
+def times_tangent(inputs, outputs, tangents):
+    return 3 * tangents[0]
+
+
+def times_cotangent(inputs, dy):
+    return 3 * dy.data
+
+
+def tripled(a):
+    return 3 * a
+
+
+def tripled_values(a):
+    return 3 * a.data
+
+
+@pytest.mark.parametrize(
+    ("method", "rule"),
+    [
+        ("def_jvp", times_tangent),
+        ("def_vjp", thrice),
+        ("def_transpose", times_cotangent),
+        ("def_reference", tripled),
+    ],
+)
+def test_a_pickle_keeps_each_kind_of_rule(method, rule):
+    op, a = jo.op("triple(a: csr float32[m, n]) -> like a")(tripled_values), CSR.from_dense(A)
+    getattr(op, method)(rule)
+    for _ in range(2):
+        op = pickle.loads(pickle.dumps(op))
+    assert_close(jax.grad(lambda data: op(a.with_data(data)).data.sum())(a.data), np.full(9, 3))
 
 
 def test_an_example_may_end_with_attributes(ops):

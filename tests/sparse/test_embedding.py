@@ -48,10 +48,16 @@ def test_adam_is_optax_on_the_touched_rows():
     untouched = mu, nu
     optimiser = optax.adam(0.1, b1=0.8)
     state = optimiser.init(table)
+
+    @jax.jit
+    def both(tables, state, cotangent, step):
+        grad = embedding_grad(tables[0], IDS, cotangent)
+        ours = adam_update(*tables, grad, step, 0.1, b1=0.8)
+        return ours, optimiser.update(grad.to_dense(), state)
+
     for step in (1, 2, 3):
-        grad = embedding_grad(table, IDS, normal(2, 2, 19, seed=step))
-        table, mu, nu = adam_update(table, mu, nu, grad, step, 0.1, b1=0.8)
-        change, state = optimiser.update(grad.to_dense(), state)
+        cotangent = normal(2, 2, 19, seed=step)
+        (table, mu, nu), (change, state) = both((table, mu, nu), state, cotangent, step)
         expected = expected + change
     assert_close(
         (table, mu, nu), (expected, state[0].mu + untouched[0], state[0].nu + untouched[1])
@@ -59,14 +65,49 @@ def test_adam_is_optax_on_the_touched_rows():
 
 
 def test_updates_are_in_place():
-    grad, dense = untidy_rows()
+    grad, _ = untidy_rows()
     arrays = [jnp.ones((5, 3)) + k for k in range(3)]
     pointers = [x.unsafe_buffer_pointer() for x in arrays]
     updated = jax.jit(adam_update, donate_argnums=(0, 1, 2))(*arrays, grad, 1, 0.1)
     assert [x.unsafe_buffer_pointer() for x in updated] == pointers
-    ref = jax.new_ref(jnp.zeros((5, 3)))
-    sgd_update(ref, grad, 1.0)
-    assert_close(ref[...], -dense)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_table_may_be_a_ref(transform):
+    def step(table):
+        return sgd_update(table, embedding_grad(table, IDS, embedding(table, IDS)), 0.25)
+
+    table = normal(8, 5)
+    ref = jax.new_ref(jnp.array(table))
+    assert transform(step)(ref) is None
+    assert_close(ref[...], table * (1 - np.bincount(IDS.ravel(), minlength=8)[:, None] / 4))
+
+
+def test_adam_keeps_float32_moments_for_a_half_table():
+    grad = RowSparse(np.full((1, 3), 1e-3, np.float16), [1], (2, 3))
+    table, mu, nu = np.ones((2, 3), np.float16), *np.zeros((2, 2, 3), np.float32)
+    updated = jax.jit(adam_update)(table, mu, nu, grad, 1, 0.125)
+    assert [x.dtype for x in updated] == [np.float16, np.float32, np.float32]
+    assert updated[0][:, 0].tolist() == [1, 0.875]
+    with pytest.raises(TypeError, match=r"nu is float16, .* jnp.zeros\(table.shape, jnp.float32"):
+        adam_update(table, mu, 0 * table, grad, 1, 0.125)
+
+
+def test_adam_has_a_derivative_where_gradient_and_moments_are_zero():
+    def total(data):
+        table, mu, nu = jnp.zeros((3, 2, 1))
+        return adam_update(table, mu, nu, RowSparse(data, [1], (2, 1)), 1, 0.1, eps=0.5)[0].sum()
+
+    # The first step is -0.1 g / (|g| + eps).
+    assert_close(jax.jit(jax.grad(total))(np.zeros((1, 1), np.float32)), np.array([[-0.2]]))
+
+
+def test_adam_checks_traced_settings():
+    grad, table = untidy_rows()
+    update = jax.jit(lambda t, step, b2: adam_update(t, t + 1, t**2, grad, step, 0.1, b2=b2))
+    for step, b2 in [(0, 0.9), (-1, 0.9), (1, 1.0), (2, -0.5)]:
+        with pytest.raises(FAILED, match="adam_update: step counts from 1, and b1 and b2 must"):
+            jax.block_until_ready(update(table, step, b2))
 
 
 def test_updates_to_second_order_and_under_vmap():
@@ -101,6 +142,10 @@ def test_bad_updates():
         sgd_update(table[:4], grad, 0.1)
     with pytest.raises(TypeError, match="grad must be a RowSparse"):
         sgd_update(table, table, 0.1)
+    with pytest.raises(TypeError, match="learning_rate must be a scalar, not a function"):
+        sgd_update(table, grad, lambda step: 0.1)
+    with pytest.raises(ValueError, match="embedding: the table has no rows"):
+        embedding(table[:0], [0])
     with pytest.raises(ValueError, match="step counts from 1"):
         adam_update(table, table + 0, table + 0, grad, 0, 0.1)
 

@@ -100,6 +100,34 @@ def test_sum_duplicate_rows():
     assert_close(ours.sum_duplicates(), expected)
 
 
+@pytest.mark.parametrize(("m", "dtype"), [(9, np.int32), (9, np.float32), (10**8, np.float32)])
+def test_sum_many_duplicate_rows(m, dtype):
+    rng = np.random.default_rng(0)
+    indices = rng.choice(rng.integers(0, m, 9000), 20000)
+    data = rng.integers(-4, 5, (20000, 3)).astype(dtype)
+    distinct, slots = np.unique(indices, return_inverse=True)
+    sums = np.zeros_like(data)
+    np.add.at(sums, slots, data)
+    expected = sums, np.pad(distinct, (0, 20000 - distinct.size)), distinct.size
+    assert_close(RowSparse(data, indices, (m, 3)).sum_duplicates(), expected, tol=0)
+
+
+@both
+def test_bools_add_up_as_in_scipy(kind):
+    twin = scipy.sparse.csr_array((np.ones(4, bool), [1, 1, 0, 2], [0, 3, 3, 4]), shape=(3, 3))
+    dense, x = twin.toarray(), np.array([[1, 0], [1, 1], [0, 0]], bool)
+
+    @jax.jit
+    def everything(csr):
+        a = csr if kind is CSR else RowSparse.from_csr(csr, 3)
+        sparse = a.sum_duplicates(), a * a, sampled_matmul(csr, x, x)
+        return a @ x, x.T @ a, a @ x[:, 0], [matrix.to_dense() for matrix in sparse]
+
+    results = everything(CSR.from_scipy(twin))
+    assert {result.dtype for result in jax.tree.leaves(results)} == {np.dtype(bool)}
+    assert_close(results, (twin @ x, x.T @ twin, twin @ x[:, 0], dense, dense, dense & (x @ x.T)))
+
+
 def test_duplicates_are_added_before_an_elementwise_product():
     a = CSR([2.0, 5.0, 1.0], [1, 0, 1], [0, 3], (1, 2))
     assert a.to_dense().tolist() == [[5, 3]]
@@ -138,6 +166,30 @@ def test_too_small_a_capacity_names_the_size(kind, needed):
         jax.jit(kind.from_dense)(R)
 
 
+WITHOUT_ROOM = {
+    "to_dense": lambda x: CSR.from_dense(x, 0).to_dense(),
+    "with_capacity": lambda x: CSR.from_dense(x, 5).with_capacity(0),
+    "sum_duplicates": lambda x: CSR.from_dense(x, 0).sum_duplicates(),
+    "from_csr": lambda x: RowSparse.from_csr(CSR.from_dense(x, 0), 5).data,
+    "product": lambda x: RowSparse.from_dense(x, 0) @ x.T,
+    "transpose": lambda x: RowSparse.from_dense(x, 0).T,
+    "update": lambda x: jo.sparse.sgd_update(x, RowSparse.from_dense(x, 0), 0.1),
+}
+
+
+@pytest.mark.parametrize("use", WITHOUT_ROOM)
+def test_a_capacity_of_zero_is_checked_too(use):
+    with pytest.raises(FAILED, match=r"needs a capacity of [25], but has 0"):
+        jax.block_until_ready(jax.jit(WITHOUT_ROOM[use])(R))
+
+
+def test_bcsr_with_padding_within_its_rows():
+    parts = jnp.array([1.0, 9, 2, 9, 3, 9]), jnp.array([2, 3, 0, 7, 1, 0]), jnp.array([0, 3, 5])
+    theirs = BCSR(parts, shape=(2, 3))
+    ours = jax.jit(lambda b: CSR.from_bcsr(b, 3))(theirs)
+    assert_close(ours, (np.array([1, 2, 3]), np.array([2, 0, 1]), np.array([0, 2, 3])))
+
+
 def test_indices_beyond_32_bits(x64):
     columns = np.array([2**33, 5, 2**33])
     twin = scipy.sparse.csr_array((np.array([1.0, 2, 3]), columns, [0, 3, 3]), shape=(2, 2**34))
@@ -155,6 +207,7 @@ def test_wide_indices_without_x64_do_not_wrap():
 USES = {
     "to_dense": lambda a: a.to_dense(),
     "T": lambda a: a.T,
+    "with_capacity": lambda a: a.with_capacity(2**10).data,
     "vector": lambda a: a @ jnp.ones(3),
     "matrix": lambda a: a @ jnp.ones((3, 9)),
     "transposed vector": lambda a: jnp.ones(2) @ a,
@@ -184,6 +237,13 @@ def test_malformed_rows(use):
     for index, count, text in [(2, 1, "out of range for 2 rows"), (0, -1, "count is -1")]:
         with pytest.raises(FAILED, match=text):
             jax.block_until_ready(function(RowSparse(np.ones((1, 3)), [index], (2, 3), count)))
+
+
+def test_more_room_does_not_hide_a_malformed_indptr():
+    with pytest.raises(FAILED, match="indptr ends at 3, but the capacity is 1"):
+        CSR([1.0], [0], [0, 3], (1, 2)).with_capacity(4)
+    with pytest.raises(FAILED, match="indptr ends at 3, but the capacity is 1"):
+        CSR.from_bcsr(BCSR((jnp.ones(1), jnp.array([0]), jnp.array([0, 3])), shape=(1, 2)), 4)
 
 
 def test_malformed_scipy_matrix_is_refused():

@@ -41,8 +41,14 @@ def test_overloads_of_python_ops():
 def test_result_is_held_to_its_capacity():
     result = gram(CSR.from_dense(A), room=11)
     assert_close((result.product.to_dense(), result.trace), (A @ A.T, (A * A).sum()))
-    with pytest.raises(FAILED, match=r"shape \(9,\) for product_data, where at most \(4,\)"):
+    with pytest.raises(FAILED, match="its result product needs a capacity of 9, but has 4"):
         jax.block_until_ready(gram(CSR.from_dense(A), room=4))
+
+
+def test_result_is_held_to_its_shape():
+    same = jo.op("flip(a: rows float32[m, n]) -> rows float32[n, m]")(lambda a: a)
+    with pytest.raises(FAILED, match=r"result out has shape \(5, 3\), where \(3, 5\) is due"):
+        jax.block_until_ready(same(RowSparse.from_dense(R)))
 
 
 def test_scipy_never_sees_a_malformed_matrix():
@@ -55,6 +61,23 @@ def test_like_result_is_given_as_values(matrix):
     storage = "csr" if isinstance(matrix, CSR) else "rows"
     double = jo.op(f"double(a: {storage} float32[m, n]) -> like a")(lambda a: 2 * a.data)
     assert_close(double(matrix).to_dense(), 2 * matrix.to_dense())
+
+
+@pytest.mark.parametrize(
+    ("schema", "matrix"),
+    [
+        ("(a: csr float32[m, n]) -> like a", CSR([1.0, 4.0], [1, 0], [0, 2], (1, 2))),
+        ("(a: csr(c) float32[m, n]) -> float32[c]", CSR([1.0, 4.0], [1, 0], [0, 2], (1, 2))),
+        ("(a: rows float32[m, n]) -> like a", RowSparse([[1.0], [4.0]], [1, 0], (2, 1))),
+    ],
+)
+def test_values_are_refused_after_scipy_has_sorted_the_argument(schema, matrix):
+    in_place = jo.op(f"scaled{schema}")(lambda a: 1 / a.max() * a.data)
+    with pytest.raises(FAILED, match=r"reordered the entries of a, .* on a.copy\(\)"):
+        jax.block_until_ready(in_place(matrix))
+    on_copy = jo.op(f"scaled{schema}")(lambda a: 1 / a.copy().max() * a.data)
+    assert jax.tree.leaves(on_copy(matrix))[0].ravel().tolist() == [0.25, 1]
+    assert jax.tree.leaves(in_place(matrix.sum_duplicates()))[0].ravel().tolist() == [1, 0.25]
 
 
 def test_solver_with_an_implicit_gradient():

@@ -2,6 +2,7 @@
 // check the indices within its own pass. cuda/sparse.cu has their CUDA side.
 #include <jax_ops/sparse.h>
 
+#include "merge.h"
 #include "products.h"
 #include "updates.h"
 
@@ -90,6 +91,16 @@ struct CheckedRows {
   }
 };
 
+struct MergeRows {
+  template <class T, class I>
+  void operator()(const jo::Context& ctx, jo::In<T, 2> data, jo::In<I, 1> rows, int64_t m,
+                  jo::Out<T, 2> sums, jo::Out<I, 1> distinct) const {
+    const int64_t count = merge_rows(ctx, data, rows, m, sums.data(), distinct.data());
+    std::fill(sums.begin() + count * sums.dim(1), sums.end(), T(0));
+    pad(distinct, count, I(m));
+  }
+};
+
 struct Capacity {
   template <class I>
   void operator()(jo::In<I> needed, int64_t capacity, jo::Out<I> out) const {
@@ -99,6 +110,11 @@ struct Capacity {
 };
 
 struct OnThreads {
+  template <class C>
+  static const C* on_host(const jo::Context&, Ins<C, 1> array) {
+    return array.data();
+  }
+
   template <class Step, class C>
   static void run(const jo::Context& ctx, const Step& steps, Ins<C, 2> rows, RowIndices indices) {
     const int64_t m = steps.table.dim(0), n = rows.dim(1);
@@ -140,11 +156,13 @@ JO_LIBRARY(m) {
       .cpu<F32, F64, F32Wide, F64Wide>(MatmulTransposed{});
   m.op("csr_sampled_matmul(u: T[m, k], indices: I[c], indptr: I[m + 1], v: T[n, k]) -> T[c]")
       .cpu<F32, F64, F32Wide, F64Wide>(SampledMatmul{});
-  m.op("csr_transpose(data: T[c], indices: I[c], indptr: I[p], *, n: int) -> (T[c], I[c], I[n + "
-       "1])")
+  m.op("csr_transpose(data: T[c], indices: I[c], indptr: I[p], *, n: int)"
+       " -> (T[c], I[c], I[n + 1])")
       .cpu<F32, F64, F32Wide, F64Wide, With<int32_t, int32_t>, With<int64_t, int64_t>>(Transpose{});
   m.op("csr_rows(indices: I[c], indptr: I[p], *, n: int) -> I[c]")
       .cpu<int32_t, int64_t>(EntryRows{});
+  m.op("merge_rows(data: T[c, n], rows: I[c], *, m: int) -> (T[c, n], I[c])")
+      .each<F32, F64, F32Wide, F64Wide>(MergeRows{});
 
   // One kernel under two names, since an error starts with the op's.
   m.op("row_sparse(indices: I[c], count: I[1], *, m: int) -> I[c]")
@@ -156,8 +174,8 @@ JO_LIBRARY(m) {
   m.op("sgd_update(table: mut T[m, n], rows: compute[T][c, n], indices: int32[c],"
        " learning_rate: compute[T])")
       .cpu(Sgd<OnThreads>{});
-  m.op("adam_update(table: mut T[m, n], mu: mut T[m, n], nu: mut T[m, n], rows: compute[T][c, n],"
-       " indices: int32[c], settings: compute[T][6])")
+  m.op("adam_update(table: mut T[m, n], mu: mut compute[T][m, n], nu: mut compute[T][m, n],"
+       " rows: compute[T][c, n], indices: int32[c], settings: compute[T][6])")
       .cpu(Adam<OnThreads>{});
 }
 

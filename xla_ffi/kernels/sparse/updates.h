@@ -12,6 +12,9 @@ template <class T>
 using Table = jo::Batch<jo::Mut<T, 2>>;
 template <class T, int Rank>
 using Wide = jo::Batch<jo::In<jo::Compute<T>, Rank>>;
+// In a half type, Adam's squares would underflow and its slow decay would round away.
+template <class T>
+using Moments = Table<jo::Compute<T>>;
 using RowIndices = jo::Batch<jo::In<int32_t, 1>>;
 
 // A step's at(item) gives a function of a position in the table and the gradient there. The
@@ -39,11 +42,13 @@ struct SgdStep {
 
 template <class T>
 struct AdamStep {
-  Table<T> table, mu, nu;
+  Table<T> table;
+  Moments<T> mu, nu;
   Wide<T, 1> settings;
 
   struct Item {
-    jo::Mut<T, 2> table, mu, nu;
+    jo::Mut<T, 2> table;
+    jo::Mut<jo::Compute<T>, 2> mu, nu;
     jo::Compute<T> rate, b1, b2, eps, first_scale, second_scale;
 
     template <class Index, class V>
@@ -66,7 +71,8 @@ struct AdamStep {
   }
 };
 
-// The kernels. Driver::run(ctx, step, rows, indices) applies a step to each element of the rows.
+// The kernels. Driver::run(ctx, step, rows, indices) applies a step to each element of the rows,
+// and Driver::on_host(ctx, batch) has the elements of a small array where the host can read them.
 template <class Driver>
 struct Sgd {
   template <class T>
@@ -79,8 +85,14 @@ struct Sgd {
 template <class Driver>
 struct Adam {
   template <class T>
-  void operator()(jo::Context& ctx, Table<T> table, Table<T> mu, Table<T> nu, Wide<T, 2> rows,
+  void operator()(jo::Context& ctx, Table<T> table, Moments<T> mu, Moments<T> nu, Wide<T, 2> rows,
                   RowIndices indices, Wide<T, 1> settings) const {
+    const auto host = Driver::on_host(ctx, settings);
+    for (int64_t item = 0; item < settings.count(); ++item) {
+      const auto* s = &host[settings[item].data() - settings.data()];
+      if (s[4] > 0 && s[5] > 0) continue;
+      jo::detail::raise("step counts from 1, and b1 and b2 must be at least 0 and below 1");
+    }
     Driver::run(ctx, AdamStep<T>{table, mu, nu, settings}, rows, indices);
   }
 };
