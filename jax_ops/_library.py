@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jax_ops import _build, _jax
+from jax_ops import _bridge, _build, _jax
 from jax_ops._build.cuda import cuda_setting
 from jax_ops._core.definition import Definition
 from jax_ops._errors import BuildError, LoadError
@@ -17,6 +17,9 @@ from jax_ops._native.kernel import Origin
 from jax_ops._op import Op
 
 PathLike = str | os.PathLike[str]
+
+# An editable install keeps the built-in libraries beside the bridge, away from this file.
+BUILTIN_FOLDER = Path(_bridge.__file__).parent / "_kernels"
 
 _SHARED = re.compile(r"(?:lib)?(.+?)(?:\.avx2|\.avx512)?\.(?:so(?:\.\d+)*|dylib)")
 
@@ -89,7 +92,9 @@ def load(
     path = _build.best_variant(paths[0].absolute())
     if not path.is_file():
         raise FileNotFoundError(f"there is no library at {paths[0]}")
-    return _remade_by(again, _open(path, shared.group(1), immutable=False))
+    # The package's own libraries change only with it. Opened in place, they show in profiles.
+    ours = path.parent == BUILTIN_FOLDER
+    return _remade_by(again, _open(path, shared.group(1), immutable=ours))
 
 
 def load_inline(

@@ -104,7 +104,8 @@ def _weight_grad(x: jax.Array, dz: jax.Array, w: jax.Array) -> jax.Array:
         array = jnp.broadcast_to(array, (*sizes, *(batch[a] for a in shared), array.shape[-1]))
         return array.reshape(*sizes, count, array.shape[-1])
 
-    if isinstance(count, int) and count < 512:
+    # The plain result is quicker for few rows, but needs them all on one device.
+    if isinstance(count, int) and count < 512 and jax.device_count() == 1:
         return ops().linear_weight_grad(as_rows(x), as_rows(dz)).reshape(w.shape)
     return ops().linear_weight_grad_sum(as_rows(x), as_rows(dz), w.squeeze(shared)).reshape(w.shape)
 
@@ -125,6 +126,8 @@ def _cross_entropy_vjp(inputs: Any, outputs: Any, dloss: jax.Array, *, wanted: A
 
 
 def _attention_shapes(q: Any, k: Any, v: Any, *others: Any, **_: Any) -> dict[str, None]:
+    if any(own is not None and shared is not None for own, shared in (others[:2], others[2:4])):
+        raise ValueError("attention: give a bias or a mask for each head or for all, not both")
     due = q.shape[0], k.shape[0]
     for grid in others[:4]:
         if grid is not None and any(n not in (1, size) for n, size in zip(grid.shape[-2:], due)):

@@ -24,16 +24,16 @@ void zero(Run& run, void* data, int64_t count, int32_t dtype) {
 }
 
 // A large result is often fresh from the system, and a fault for each 4 kB page then costs several
-// times what the kernel does. NumPy asks for huge pages from the same size on.
+// times what the kernel does. The advice is rounded outwards, as XLA's temporaries lie side by side
+// in one allocation, and changes no contents.
 void ask_for_huge_pages([[maybe_unused]] const Frame& frame) {
 #if defined(MADV_HUGEPAGE)
   constexpr uintptr_t kPage = 2 << 20;
   for (size_t k = 0; k < frame.arrays.size(); ++k) {
     const uintptr_t bytes = frame.operands[k].size * size_of(frame.arrays[k].dtype);
-    if (!frame.operands[k].is_result || bytes < 2 * kPage) continue;
+    if (!frame.operands[k].is_result || bytes < kPage) continue;
     const auto data = reinterpret_cast<uintptr_t>(frame.arrays[k].data);
-    const uintptr_t begin = (data + kPage - 1) / kPage * kPage,
-                    end = (data + bytes) / kPage * kPage;
+    const uintptr_t begin = data / kPage * kPage, end = (data + bytes + kPage - 1) / kPage * kPage;
     madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
   }
 #endif

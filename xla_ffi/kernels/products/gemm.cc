@@ -19,7 +19,7 @@ struct Block {
 namespace {
 
 template <class C>
-constexpr int64_t kDepth = 1024 / sizeof(C);
+constexpr int64_t kDepth = 1536 / sizeof(C);
 constexpr int64_t kBlockRows = 1056;
 // Rows of the left factor that are packed at once: whole cache lines, where it is transposed.
 constexpr int64_t kPackedRows = 48;
@@ -30,6 +30,8 @@ constexpr int64_t kFewRows = 4;
 // Up to this depth, starting and ending a tile would.
 constexpr int64_t kShallow = 3;
 constexpr int64_t kProductsWorthAThread = 1 << 20;
+// The parts that each of a product's last blocks is cut into.
+constexpr int64_t kParts = 3;
 
 // Calls f(rows) with the matrix's own element type.
 template <class C, class F>
@@ -143,8 +145,8 @@ void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t dep
             static_cast<const char*>(a.data) + ((row + ahead) * a.step + part.begin) * left_bytes;
         for (int64_t j = 0; j < width; j += P) {
           for (int r = 0; r < kRows; ++r) {
-            if (!a.flipped && j < part.count)
-              __builtin_prefetch(next + (r * a.step + j) * left_bytes, 0, 2);
+            for (int64_t at = j; !a.flipped && at < part.count; at += width)
+              __builtin_prefetch(next + (r * a.step + at) * left_bytes, 0, 2);
             if (s > 0) __builtin_prefetch(sums[r] + j);
             if (!is_last || !sink.target) continue;
             const int64_t at =
@@ -298,6 +300,11 @@ Block choose_block(Sizes sizes, int64_t threads) {
   return block();
 }
 
+Span part_of(Span rows, int64_t part) {
+  const int64_t size = round_up(divide_up(rows.count, kParts), kRows);
+  return {rows.begin + part * size, std::min(size, rows.count - part * size)};
+}
+
 }  // namespace
 
 template <class C>
@@ -305,14 +312,22 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
   if (sizes.rows == 0 || sizes.columns == 0) return;
   const Block block = choose_block<C>(sizes, ctx.num_threads());
   const int64_t down = divide_up(sizes.rows, block.rows);
-  const int64_t tasks = down * divide_up(sizes.columns, block.columns);
+  const int64_t blocks = down * divide_up(sizes.columns, block.columns);
   const int64_t cost = (block.rows + 8) * block.columns * (sizes.depth + 8);
+  // Threads differ in speed, so the last blocks go in parts, which leaves none waiting long.
+  const int64_t threads = ctx.num_threads();
+  const bool is_long = threads > 1 && block.rows >= 256 && cost > 16 * kProductsWorthAThread;
+  const int64_t whole = is_long ? std::max<int64_t>(blocks - threads, 0) : blocks;
+  const int64_t tasks = whole + (blocks - whole) * kParts;
   ctx.parallel_for(tasks, 1 + kProductsWorthAThread / 2 / cost, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
+      const int64_t index = task < whole ? task : whole + (task - whole) / kParts;
       // Neighbours take different rows, so that they do not fault on the same fresh pages.
-      const int64_t i = task % down * block.rows, j = task / down * block.columns;
-      const Span rows{i, std::min(block.rows, sizes.rows - i)};
+      const int64_t i = index % down * block.rows, j = index / down * block.columns;
+      Span rows{i, std::min(block.rows, sizes.rows - i)};
       const Span columns{j, std::min(block.columns, sizes.columns - j)};
+      if (task >= whole) rows = part_of(rows, (task - whole) % kParts);
+      if (rows.count <= 0) continue;
       with_own_workspace(ctx, [&] {
         if (!b.packed && sizes.rows <= kFewRows) {
           multiply_few_rows(ctx, rows.count, columns, sizes.depth, a, b, sink);

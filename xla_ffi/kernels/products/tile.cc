@@ -12,7 +12,7 @@ JO_INLINE void multiply_tile(int64_t depth, Left<C> a, Rows<const C> b, Rows<C> 
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) sums[i][j] = 0;
   }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int64_t p = 0; p < depth; ++p, a.data += a.depth_step, b.data += b.step) {
     V right[kVectors];
 #pragma GCC unroll 4
@@ -54,8 +54,19 @@ void multiply_panel(int64_t height, int64_t depth, const Left<C>& left, Rows<con
                     const Rows<C>& result, bool add) {
   Left<C> a = left;
   Rows<C> c = result;
-  for (; height >= kRows; height -= kRows, a.data += kRows * a.row_step, c = c.from(kRows)) {
-    multiply_tile<kRows>(depth, a, b, c, add);
+  auto whole_tiles = [&](int64_t row_step, int64_t depth_step,
+                         int64_t right_step) __attribute__((always_inline)) {
+    for (; height >= kRows; height -= kRows, a.data += kRows * row_step, c = c.from(kRows)) {
+      multiply_tile<kRows, C>(depth, {a.data, row_step, depth_step}, {b.data, right_step}, c, add);
+    }
+  };
+  // Known steps become offsets in the loads, which leaves the loop little but loads and FMAs.
+  if (b.step == kPanel<C> && a.depth_step == 1) {
+    whole_tiles(a.row_step, 1, kPanel<C>);
+  } else if (b.step == kPanel<C> && a.row_step == 1) {
+    whole_tiles(1, a.depth_step, kPanel<C>);
+  } else {
+    whole_tiles(a.row_step, a.depth_step, b.step);
   }
   multiply_short_tile<kRows - 1>(height, depth, a, b, c, add);
 }
