@@ -5,7 +5,9 @@ width 256 with 4 heads, on 2 sequences of 1,024 bytes.
 
 Plain Flax is the same model on Flax's own layers, jitted, with its state donated. PyTorch runs
 eagerly on as many threads, with its fused attention, layer norm, cross entropy and AdamW. It is
-left out on a GPU. The arithmetic counts the matrix products, with half of each causal score matrix.
+left out on a GPU, and in bfloat16, where its products take many times as long (see
+[dense layers](linear.md)). The arithmetic counts the matrix products, with half of each causal
+score matrix.
 """
 
 from collections.abc import Callable, Iterator
@@ -35,19 +37,18 @@ def in_jax(text: np.ndarray, plain: bool, dtype: Any) -> tuple[Callable[[], Any]
     return run, compiled.memory_analysis().temp_size_in_bytes
 
 
-def in_torch(text: np.ndarray, dtype: np.dtype) -> Callable[[], Any]:
+def in_torch(text: np.ndarray) -> Callable[[], Any]:
     import torch
     from torch.nn import functional as f
 
     torch.set_num_threads(machine.cores())
-    narrow = getattr(torch, dtype.name)
     state = nnx.to_flat_state(nnx.state(GPT(CONFIG, plain=True, rngs=nnx.Rngs(0))))
     params = {path: torch.tensor(np.asarray(w[...]), requires_grad=True) for path, w in state}
     optimizer = torch.optim.AdamW(params.values(), LEARNING_RATE, fused=True)
     tokens = torch.tensor(text, dtype=torch.int64)
 
     def weight(*path: Any) -> Any:
-        return params[path].to(narrow) if path in params else None
+        return params.get(path)
 
     def linear(x: Any, *path: Any) -> Any:
         return f.linear(x, weight(*path, "kernel").T, weight(*path, "bias"))
@@ -68,7 +69,7 @@ def in_torch(text: np.ndarray, dtype: np.dtype) -> Callable[[], Any]:
             x = x + linear(h.transpose(1, 2).flatten(2), *at, "out")
             h = f.gelu(linear(norm(x, *at, "mlp_norm"), *at, "up"), approximate="tanh")
             x = x + linear(h, *at, "down")
-        logits = linear(norm(x, "norm"), "head").float()
+        logits = linear(norm(x, "norm"), "head")
         optimizer.zero_grad()
         f.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
         optimizer.step()
@@ -85,13 +86,13 @@ def flops() -> float:
 def run() -> Iterator[harness.Row]:
     shape = CONFIG.batch, CONFIG.length + 1
     text = np.random.default_rng(0).integers(VOCABULARY, size=shape, dtype=np.int32)
-    for dtype in map(jnp.dtype, ("float32",)):
+    for dtype in map(jnp.dtype, ("float32", "bfloat16")):
         contenders, temporary = {}, {}
         for name, plain in ((harness.OURS, False), ("plain Flax", True)):
             contenders[name], temporary[name] = in_jax(text, plain, dtype)
-        if not machine.on_gpu():
-            contenders["PyTorch"] = in_torch(text, dtype)
-        seconds = harness.race(contenders, turns=5)
+        if not machine.on_gpu() and dtype == jnp.float32:
+            contenders["PyTorch"] = in_torch(text)
+        seconds = harness.race(contenders, turns=9)
         for peer in list(contenders)[1:]:
             figures = {name: seconds[name] for name in (harness.OURS, peer)}
             target = None if machine.on_gpu() else TARGETS[peer]

@@ -12,10 +12,6 @@ from jax.typing import ArrayLike
 
 from jax_ops import _dtypes
 from jax_ops.nn import _products
-from jax_ops.nn._softmax import softmax_cross_entropy
-
-# So few logits fit in one of the kernel's blocks, and keeping them saves backward a product.
-_FEW_CLASSES = 1024
 
 
 def linear(
@@ -31,9 +27,9 @@ def linear(
         raise ValueError(
             f"linear: activation is {activation!r}, but must be None or one of the strings {names}"
         )
-    arrays = _promoted("linear", x=x, w=w, **({} if b is None else {"b": b}))
+    arrays = promoted("linear", x=x, w=w, **({} if b is None else {"b": b}))
     x, w, b = arrays["x"], arrays["w"], arrays.get("b")
-    _check_factors("linear", x, w)
+    check_factors("linear", x, w)
     if b is not None and b.shape != w.shape[1:]:
         raise ValueError(f"linear: b has shape {b.shape}, but w makes it {w.shape[1:]}")
     if _prefers_xla(x, w):
@@ -72,34 +68,7 @@ def packed_linear(
     return _products.ops().linear_packed(x, packed, b, n=n, activation=activation or "none")
 
 
-def linear_cross_entropy(x: ArrayLike, w: ArrayLike, integer_labels: ArrayLike) -> jax.Array:
-    """The softmax cross entropy of each row of `x @ w`, without holding those logits whole.
-
-    `x` has shape (..., k), `w` has (k, classes), and `integer_labels` and the result have (...).
-    The loss is in float32 at least. A label that is no class gives NaN, and no gradient.
-    """
-    name = "linear_cross_entropy"
-    x, w = _promoted(name, x=x, w=w).values()
-    _check_factors(name, x, w)
-    labels = _products.as_array(name, "integer_labels", integer_labels)
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(
-            f"{name}: integer_labels is {labels.dtype}, but must hold class numbers. "
-            "For one-hot labels, pass their argmax"
-        )
-    if labels.shape != x.shape[:-1]:
-        raise ValueError(
-            f"{name}: integer_labels has shape {labels.shape}, but x has shape {x.shape}. "
-            "Give one label for each row of x"
-        )
-    if isinstance(w.shape[1], int) and 0 < w.shape[1] <= _FEW_CLASSES:
-        return softmax_cross_entropy(linear(x, w), labels)
-    if labels.dtype.itemsize > 4:
-        labels = jnp.where((labels < 0) | (labels >= 2**31), 2**31 - 1, labels)
-    return _products.ops().linear_cross_entropy(x, w, labels.astype(jnp.int32))
-
-
-def _promoted(op: str, **given: Any) -> dict[str, jax.Array]:
+def promoted(op: str, **given: Any) -> dict[str, jax.Array]:
     arrays = {name: _products.as_array(op, name, value) for name, value in given.items()}
     dtype = jnp.result_type(*arrays.values())
     if dtype not in _dtypes.FLOATS:
@@ -108,7 +77,7 @@ def _promoted(op: str, **given: Any) -> dict[str, jax.Array]:
     return {name: a if a.dtype == dtype else a.astype(dtype) for name, a in arrays.items()}
 
 
-def _check_factors(op: str, x: jax.Array, w: jax.Array) -> None:
+def check_factors(op: str, x: jax.Array, w: jax.Array) -> None:
     if x.ndim == 0 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
         raise ValueError(
             f"{op}: x has shape {x.shape} and w has {w.shape}, but they must be (..., k) and "

@@ -119,9 +119,7 @@ def cross_entropy_reference(x: jax.Array, w: jax.Array, labels: jax.Array) -> ja
 
 
 def _cross_entropy_vjp(inputs: Any, outputs: Any, dloss: jax.Array, *, wanted: Any) -> Any:
-    dx, dw = ops().linear_cross_entropy_grad(
-        *inputs, outputs.normalizer, dloss, for_x=wanted[0], for_w=wanted[1]
-    )
+    _, dx, dw = ops().linear_cross_entropy_grad(*inputs, dloss, for_x=wanted[0], for_w=wanted[1])
     return dx, dw, None
 
 

@@ -7,8 +7,10 @@ from jax.sharding import PartitionSpec as P
 from scipy import special
 from support import assert_close, lowered, normal
 
-from jax_ops.nn._linear import linear, linear_cross_entropy, pack_weight, packed_linear
+from jax_ops.nn import linear, linear_cross_entropy
+from jax_ops.nn._linear import pack_weight, packed_linear
 
+THREE = np.arange(3)
 PLAIN = {
     None: lambda z: z,
     "relu": jax.nn.relu,
@@ -73,6 +75,7 @@ SIZES = [
     (3000, 17, 300),
     (3, 130, 4100),
     (20, 700, 900),
+    (520, 400, 520),
     (90, 3, 2),
 ]
 
@@ -81,7 +84,8 @@ SIZES = [
 @pytest.mark.parametrize(
     "dtype, tol", [(jnp.float64, 1e-13), (jnp.float32, 1e-6), (jnp.float16, 1e-3)]
 )
-def test_products_match_numpy(sizes, dtype, tol, x64):
+def test_products_match_numpy(sizes, dtype, tol, x64, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)  # Few rows then have a kernel of their own.
     arrays = [array.astype(dtype) for array in layer(*sizes)]
     dy, x, w, b = map(np.float64, arrays)
     expected = x @ w + b, dy @ w.T, x.T @ dy, dy.sum(0)
@@ -216,7 +220,7 @@ def test_packed_weights_must_fit():
 
 def test_rows_that_only_jit_knows_to_be_sharded_are_not_gathered():
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
-    arrays = normal(4, 130, 63), normal(4, 130, 101) / 10, normal(101, 63)
+    arrays = normal(4, 30, 63), normal(4, 30, 101) / 10, normal(101, 63)
     shardings = [NamedSharding(mesh, spec) for spec in (P("rows"), P("rows"), P())]
     step = jax.jit(lambda *arrays: with_grads(linear, *arrays), in_shardings=shardings)
     assert "all-gather" not in step.lower(*arrays).compile().as_text()
@@ -237,7 +241,9 @@ def test_dtypes_are_promoted():
         (lambda x, w: linear(x, w * 1j), TypeError, "w is complex64"),
         (lambda x, w: linear(x, None), TypeError, "w is a NoneType"),
         (lambda x, w: linear_cross_entropy(x, w, x[:, 0]), TypeError, "class numbers"),
-        (lambda x, w: linear_cross_entropy(x, w, np.arange(2)), ValueError, "one label for each"),
+        (lambda x, w: linear_cross_entropy(x, w, np.arange(2)), ValueError, "one value for each"),
+        (lambda x, w: linear_cross_entropy(x, w, THREE, where=THREE), TypeError, "must be bool"),
+        (lambda x, w: linear_cross_entropy(x, w, THREE, reduction="max"), ValueError, '"mean"'),
     ],
 )
 def test_bad_arguments(call, error, text):
@@ -321,8 +327,87 @@ def test_cross_entropy_under_transforms():
     assert_close(run(linear_cross_entropy), run(plain_loss), 1e-4)
 
 
-def test_cross_entropy_holds_no_logits():
+def plain_mean(x, w, labels):
+    return plain_loss(x, w, jnp.maximum(labels, 0)).mean(where=labels >= 0)
+
+
+def fused_mean(x, w, labels):
+    return linear_cross_entropy(x, w, labels, where=labels >= 0, reduction="mean")
+
+
+def padded_labels(classes, *shape):
+    return np.where(normal(*shape) > 0.5, -100, labels_for(classes, *shape))
+
+
+@pytest.mark.parametrize(
+    "dtype, classes",
+    [(jnp.float32, 1100), (jnp.float32, 300), (jnp.bfloat16, 1100), (jnp.float16, 1100)],
+)
+def test_a_masked_mean_is_as_accurate_as_jax(dtype, classes):
+    _, x, w, _ = layer(70, 45, classes)
+    labels = padded_labels(classes, 70)
+    compare(
+        lambda x, w: fused_mean(x, w, labels).astype(dtype),
+        lambda x, w: plain_mean(x, w, labels),
+        dtype,
+        np.array(3.0),
+        x,
+        w,
+    )
+
+
+def test_masked_rows_have_no_loss():
+    _, x, w, _ = layer(70, 45, 1100)
+    labels = padded_labels(1100, 70)
+    expected = np.where(labels >= 0, plain_loss(x, w, np.maximum(labels, 0)), 0)
+    assert_close(linear_cross_entropy(x, w, labels, where=labels >= 0), expected)
+    total = linear_cross_entropy(x, w, labels, where=labels >= 0, reduction="sum")
+    assert_close(total, expected.sum())
+    assert fused_mean(x, w, np.full(70, -100)) == 0
+
+
+def test_a_reduction_under_transforms():
+    x, w, labels = normal(3, 70, 45), normal(45, 1100) / 7, padded_labels(1100, 3, 70)
+
+    def run(function):
+        def both_orders(x, w):
+            inner = jax.vmap(jax.grad(function, 1), (0, None, 0))(x, w, labels)
+            outer = jax.grad(lambda x: jax.vmap(function, (0, None, 0))(x, w, labels).sum())(x)
+            return inner, outer
+
+        return jax.jit(both_orders)(x, w), higher_orders(lambda *a: function(*a, labels), x, w)
+
+    assert_close(run(fused_mean), run(plain_mean), 1e-4)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "shard_map"])
+def test_a_reduction_over_sharded_rows(kind):
+    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto if kind == "shard_map" else kind,))
+    arrays = normal(8, 9, 45), normal(45, 1100) / 7, labels_for(1100, 8, 9)
+    specs = P("rows"), P(), P("rows")
+    loss = fused_mean
+    if kind == "shard_map":
+        local = lambda *arrays: jax.lax.pmean(fused_mean(*arrays), "rows")
+        loss = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P())
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(arrays, specs)
+        compiled = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*placed).compile()
+        ours = compiled(*placed)
+    assert "all-gather" not in compiled.as_text()
+    assert_close(ours, jax.jit(jax.value_and_grad(plain_mean, (0, 1)))(*arrays))
+
+
+def test_a_step_computes_the_logits_once():
+    arrays = normal(70, 45), normal(45, 1100), labels_for(1100, 70)
+    by_rows = lambda *arrays: linear_cross_entropy(*arrays).mean()
+    for step in (jax.value_and_grad(fused_mean, (0, 1)), jax.grad(by_rows, (0, 1))):
+        assert lowered(step, *arrays).count("custom_call") == 1
+        assert "custom_call" not in lowered(step, *arrays, platform="cuda")
+
+
+@pytest.mark.parametrize("reduction", [None, "mean"])
+def test_cross_entropy_holds_no_logits(reduction):
     x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((2048, 768), (768, 32000)))
-    step = jax.grad(lambda x, w, labels: linear_cross_entropy(x, w, labels).mean(), (0, 1))
+    step = jax.grad(lambda *a: linear_cross_entropy(*a, reduction=reduction).mean(), (0, 1))
     compiled = jax.jit(step).lower(x, w, labels_for(32000, 2048)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 20

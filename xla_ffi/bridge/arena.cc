@@ -6,6 +6,8 @@
 #include <new>
 #include <vector>
 
+#include "pages.h"
+
 namespace jo::bridge::arena {
 namespace {
 
@@ -43,6 +45,7 @@ char* allocate(int64_t bytes) {
   const int64_t size = std::max({bytes, kSmallestBlock, std::min(begin, kMostKept / 4)});
   char* data = static_cast<char*>(std::aligned_alloc(kAlignment, size));
   if (!data) throw std::bad_alloc();
+  ask_for_huge_pages(data, size);
   blocks.push_back({{data, &std::free}, begin, begin + size});
   top = begin + bytes;
   return data;

@@ -2,12 +2,9 @@
 
 #include <cstring>
 
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 #include "arena.h"
 #include "elements.h"
+#include "pages.h"
 #include "parallel.h"
 #include "schedule.h"
 
@@ -21,22 +18,6 @@ void zero(Run& run, void* data, int64_t count, int32_t dtype) {
   for_ranges(run, 0, count, kFillGrain, [&](int64_t begin, int64_t end) {
     std::memset(static_cast<char*>(data) + begin * size, 0, (end - begin) * size);
   });
-}
-
-// A large result is often fresh from the system, and a fault for each 4 kB page then costs several
-// times what the kernel does. The advice is rounded outwards, as XLA's temporaries lie side by side
-// in one allocation, and changes no contents.
-void ask_for_huge_pages([[maybe_unused]] const Frame& frame) {
-#if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t kPage = 2 << 20;
-  for (size_t k = 0; k < frame.arrays.size(); ++k) {
-    const uintptr_t bytes = frame.operands[k].size * size_of(frame.arrays[k].dtype);
-    if (!frame.operands[k].is_result || bytes < kPage) continue;
-    const auto data = reinterpret_cast<uintptr_t>(frame.arrays[k].data);
-    const uintptr_t begin = data / kPage * kPage, end = (data + bytes + kPage - 1) / kPage * kPage;
-    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-  }
-#endif
 }
 
 // The kernel does all, but for giving `like` results zeroed memory of their compute type.
@@ -76,7 +57,11 @@ void call_kernel(const Kernel& kernel, Run& run, const Frame& frame) {
 
 void drive(const Kernel& kernel, Run& run, Frame& frame) {
   arena::Scope scope;
-  if (kernel.platform == JO_PLATFORM_CPU) ask_for_huge_pages(frame);
+  for (size_t k = 0; kernel.platform == JO_PLATFORM_CPU && k < frame.arrays.size(); ++k) {
+    const JoArray& array = frame.arrays[k];
+    if (!frame.operands[k].is_result) continue;
+    ask_for_huge_pages(array.data, frame.operands[k].size * size_of(array.dtype));
+  }
   if (frame.items == 0) {
     for (size_t k = 0; k < frame.arrays.size(); ++k) {
       if (frame.operands[k].use != Use::kSum) continue;

@@ -1,5 +1,5 @@
-// The cross entropy of the logits x w, which exist only a block at a time. Forward keeps each row's
-// maximum and its sum of weights, and backward computes the logits again.
+// The cross entropy of the logits x w, which exist only a block at a time. Backward needs nothing
+// of forward's and gives the losses too, so a step that knows its cotangent runs backward alone.
 #include "copy.h"
 #include "gemm.h"
 #include "stacks.h"
@@ -8,8 +8,9 @@
 namespace products {
 namespace {
 
-// A block of logits. Its gradient should stay in the last-level cache between the three products.
-constexpr int64_t kTokens = 2048, kClasses = 1024;
+// Forward takes the most rows at a time. Backward holds their logits, so it takes what fits its
+// buffer, but enough to be worth a pass over the weights.
+constexpr int64_t kMostRows = 2048, kFewestRows = 256, kBufferBytes = 64 << 20;
 
 template <class C>
 struct Normalizer {
@@ -40,44 +41,68 @@ Normalizer<C> merge(const Normalizer<C>* parts, int64_t count) {
   return {top, C(total)};
 }
 
+// Some rows that share their weights.
+template <class T>
+struct Tokens {
+  using C = jo::Compute<T>;
+
+  int64_t count, width, classes;
+  Matrix x, w;
+  Rows<const int32_t> labels;
+  Rows<C> losses;
+
+  // Sets the losses and calls then(row, normalizer) for each. It keeps the logits, given where.
+  template <class F>
+  void score(const jo::Context& ctx, Rows<C> logits, F then) const {
+    const int64_t blocks = divide_up(classes, kBlockColumns);
+    const Rows<Normalizer<C>> parts{ctx.workspace<Normalizer<C>>(count * blocks), blocks};
+    // A label that is no class picks nothing, and so leaves NaN.
+    C* picked = ctx.workspace<C>(count);
+    std::fill_n(picked, count, C(__builtin_nan("")));
+    auto reduce = [&](const Piece<C>& piece) {
+      const int64_t at = *labels[piece.row] - piece.column;
+      if (0 <= at && at < piece.count) picked[piece.row] = piece.values[at];
+      if (logits.data) copy_row(piece.values, logits[piece.row] + piece.column, piece.count);
+      for (int64_t j = 0; j < piece.count; j += kBlockColumns) {
+        parts[piece.row][(piece.column + j) / kBlockColumns] =
+            normalizer_of(piece.values + j, std::min(kBlockColumns, piece.count - j));
+      }
+    };
+    multiply<C>(ctx, {count, classes, width, true}, x, w, {logits, reduce});
+    ctx.parallel_for(count, 1 + 512 / (1 + blocks), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const Normalizer<C> normalizer = merge(parts[i], blocks);
+        *losses[i] = (normalizer.top - picked[i]) + jo::log(normalizer.total);
+        then(i, normalizer);
+      }
+    });
+  }
+};
+
+// Calls f(begin, tokens) for each block of a product's rows, of which none has more than `most`.
+template <class T, class F>
+void for_tokens(const jo::Context& ctx, const Stacks& stacks, int64_t first, int64_t most,
+                const In<T, 1>& x, const In<T, 2>& w, const In<int32_t, 0>& labels,
+                const Out<jo::Compute<T>, 0>& loss, F f) {
+  const int64_t size = divide_up(stacks.height(), divide_up(stacks.height(), most));
+  for (int64_t i = 0; i < stacks.height(); i += size) {
+    const auto xs = stacks.rows(x, first).from(i);
+    with_own_workspace(ctx, [&] {
+      f(i, Tokens<T>{std::min(size, stacks.height() - i), w.dim(0), w.dim(1),
+                     Matrix(xs.data, xs.step), Matrix(w[first].data(), w.dim(1)),
+                     stacks.rows(labels, first).from(i), stacks.rows(loss, first).from(i)});
+    });
+  }
+}
+
 struct CrossEntropy {
   template <class T>
   void operator()(jo::Context& ctx, In<T, 1> x, In<T, 2> w, In<int32_t, 0> labels,
-                  Out<jo::Compute<T>, 0> loss, Out<jo::Compute<T>, 1> normalizers) const {
-    using C = jo::Compute<T>;
+                  Out<jo::Compute<T>, 0> loss) const {
     const Stacks stacks(w);
-    const int64_t classes = w.dim(1), blocks = divide_up(classes, kBlockColumns);
-    auto run = [&](int64_t first, int64_t begin, int64_t count) {
-      const auto xs = stacks.rows(x, first).from(begin);
-      const auto targets = stacks.rows(labels, first).from(begin);
-      const Rows<Normalizer<C>> parts{ctx.workspace<Normalizer<C>>(count * blocks), blocks};
-      // A label that is no class picks nothing, and so leaves NaN.
-      C* picked = ctx.workspace<C>(count);
-      std::fill_n(picked, count, C(__builtin_nan("")));
-      auto reduce = [&](const Piece<C>& piece) {
-        const int64_t at = *targets[piece.row] - piece.column;
-        if (0 <= at && at < piece.count) picked[piece.row] = piece.values[at];
-        for (int64_t j = 0; j < piece.count; j += kBlockColumns) {
-          parts[piece.row][(piece.column + j) / kBlockColumns] =
-              normalizer_of(piece.values + j, std::min(kBlockColumns, piece.count - j));
-        }
-      };
-      multiply<C>(ctx, {count, classes, w.dim(0), true}, {xs.data, xs.step},
-                  {w[first].data(), classes}, {Rows<C>{}, reduce});
-      const auto losses = stacks.rows(loss, first).from(begin);
-      const auto kept = stacks.rows(normalizers, first).from(begin);
-      ctx.parallel_for(count, 1 + 2048 / (1 + blocks), [&](int64_t from, int64_t to) {
-        for (int64_t i = from; i < to; ++i) {
-          const auto [top, total] = merge(parts[i], blocks);
-          *losses[i] = (top - picked[i]) + jo::log(total);
-          kept[i][0] = top, kept[i][1] = total;
-        }
-      });
-    };
     stacks.for_each(ctx, [&](int64_t first) {
-      for (int64_t i = 0; i < stacks.height(); i += kTokens) {
-        with_own_workspace(ctx, [&] { run(first, i, std::min(kTokens, stacks.height() - i)); });
-      }
+      for_tokens(ctx, stacks, first, kMostRows, x, w, labels, loss,
+                 [&](int64_t, const Tokens<T>& tokens) { tokens.score(ctx, {}, [](auto...) {}); });
     });
   }
 };
@@ -85,50 +110,38 @@ struct CrossEntropy {
 struct CrossEntropyGrad {
   template <class T>
   void operator()(jo::Context& ctx, In<T, 1> x, In<T, 2> w, In<int32_t, 0> labels,
-                  In<jo::Compute<T>, 1> normalizers, In<jo::Compute<T>, 0> dloss, bool, bool,
-                  jo::Optional<Out<T, 1>> dx, jo::Optional<jo::Batch<jo::Acc<T, 2>>> dw) const {
+                  In<jo::Compute<T>, 0> dloss, bool, bool, Out<jo::Compute<T>, 0> loss,
+                  jo::Optional<Out<T, 1>> dx, jo::Optional<Acc<T, 2>> dw) const {
     using C = jo::Compute<T>;
     const Stacks stacks = dw ? Stacks(*dw) : Stacks(w);
     const int64_t width = w.dim(0), classes = w.dim(1);
-    auto run = [&](int64_t first, int64_t begin, int64_t count) {
-      const auto xs = stacks.rows(x, first).from(begin);
-      const auto targets = stacks.rows(labels, first).from(begin);
-      const auto kept = stacks.rows(normalizers, first).from(begin);
-      const auto pulls = stacks.rows(dloss, first).from(begin);
-      const int64_t step = std::min(classes, kClasses) + kLine<C>;
-      const Rows<C> dlogits{ctx.workspace<C>(count * step), step};
-      const Rows<C> sums{ctx.workspace<C>(dx ? count * width : 0), width};
-      if (dx) std::fill_n(sums.data, count * width, C(0));
-
-      for (int64_t start = 0; start < classes; start += kClasses) {
-        const int64_t span = std::min(kClasses, classes - start);
-        auto differentiate = [&](const Piece<C>& piece) {
-          const int64_t label = *targets[piece.row], at = label - start - piece.column;
-          const C pull = 0 <= label && label < classes ? *pulls[piece.row] : 0;
-          const C top = kept[piece.row][0], total = kept[piece.row][1], scale = pull / total;
-          const C* logits = piece.values;
-          C* to = dlogits[piece.row] + piece.column;
-          jo::for_lanes<C>(piece.count, [&](auto j) {
-            j.store(to, softmax_weight(j.load(logits) - top) * scale);
-          });
-          if (0 <= at && at < piece.count) to[at] -= pull;
-        };
-        const Matrix left(xs.data, xs.step), right(w[first].data() + start, classes);
-        const Matrix pulled(dlogits.data, step);
-        multiply<C>(ctx, {count, span, width}, left, right, {dlogits, differentiate});
-        if (dx) multiply(ctx, {count, width, span}, pulled, right.transposed(), add_to(sums));
-        if (!dw) continue;
-        const Rows<C> target{(*dw)[first].data() + start, classes};
-        multiply(ctx, {width, span, count}, left.transposed(), pulled, add_to(target));
-      }
-      for (int64_t i = 0; dx && i < count; ++i) {
-        copy_row(sums[i], stacks.rows(*dx, first)[begin + i], width);
-      }
-    };
+    const int64_t step = (divide_up(classes, kLine<C>) | 1) * kLine<C>;
+    const int64_t most =
+        std::clamp<int64_t>(kBufferBytes / sizeof(C) / step, kFewestRows, kMostRows);
     stacks.for_each_adding(ctx, [&](int64_t first) {
-      for (int64_t i = 0; i < stacks.height(); i += kTokens) {
-        with_own_workspace(ctx, [&] { run(first, i, std::min(kTokens, stacks.height() - i)); });
-      }
+      auto run = [&](int64_t begin, const Tokens<T>& tokens) {
+        const auto pulls = stacks.rows(dloss, first).from(begin);
+        const Rows<C> logits{ctx.workspace<C>(tokens.count * step), step};
+        tokens.score(ctx, logits, [&](int64_t i, Normalizer<C> normalizer) {
+          const int64_t label = *tokens.labels[i];
+          C* row = logits[i];
+          if (label < 0 || label >= classes) return void(std::fill_n(row, classes, C(0)));
+          const C top = normalizer.top, scale = *pulls[i] / normalizer.total;
+          jo::for_lanes<C>(
+              classes, [&](auto j) { j.store(row, softmax_weight(j.load(row) - top) * scale); });
+          row[label] -= *pulls[i];
+        });
+        const Matrix pulled(logits.data, step);
+        if (dx) {
+          multiply(ctx, {tokens.count, width, classes}, pulled, tokens.w.transposed(),
+                   store_in(stacks.rows(*dx, first).from(begin)));
+        }
+        if (dw) {
+          multiply(ctx, {width, classes, tokens.count}, tokens.x.transposed(), pulled,
+                   add_to(Rows<C>{(*dw)[first].data(), classes}));
+        }
+      };
+      for_tokens(ctx, stacks, first, most, x, w, labels, loss, run);
     });
   }
 };
@@ -136,11 +149,10 @@ struct CrossEntropyGrad {
 }  // namespace
 
 JO_LIBRARY(m) {
-  m.op("linear_cross_entropy(x: T[k], w: T[k, n], labels: int32)"
-       " -> (loss: compute[T], normalizer: saved compute[T][2])")
+  m.op("linear_cross_entropy(x: T[k], w: T[k, n], labels: int32) -> compute[T]")
       .cpu(CrossEntropy{});
-  m.op("linear_cross_entropy_grad(x: T[k], w: T[k, n], labels: int32, normalizer: compute[T][2],"
-       " dloss: compute[T], *, for_x: bool, for_w: bool) -> (dx: T[k] | None, dw: like w)")
+  m.op("linear_cross_entropy_grad(x: T[k], w: T[k, n], labels: int32, dloss: compute[T], *,"
+       " for_x: bool, for_w: bool) -> (loss: compute[T], dx: T[k] | None, dw: like w)")
       .cpu(CrossEntropyGrad{});
 }
 

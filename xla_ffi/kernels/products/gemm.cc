@@ -277,7 +277,7 @@ void multiply_shallow(const jo::Context& ctx, Span rows, Span columns, int64_t d
 
 // Large blocks pack less, and small ones share the work more evenly.
 template <class C>
-Block choose_block(Sizes sizes, int64_t threads) {
+Block choose_block(Sizes sizes, bool packs_left, int64_t threads) {
   const bool few = sizes.rows <= kFewRows;
   // Reading a factor or writing the result costs about as much as eight more rows of it would.
   const double work = double(sizes.rows + 8) * sizes.columns * (sizes.depth + 8);
@@ -294,15 +294,16 @@ Block choose_block(Sizes sizes, int64_t threads) {
   };
   while (threads > 1 && down * across < most) {
     const auto [rows, columns] = block();
-    if (down * across % threads == 0 && (few || rows <= 320)) break;
-    ++(few || (columns > unit && columns > widening * rows) ? across : down);
+    if (down * across % threads == 0 && (few || rows * columns <= widening * 320 * 256)) break;
+    const bool is_wide = columns > widening * rows || (!packs_left && columns > widening * 128);
+    ++(few || (columns > unit && is_wide) ? across : down);
   }
   return block();
 }
 
-Span part_of(Span rows, int64_t part) {
-  const int64_t size = round_up(divide_up(rows.count, kParts), kRows);
-  return {rows.begin + part * size, std::min(size, rows.count - part * size)};
+Span part_of(Span span, int64_t part, int64_t unit) {
+  const int64_t size = round_up(divide_up(span.count, kParts), unit);
+  return {span.begin + part * size, std::min(size, span.count - part * size)};
 }
 
 }  // namespace
@@ -310,7 +311,8 @@ Span part_of(Span rows, int64_t part) {
 template <class C>
 void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sink<C>& sink) {
   if (sizes.rows == 0 || sizes.columns == 0) return;
-  const Block block = choose_block<C>(sizes, ctx.num_threads());
+  const Block block =
+      choose_block<C>(sizes, a.flipped || a.storage != Matrix::kCompute, ctx.num_threads());
   const int64_t down = divide_up(sizes.rows, block.rows);
   const int64_t blocks = down * divide_up(sizes.columns, block.columns);
   const int64_t cost = (block.rows + 8) * block.columns * (sizes.depth + 8);
@@ -325,9 +327,14 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
       // Neighbours take different rows, so that they do not fault on the same fresh pages.
       const int64_t i = index % down * block.rows, j = index / down * block.columns;
       Span rows{i, std::min(block.rows, sizes.rows - i)};
-      const Span columns{j, std::min(block.columns, sizes.columns - j)};
-      if (task >= whole) rows = part_of(rows, (task - whole) % kParts);
-      if (rows.count <= 0) continue;
+      Span columns{j, std::min(block.columns, sizes.columns - j)};
+      // Each part packs again what it shares with the others, and only a flipped `a` needs packing.
+      if (task >= whole && (a.flipped || sizes.aligned)) {
+        rows = part_of(rows, (task - whole) % kParts, kRows);
+      } else if (task >= whole) {
+        columns = part_of(columns, (task - whole) % kParts, kPanel<C>);
+      }
+      if (rows.count <= 0 || columns.count <= 0) continue;
       with_own_workspace(ctx, [&] {
         if (!b.packed && sizes.rows <= kFewRows) {
           multiply_few_rows(ctx, rows.count, columns, sizes.depth, a, b, sink);
