@@ -49,9 +49,8 @@ def compare(
     start = time.perf_counter()
     plain = lowered.compile()
     compile_seconds = time.perf_counter() - start
-    matching = jo.optimize_for(model, pack=False).explain(*arrays).seconds
     fast = jo.optimize_for(model)
-    with_packing = fast.explain(*arrays).seconds
+    partitioning = fast.explain(*arrays).seconds
     gc.unfreeze()
 
     contenders = {
@@ -72,8 +71,4 @@ def compare(
         yield Row(f"forward, against {peer}", figures, least, flops=flops)
     ideal = {OURS: seconds[OURS], "products alone": flops / rate}
     yield Row(f"forward, as a share of the gemm rate of {rate / 1e9:.0f} GFLOP/s", ideal)
-    yield Row("partitioning", {OURS: matching, "XLA's compile": compile_seconds}, 5)
-    yield Row(
-        "partitioning, and packing where it pays",
-        {OURS: with_packing, "XLA's compile": compile_seconds},
-    )
+    yield Row("partitioning", {OURS: partitioning, "XLA's compile": compile_seconds}, 5)

@@ -6,8 +6,8 @@ PyTorch is that library's model, with its fused attention.
 
 The arithmetic counts the matrix products, with half of each causal score matrix. The gemm rate is
 the best of XLA, PyTorch and `jo.nn.linear` on 1,024 x 768 by 768 x 3,072. Partitioning is all that
-happens between tracing and lowering, with `pack=False` and the kernels' libraries open; the peer is
-XLA's compile of the plain model.
+happens between tracing and lowering, with the kernels' libraries open; the peer is XLA's compile of
+the plain model. With so many rows no weight is packed.
 """
 
 from collections.abc import Iterator
@@ -35,5 +35,5 @@ def run() -> Iterator[harness.Row]:
         lambda: source(torch.tensor(tokens), use_cache=False).logits,
         target=1.25,
         flops=2 * LENGTH * per_token,
-        turns=2,
+        turns=5,
     )

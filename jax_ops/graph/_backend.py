@@ -1,6 +1,7 @@
 """What the author of a back end writes against."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -63,14 +64,14 @@ class Strategy:
     that have effects are never offered.
 
     `derivative` says what differentiates a replacement: "own" rules, those of the "original"
-    nodes, or "auto", which is its own where it has them.
+    nodes, or "auto", which is its own where it has them and the nodes have no custom derivative.
     """
 
     __module__ = "jax_ops.graph"
 
     derivative: Derivative = "auto"
 
-    @property
+    @cached_property
     def name(self) -> str:
         return type(self).__name__
 

@@ -13,6 +13,7 @@ from jax_ops.graph._nodes import (
     Program,
     Replacement,
     Value,
+    nested_nodes,
     programs,
     weights_of,
 )
@@ -64,14 +65,23 @@ def _run_replacement(
     extra, as_function = _explicit(node, weights)
     new, original = as_function(made.program), as_function(made.original)
     avals = [jax.typeof(x) for x in (*operands, *extra)]
+    is_free = made.derivative == "auto" and not _has_custom_derivative(made.original)
 
     @cache
     def source(active: tuple[bool, ...]) -> tuple[Body, bool]:
-        own = made.derivative == "auto" and _derivatives.has_rule(new, avals, active)
+        own = is_free and _derivatives.has_rule(new, avals, active)
         return (new if own else original), own
 
     reach = partial(_reach, made.original)
     return _derivatives.Borrower(new, source, reach, made.name)(*operands, *extra)
+
+
+def _has_custom_derivative(program: Program) -> bool:
+    return any(
+        node.op in ("custom_jvp_call", "custom_vjp_call")
+        and not _jax.builtin_rule(node.op, node.params)
+        for node in nested_nodes(program.nodes)
+    )
 
 
 def _reach(program: Program, chosen: Sequence[bool]) -> tuple[bool, ...]:
@@ -116,9 +126,21 @@ def _while(params: Any, operands: list[Any], test: Body, body: Body) -> list[Any
     def goes_on(carry: list[Any]) -> Any:
         return test(*operands[:middle], *carry)[0]
 
-    return lax.while_loop(
-        goes_on, lambda carry: body(*operands[middle:end], *carry), operands[end:]
-    )
+    def step(carry: list[Any]) -> list[Any]:
+        return body(*operands[middle:end], *carry)
+
+    if not params["cond_jaxpr"].out_avals[0].shape:
+        return lax.while_loop(goes_on, step, operands[end:])
+
+    # Under vmap the test gives a flag for each item, and those that have ended stay as they are.
+    def step_some(carry: list[Any]) -> list[Any]:
+        flags = goes_on(carry)
+        return [
+            lax.select(lax.broadcast_in_dim(flags, new.shape, range(flags.ndim)), new, old)
+            for new, old in zip(step(carry), carry)
+        ]
+
+    return lax.while_loop(lambda carry: goes_on(carry).any(), step_some, operands[end:])
 
 
 def _cond(params: Any, operands: list[Any], *branches: Body) -> list[Any]:

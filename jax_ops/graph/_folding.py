@@ -31,6 +31,8 @@ def _shortcut(node: "Node", arrays: list[np.ndarray]) -> Any:
     op, params, result = node.op, node.params, node.outputs[0]
     if op == "iota":
         return _iota(params)
+    if op in ("copy", "stop_gradient", "pvary"):
+        return arrays[0]
     if op == "broadcast_in_dim":
         return _broadcast(arrays[0], params)
     if op == "transpose":
@@ -76,8 +78,6 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
-    "copy": np.asarray,
-    "stop_gradient": np.asarray,
 }
 
 

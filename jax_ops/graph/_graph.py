@@ -1,7 +1,7 @@
 """A jaxpr as a graph that passes can edit."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,16 +21,27 @@ class Kernel:
 class Session:
     """What the graphs of one trace share."""
 
-    # Weights made from other weights. It outlives the trace, so that all signatures share them.
-    folded: dict[Any, Any] = field(default_factory=dict)
+    # Copied and packed weights. It outlives the trace, so that all signatures share them.
+    derived: MutableMapping[Any, jax.Array] = field(default_factory=dict)
     backend: str = ""
     step: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
     misses: list[Miss] = field(default_factory=list)
-    memo: dict[Any, Any] = field(default_factory=dict)  # What passes have found out.
+    memo: dict[Any, Any] = field(default_factory=dict)  # What one back end has found out.
     traced: dict[Any, Program] = field(default_factory=dict)
     copies: dict[int, tuple[Any, jax.Array]] = field(default_factory=dict)
     reads_tracers: bool = False
+
+    def snapshot(self, array: Any, dtype: np.dtype) -> jax.Array:
+        """A copy of a NumPy array, which could change later, and which device_put may alias."""
+        if id(array) not in self.copies:
+            now = np.ascontiguousarray(array, dtype)
+            key = (now.shape, dtype, now.ravel()[:: 1 + now.size // 64].tobytes())
+            held = self.derived.get(key)
+            if held is None or not np.array_equal(np.asarray(held).view("u1"), now.view("u1")):
+                held = self.derived[key] = jax.device_put(now.copy())
+            self.copies[id(array)] = array, held
+        return self.copies[id(array)][1]
 
 
 class Graph:
@@ -178,11 +189,7 @@ class Graph:
         constant = not traced and _jax.is_plain_array(aval)
         literal = constant and aval.shape == ()
         if constant and not literal and not isinstance(array, jax.Array):
-            # NumPy's arrays can change under a snapshot, and device_put may alias them.
-            if id(array) not in self._session.copies:
-                held = jax.device_put(np.array(array, aval.dtype))
-                self._session.copies[id(array)] = array, held
-            array = self._session.copies[id(array)][1]
+            array = self._session.snapshot(array, aval.dtype)
         key = (aval, np.asarray(array).tobytes()) if literal else id(array)
         if key not in self._held:
             self._held[key] = value = Value(aval, is_constant=constant)

@@ -13,6 +13,7 @@ Params = Mapping[str, Any]
 outside_traces = core.eval_context
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_BUILTIN_RULES = ("relu", "_softmax", "_logsumexp_impl")
 _BODIES = {
     "jit": ("jaxpr",),
     "scan": ("jaxpr",),
@@ -90,16 +91,29 @@ def source(equation: Any) -> str:
 
 
 def builtin_rule(op: str, params: Params) -> str | None:
-    """The function's name, if this is a custom_jvp call whose body and rule are both JAX's own."""
+    """The function's name, if this is JAX's relu, softmax or logsumexp with its own rule."""
     if op != "custom_jvp_call":
         return None
     body = unpack(params["call_jaxpr"])[0]
     places = [item.debug_info.func_src_info or "" for item in (body, params["jvp_jaxpr_fun"])]
-    # A user's rule around one of JAX's functions takes on that function's name and place.
-    wraps = any(equation.primitive.name == op for equation in body.eqns)
-    if wraps or not all(_JAX_FOLDER in place for place in places):
-        return None
-    return places[0].partition(" ")[0]
+    name = places[0].partition(" ")[0]
+    # A user's rule around one takes on its name and place, and `defjvps` makes a rule inside JAX.
+    is_jax = name in _BUILTIN_RULES and all(_JAX_FOLDER in place for place in places)
+    return name if is_jax and not _has_custom_jvp(body) else None
+
+
+def _has_custom_jvp(jaxpr: Any) -> bool:
+    here = any(equation.primitive.name == "custom_jvp_call" for equation in jaxpr.eqns)
+    return here or any(map(_has_custom_jvp, core.subjaxprs(jaxpr)))
+
+
+def like(array: Any, aval: Any) -> Any:
+    """The array, as weakly typed as `aval`, so that it promotes as the original did."""
+    weak = getattr(aval, "weak_type", None)
+    if weak is None or jax.typeof(array).weak_type == weak:
+        return array
+    convert = jax.lax.convert_element_type_p
+    return convert.bind(array, new_dtype=aval.dtype, weak_type=weak, sharding=None)
 
 
 def is_literal(atom: Any) -> bool:

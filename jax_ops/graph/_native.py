@@ -177,11 +177,7 @@ class _Strategy(Strategy):
     derivative = "original"
 
     def __init__(self, op: Op, index: int, name: str) -> None:
-        self._op, self._index, self._name = op, index, name
-
-    @property
-    def name(self) -> str:
-        return self._name
+        self._op, self._index, self.name = op, index, name
 
     def _groups(self, graph: Graph) -> Iterator[Sequence[Node]]:
         dialogue = _Dialogue(self._op, graph._program())

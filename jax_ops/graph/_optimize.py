@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType, MethodType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 
-from jax_ops.graph import _jax, _partition, _registry
+from jax_ops.graph import _jax, _partition, _registry, _state
 from jax_ops.graph._backend import Backend
 from jax_ops.graph._evaluate import evaluate
 from jax_ops.graph._explanation import Explanation
@@ -21,6 +22,13 @@ from jax_ops.graph._nodes import weights_of
 
 _CACHED_SIGNATURES = 256
 _TRACED = (jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray, np.generic, float, complex)
+# For errors of tracing, by the name of their class, since Flax may not be installed.
+_HINTS = {
+    "ConcretizationTypeError": "optimize_for traces floats as it does arrays. Close over one "
+    "that must stay a Python number.",
+    "TraceContextError": "Under optimize_for the variables of a module that is closed over are "
+    "constants. To update them, pass the module as an argument.",
+}
 
 
 def optimize_for(fn: Callable[..., Any], backend: Any = "default", **options: Any) -> "Optimized":
@@ -53,6 +61,7 @@ class _Plan:
     seconds: float
     weights: list[Any]
     run: Any  # Jitted. It takes the weights, and then the traced arguments.
+    updates: bool  # Whether `run` returns a pair: the result, and the new values of variables.
 
 
 class Optimized:
@@ -66,11 +75,15 @@ class Optimized:
             self.__name__ = getattr(fn, "__name__", type(fn).__name__)
         self._fn, self._chain = fn, chain
         self._plans: OrderedDict[Hashable, _Plan] = OrderedDict()
-        self._folded: dict[Any, Any] = {}
+        self._derived: WeakValueDictionary[Any, jax.Array] = WeakValueDictionary()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         plan, arrays = self._plan(args, kwargs)
-        return plan.run(plan.weights, *arrays)
+        result = plan.run(plan.weights, *arrays)
+        if plan.updates:
+            result, values = result
+            _state.update(args, kwargs, values)
+        return result
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -105,7 +118,7 @@ class Optimized:
         def flat(*values: Any) -> Any:
             given = iter(values)
             args, kwargs = tree.unflatten(next(given) if on else x for x, on in zip(leaves, traced))
-            return self._fn(*args, **kwargs)
+            return _state.call(self._fn, args, kwargs)
 
         plan = self._make(flat, arrays)
         # A tracer that the function closes over is good for this call alone.
@@ -117,18 +130,25 @@ class Optimized:
 
     def _make(self, flat: Callable[..., Any], arrays: Sequence[Any]) -> _Plan:
         flat.__name__ = self.__name__
-        jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays)
+        try:
+            jaxpr, (shapes, updates) = jax.make_jaxpr(flat, return_shape=True)(*arrays)
+        except Exception as error:
+            for name in _HINTS.keys() & {kind.__name__ for kind in type(error).__mro__}:
+                error.add_note(_HINTS[name])
+            raise
         start = time.perf_counter()
         with _jax.outside_traces():
-            graph = Graph(jaxpr, Session(self._folded))
+            graph = Graph(jaxpr, Session(self._derived))
             for backend, options in self._chain:
                 _partition.apply(backend, MappingProxyType(options), graph)
         program = graph._program()
-        results: Any = jax.tree.structure(shapes)
-        weights = weights_of([program])
+        results: Any = jax.tree.structure((shapes, updates) if updates else shapes)
+        weights, types = weights_of([program]), jaxpr.out_avals
 
         def run(held: Sequence[Any], *values: Any) -> Any:
-            return results.unflatten(evaluate(program, dict(zip(weights, held)), *values))
+            outputs = evaluate(program, dict(zip(weights, held)), *values)
+            return results.unflatten(map(_jax.like, outputs, types))
 
         run.__name__ = self.__name__
-        return _Plan(graph, time.perf_counter() - start, list(weights.values()), jax.jit(run))
+        seconds = time.perf_counter() - start
+        return _Plan(graph, seconds, list(weights.values()), jax.jit(run), bool(updates))

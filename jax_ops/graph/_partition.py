@@ -12,6 +12,7 @@ from jax_ops.graph._schedule import schedule
 
 def apply(backend: Backend, options: Mapping[str, Any], graph: Graph) -> None:
     graph._session.backend, graph._session.options = backend.name, options
+    graph._session.memo.clear()
     with _blame(backend.name, "steps"):
         steps = list(backend.steps(options))
         for step in steps:

@@ -135,6 +135,32 @@ def test_dense_layers(case):
     check(DENSE[case][1], X, W, B, expected=[DENSE[case][0]])
 
 
+def test_maximum_keeps_its_slope_at_zero():
+    check(
+        lambda x, b: jnp.maximum(x @ W + b, 0),
+        X * (X[..., :1] > 0),
+        0 * B,
+        expected=["dense_maximum"],
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_constants_are_compared_in_their_own_precision(dtype):
+    def unbiased(x):
+        x = x.astype(jnp.float32)
+        return (x - mean(x)) / root(x.var(-1, ddof=1, keepdims=True))
+
+    x, w = (jax.ShapeDtypeStruct((n, 4096), dtype) for n in (2, 4096))
+    assert names(unbiased, x) == []
+    assert names(lambda x, w: tanh_gelu(x @ w), x, w) == ["dense_gelu"]
+    assert names(lambda x, w: jax.nn.gelu(x @ w, False), x, w) == ["dense_gelu_exact"]
+
+
+def test_a_cast_between_half_types_is_kept():
+    x = jnp.asarray(X * 1e5, jnp.bfloat16)
+    check(lambda x: jax.nn.softmax(x.astype("float16")), x, expected=["softmax"], gradients=False)
+
+
 def by_hand(change=lambda s: s, axis=-1, after=lambda p: p):
     def f(q, k, v, *_):
         q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
@@ -149,6 +175,8 @@ def flax_mask(padding):
 
 ATTENTIONS = {
     "jax.nn": lambda q, k, v, m: jax.nn.dot_product_attention(q, k, v, mask=m, is_causal=True),
+    "no mask": lambda q, k, v, m: nnx.dot_product_attention(q, k, v),
+    "one key head": lambda q, k, v, m: jax.nn.dot_product_attention(q, k[:, :, :1], v[:, :, :1]),
     "grouped": lambda q, k, v, m: jax.nn.dot_product_attention(
         q, k[:, :, :2], v[:, :, :2], bias=v[:1].transpose(0, 2, 1, 3)
     ),
@@ -159,6 +187,7 @@ ATTENTIONS = {
     "causal": by_hand(lambda s: jnp.where(~TRIANGLE, -jnp.inf, s)),
     "additive": by_hand(lambda s: -1e9 * ~TRIANGLE + s),
     "anticausal": by_hand(lambda s: jnp.where(TRIANGLE.T, s, -1e9)),
+    "blind is uniform": by_hand(lambda s: s + jnp.where(PADDING, 0, -1e30)),
     "alibi": by_hand(lambda s: jnp.where(TRIANGLE, s, -1e9) - W),
 }
 
@@ -166,6 +195,29 @@ ATTENTIONS = {
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attention(case):
     check(ATTENTIONS[case], Q, K, V, PADDING, expected=["attention"])
+
+
+LEFT_PADDING = np.arange(8) >= np.array([3, 8])[:, None, None, None]
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda s: jnp.where(LEFT_PADDING, jnp.where(TRIANGLE, s, -jnp.inf), -jnp.inf),
+        lambda s: s + np.where(LEFT_PADDING, 0, -np.inf),
+        lambda s: jnp.where(PADDING, s, -jnp.inf) + W,
+    ],
+)
+def test_a_query_whose_scores_are_all_minus_infinity_gets_nan(hide):
+    def f(*arrays):
+        return jnp.nan_to_num(by_hand(hide)(*arrays), nan=100)
+
+    check(f, Q, K, V, expected=["attention"], gradients=False)
+
+
+def test_the_result_of_attention_is_not_transposed_there_and_back():
+    report = jo.optimize_for(jax.nn.dot_product_attention).explain(Q, K, V)
+    assert "-> float32[2,8,4,8]" in str(report)
 
 
 @pytest.mark.parametrize("case", ["jax.nn", "nnx", "linen", "causal", "additive"])
@@ -180,8 +232,13 @@ def leaky_gradient(x):
 
 
 leaky_gradient.defjvps(lambda t, y, x: t)
-rewrapped = jax.custom_jvp(jax.nn.relu)
-rewrapped.defjvps(lambda t, y, x: t)
+
+
+def rewrapped(f):
+    g = jax.custom_jvp(f)
+    g.defjvps(lambda t, y, x: t)
+    return g
+
 
 LOOK_ALIKES = {
     "batch norm": ("not along the last", lambda x: jax.nn.standardize(x, 1)),
@@ -193,6 +250,7 @@ LOOK_ALIKES = {
     "rounded": ("", lambda x: x / root(mean(x**2)).astype(jnp.bfloat16)),
     "softmax axis": ("not along the last", lambda x: jax.nn.softmax(x, 1)),
     "softmax one": ("not divided", lambda x: (e := shifted_exp(x)) / (1 + e.sum(-1)[..., None])),
+    "where": ("leaves positions out", lambda x: jax.nn.softmax(x, where=TRIANGLE)),
     "crossed sum": ("not divided", lambda x: (e := shifted_exp(x)) / e.sum(-1)[:, None]),
 }
 
@@ -204,7 +262,10 @@ def test_look_alikes_stay(case):
     assert not report.replaced and reason in str(report)
 
 
-@pytest.mark.parametrize("activation", [leaky_gradient, rewrapped])
+@pytest.mark.parametrize(
+    "activation",
+    [leaky_gradient, *map(rewrapped, (jax.nn.relu, jax.jit(jax.nn.relu), jax.nn.silu))],
+)
 def test_an_activation_with_a_users_derivative_is_not_fused(activation):
     assert names(lambda x, w: activation(x @ w + B), X, W) == ["dense"]
 
@@ -269,6 +330,8 @@ def test_layers_are_found_in_a_scan_and_under_vmap():
 
 def test_options_switch_patterns_off():
     assert names(block(), X, attention=False, dense=False, norms=False) == ["softmax"]
+    with pytest.raises(jo.graph.BackendError, match="dense must be True or False, not 'no'"):
+        names(jnp.sin, X, dense="no")
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -280,14 +343,46 @@ def test_constant_weights_are_packed_once(transposed):
         return jax.nn.gelu(x @ (stored.T if transposed else stored) + b)
 
     check(f, x, expected=["dense_gelu_packed"])
-    assert names(f, x, pack=False) == names(f, x[0, :1]) == ["dense_gelu"]
-    assert names(f, normal(600, 300)) == ["dense_gelu" + "_packed" * transposed]
+    unpacked = ["dense_gelu" + "_transposed" * transposed]
+    assert names(f, x, pack=False) == names(f, x[0, :1]) == names(f, normal(600, 300)) == unpacked
     fast = jo.optimize_for(f)
     assert_close(jax.vmap(fast)(x), fast(x))
-    assert len(fast._folded) == 1
+    assert sum(array.ndim == 3 for array in fast._derived.values()) == 1
     program = fast.lower(x).compile().as_text()
     assert "linear_packed" in program and " transpose(" not in program
     assert "jax_ops" not in lowered(fast, x, platform="cuda")
+
+
+def test_a_weight_that_is_stored_transposed_is_read_where_it_lies():
+    def f(x, w, b):
+        return jax.nn.silu(x @ w.T + b)
+
+    arrays = normal(2, 300), normal(230, 300) / 16, normal(230)
+    check(f, *arrays, expected=["dense_silu_transposed"])
+    fast = jo.optimize_for(f)
+    assert "[300,230]" not in fast.lower(*arrays).compile().as_text()
+    assert "jax_ops" not in lowered(fast, *arrays, platform="cuda")
+
+
+def test_a_packed_weight_stays_on_its_device():
+    w = jax.device_put(normal(300, 230), jax.devices()[2])
+    assert jo.optimize_for(lambda x: x @ w)(normal(7, 300)).devices() == w.devices()
+
+
+def test_layers_are_found_inside_shard_map():
+    w, found = normal(300, 230) / 16, []
+
+    def f(x):
+        return jax.nn.softmax(jax.nn.gelu(jax.nn.standardize(x) @ w) * jnp.cos(w[0]))
+
+    def fast(x):
+        found.extend(names(f, x))
+        return jo.optimize_for(f)(x)
+
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(fast, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    assert_close(*jax.jit(lambda x: (mapped(x), f(x)))(normal(16, 300)))
+    assert found == ["dense_gelu", "layer_norm", "softmax"]
 
 
 def test_float64_keeps_its_precision(x64):

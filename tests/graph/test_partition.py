@@ -177,6 +177,55 @@ def test_the_walk_enters_bodies_and_knows_their_weights(op):
     assert_close(derive(fast)(X), derive(f)(X))
 
 
+def test_a_while_loop_under_vmap_stops_for_each_item():
+    def repeat(x, count):
+        return jax.lax.while_loop(
+            lambda c: c[0] < count, lambda c: (c[0] + 1, jnp.sin(c[1])), (0, x)
+        )
+
+    fast = jo.optimize_for(jax.vmap(repeat), backend(Take("sin")))
+    assert_close(
+        fast(X, np.array([0, 2])), [np.array([0, 2]), np.stack([X[0], np.sin(np.sin(X[1]))])]
+    )
+
+
+def test_a_ref_that_is_closed_over_is_updated_at_every_call():
+    total = jax.new_ref(jnp.zeros_like(X))
+
+    def add(x):
+        total[...] += jnp.sin(x)
+
+    fast = jo.optimize_for(
+        lambda x: jax.lax.fori_loop(0, 2, lambda *_: add(x), None), backend(Take("sin"))
+    )
+    fast(X), fast(X)
+    assert_close(total[...], 4 * np.sin(X))
+
+
+def test_a_result_keeps_its_weak_type():
+    assert jo.optimize_for(jnp.sin, backend(OnHost("sin")))(1.0).weak_type
+
+
+def test_signatures_share_the_copy_of_a_numpy_weight_until_it_changes():
+    w = normal(3, 400)
+    fast = jo.optimize_for(lambda x: x @ w, backend())
+    fast.explain(X), fast.explain(X[0])
+    assert len({id(plan.weights[0]) for plan in fast._plans.values()}) == 1
+    w[0, 1] += 1
+    assert_close(fast(X[:1]), X[:1] @ w)
+
+
+def test_a_strategy_may_set_its_name():
+    strategy = Take("sin")
+    strategy.name = "sines"
+    assert jo.optimize_for(jnp.sin, backend(strategy)).explain(X).replaced[0].name == "sines"
+
+
+def test_a_branch_on_a_float_gets_a_hint():
+    with pytest.raises(TypeError, match="optimize_for traces floats"):
+        jo.optimize_for(lambda x, rate: x if rate > 0 else -x)(X, 0.1)
+
+
 @pytest.mark.parametrize("kind", ["jvp", "vjp"])
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_custom_derivative_is_kept(kind, whole):
@@ -185,7 +234,9 @@ def test_a_custom_derivative_is_kept(kind, whole):
         f.defjvp(lambda xs, ts: (f(*xs), 7 * ts[0]))
     else:
         f.defvjp(lambda x: (f(x), None), lambda _, c: (7 * c,))
-    strategy = Take(f"custom_{kind}_call", derivative="original") if whole else OnHost("sin")
+    strategy = Take(f"custom_{kind}_call") if whole else OnHost("sin")
+    if whole:
+        strategy.build = lambda _: lambda *arrays: jnp.sin(arrays[-1]) * W
     strategy.offset = 1.0
     fast = jo.optimize_for(f, backend(strategy))
     assert len(groups(fast, X)) == 1

@@ -1,11 +1,23 @@
 """The back end "default": finds layers by what they compute, and runs them with jax_ops.nn."""
 
-from jax_ops.graph._backend import Backend
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax_ops.graph._backend import Backend, Step
 from jax_ops.graph._default.dense import dense_layers
 from jax_ops.graph._default.norms import norms
 from jax_ops.graph._default.softmax import softmaxes
 
 _SWITCHES = ("attention", "softmax", "cross_entropy", "norms", "dense", "pack")
 
-# Attention comes first, since its products would pass for dense layers where there is one head.
-DEFAULT = Backend("default", [softmaxes, norms, dense_layers], dict.fromkeys(_SWITCHES, True))
+
+class _Default(Backend):
+    def steps(self, options: Mapping[str, Any]) -> Sequence[Step]:
+        for name, value in options.items():
+            if value not in (True, False):
+                raise TypeError(f"the option {name} must be True or False, not {value!r:.60}")
+        # Attention comes first, since with one head its products would pass for dense layers.
+        return [softmaxes, norms, dense_layers]
+
+
+DEFAULT = _Default("default", options=dict.fromkeys(_SWITCHES, True))

@@ -10,6 +10,7 @@ from typing import Any
 
 Monomial = frozenset[tuple["Atom", int]]  # Atoms and their powers.
 _ONE: Monomial = frozenset()
+_EXACT = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,15 +22,15 @@ class Atom:
 
 
 class Algebra:
-    """Holds each atom once. Coefficients within `tolerance`, relative, count as equal."""
+    """Holds each atom once."""
 
-    def __init__(self, length: int, tolerance: float) -> None:
-        self.length, self.tolerance = length, tolerance
+    def __init__(self, length: int) -> None:
+        self.length = length
         self.atoms: dict[str, list[Atom]] = {}
         self.x = self.atom("x", varies=True)
 
-    def number(self, value: float) -> "Polynomial":
-        return Polynomial(self, [(_ONE, value)])
+    def number(self, value: float, tolerance: float = _EXACT) -> "Polynomial":
+        return Polynomial(self, [(_ONE, value)], tolerance)
 
     def atom(
         self, kind: str, *args: "Polynomial", detail: Hashable = None, varies: bool | None = None
@@ -49,7 +50,7 @@ class Algebra:
         total = self.number(0)
         for monomial, coefficient in row.terms.items():
             varying = frozenset(pair for pair in monomial if pair[0].varies)
-            outside = Polynomial(self, [(monomial - varying, coefficient)])
+            outside = Polynomial(self, [(monomial - varying, coefficient)], row.tolerance)
             total += outside * self._reduce_monomial(kind, varying, detail)
         return total
 
@@ -70,14 +71,18 @@ class Algebra:
 
 
 class Polynomial:
-    __slots__ = ("algebra", "terms")
+    """Coefficients count as equal within `tolerance`, relative: that of its coarsest constant."""
 
-    def __init__(self, algebra: Algebra, terms: Iterable[tuple[Monomial, float]]) -> None:
-        self.algebra = algebra
+    __slots__ = ("algebra", "terms", "tolerance")
+
+    def __init__(
+        self, algebra: Algebra, terms: Iterable[tuple[Monomial, float]], tolerance: float = _EXACT
+    ) -> None:
+        self.algebra, self.tolerance = algebra, tolerance
         self.terms: dict[Monomial, float] = {}
         for monomial, coefficient in terms:
             total = self.terms.pop(monomial, 0.0) + coefficient
-            if abs(total) > algebra.tolerance * abs(coefficient):
+            if abs(total) > tolerance * abs(coefficient):
                 self.terms[monomial] = total
 
     @property
@@ -109,17 +114,15 @@ class Polynomial:
         return other if isinstance(other, Polynomial) else self.algebra.number(other)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Polynomial)
-            and self.terms.keys() == other.terms.keys()
-            and all(
-                abs(c - other.terms[monomial]) <= self.algebra.tolerance * abs(c)
-                for monomial, c in self.terms.items()
-            )
-        )
+        if not isinstance(other, Polynomial) or self.terms.keys() != other.terms.keys():
+            return False
+        tolerance = max(self.tolerance, other.tolerance)
+        return all(abs(c - other.terms[m]) <= tolerance * abs(c) for m, c in self.terms.items())
 
     def __add__(self, other: "Polynomial | float") -> "Polynomial":
-        return Polynomial(self.algebra, [*self.terms.items(), *self._lift(other).terms.items()])
+        other = self._lift(other)
+        terms = [*self.terms.items(), *other.terms.items()]
+        return Polynomial(self.algebra, terms, max(self.tolerance, other.tolerance))
 
     def __neg__(self) -> "Polynomial":
         return self * -1
@@ -128,15 +131,16 @@ class Polynomial:
         return self + -other
 
     def __mul__(self, other: "Polynomial | float") -> "Polynomial":
-        right = self._lift(other).terms.items()
+        other = self._lift(other)
+        right = other.terms.items()
         products = ((_times(m, n), a * b) for m, a in self.terms.items() for n, b in right)
-        return Polynomial(self.algebra, products)
+        return Polynomial(self.algebra, products, max(self.tolerance, other.tolerance))
 
     def __pow__(self, exponent: int) -> "Polynomial":
         if len(self.terms) == 1:
             [(monomial, coefficient)] = self.terms.items()
             powers = frozenset((atom, n * exponent) for atom, n in monomial if exponent)
-            return Polynomial(self.algebra, [(powers, coefficient**exponent)])
+            return Polynomial(self.algebra, [(powers, coefficient**exponent)], self.tolerance)
         if not 0 < exponent <= 3:
             return self.algebra.atom("bracket", self) ** exponent
         return self if exponent == 1 else self * self ** (exponent - 1)

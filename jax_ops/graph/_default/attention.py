@@ -1,5 +1,6 @@
 """Finds attention around a softmax."""
 
+import math
 from collections.abc import Sequence, Set
 from functools import reduce
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_ops import _dtypes
 from jax_ops.graph._default import fusion, layout, scores
@@ -39,6 +41,10 @@ def replace(graph: Graph, x: View, row: Set[int], weights: Sequence[View]) -> No
     if v.sizes != {_VALUE_WIDTH if n == _WIDTH else n: size for n, size in k.sizes.items()}:
         raise NearMiss("the values do not have the shape of the keys")
 
+    # XLA does not always cancel a transpose of the result against the one that follows.
+    while result.value not in graph._places and (later := layout.step_on(result)):
+        result = later
+
     free = [label for label in q.named if label not in k.named]
     causal = next(([n] for n in free if _drop_causal(graph, found, n, key_axis, x)), [])
     # With one query, the only axis that the keys lack may be that of grouped heads. It is all one.
@@ -64,6 +70,7 @@ def replace(graph: Graph, x: View, row: Set[int], weights: Sequence[View]) -> No
         is_causal=bool(causal),
         factors=tuple(factor for _, factor in found.biases),
         shows=tuple(shows for _, shows in found.masks),
+        blind_is_nan=found.fill in (None, -math.inf),
     )
 
 
@@ -167,17 +174,25 @@ def _attend(
     is_causal: bool,
     factors: Sequence[float],
     shows: Sequence[bool],
+    blind_is_nan: bool,
 ) -> jax.Array:
     common = reduce(jnp.promote_types, (q.dtype, k.dtype, v.dtype, dtype))
     wide = _dtypes.compute(np.dtype(common))
     biases = [b.astype(wide) if f == 1 else b.astype(wide) * f for b, f in zip(grids, factors)]
     masks = [mask if show else ~mask for mask, show in zip(grids[len(factors) :], shows)]
-    return dot_product_attention(
-        q.astype(common),
-        k.astype(common),
-        v.astype(common),
-        bias=reduce(jnp.add, biases) if biases else None,
-        mask=reduce(jnp.logical_and, masks) if masks else None,
-        scale=scale,
-        is_causal=is_causal,
+    bias = reduce(jnp.add, biases) if biases else None
+    mask = reduce(jnp.logical_and, masks) if masks else None
+    q, k, v = (x.astype(common) for x in (q, k, v))
+    out = dot_product_attention(q, k, v, bias, mask, scale=scale, is_causal=is_causal)
+    if not (blind_is_nan and grids):
+        return out
+    # The softmax of a row of -inf is NaN, which callers test for. The kernel gives a mean.
+    seen = reduce(jnp.logical_and, masks if bias is None else [*masks, bias != -jnp.inf])
+    never = q.shape[1] + k.shape[1]
+    first = jnp.where(seen, lax.broadcasted_iota("int32", seen.shape, 3), never).min(3)
+    blind = (
+        first > lax.broadcasted_iota("int32", (1, 1, q.shape[1]), 2)
+        if is_causal
+        else first == never
     )
+    return out * jnp.where(blind, jnp.nan, 1).astype(common).swapaxes(1, 2)[..., None]

@@ -12,11 +12,14 @@ from jax_ops.graph._default.algebra import Algebra, Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import View
+from jax_ops.graph._derivatives import Borrower
 from jax_ops.graph._graph import Graph
 from jax_ops.graph._nodes import Node, Value
-from jax_ops.nn._linear import linear
+from jax_ops.nn._linear import linear, packed_linear
+from jax_ops.nn._products import ACTIVATIONS, ops
 
 _DEPTH = 100  # The first label of a contracted axis.
+_NONLINEAR = {"relu", "maximum", "tanh", "erf", "erfc", "logistic", "exp"}
 
 
 def dense_layers(graph: Graph) -> None:
@@ -48,16 +51,21 @@ def _replace(graph: Graph, dot: Node) -> None:
         return
     rows = fusion.apart(label for label in x.named if label < _DEPTH)
     inner = tuple(label for label in x.named if label >= _DEPTH)
-    operands: list[Any] = [(x, (*rows, inner)), (w, (inner, columns)), bias and (bias, (columns,))]
-    panels = packing.packed(graph, x, w, (inner, columns), end.dtype)
+    way, panels = packing.choose(graph, x, w, (inner, columns), end.dtype)
     fusion.fuse(
         graph,
-        "dense" + (f"_{activation}" if activation else "") + ("_packed" if panels else ""),
+        "_".join(filter(None, ("dense", activation, way))),
         _linear,
-        [*operands, panels and (panels, None)],
+        [
+            (x, (*rows, inner)),
+            (w, (columns, inner) if way == "transposed" else (inner, columns)),
+            bias and (bias, (columns,)),
+            panels and (panels, None),
+        ],
         (result, (*rows, columns)),
         end,
         activation=activation,
+        way=way,
     )
 
 
@@ -67,10 +75,10 @@ def _only_user(graph: Graph, value: Value) -> Node | None:
 
 def _bias(graph: Graph, at: View) -> tuple[View, View] | None:
     """The sum that a product goes into, after any moves and casts, and its other operand."""
-    size, exact = math.prod(at.value.shape), layout.precision(at.value)
+    size, exact = layout.size(at.value), layout.precision(at.value)
     while (node := _only_user(graph, at.value)) and len(node.outputs) == 1:
         result = node.outputs[0]
-        if math.prod(result.shape) != size:
+        if layout.size(result) != size:
             return None
         if node.op == "add" and node.inputs[0] is not node.inputs[1]:
             other = node.inputs[node.inputs[0] is at.value]
@@ -89,6 +97,7 @@ def _activations(algebra: Algebra) -> list[tuple[str, Polynomial]]:
     cubic = (x + x**3 * 0.044715) * math.sqrt(2 / math.pi)
     return [
         ("relu", f("relu", x)),
+        ("maximum", f("maximum", x)),
         ("gelu", x * 0.5 * (f("tanh", cubic) + 1)),
         ("gelu", x * f("logistic", cubic * 2)),
         ("gelu_exact", x * 0.5 * (f("erf", x * math.sqrt(0.5)) + 1)),
@@ -106,7 +115,7 @@ def _activation(graph: Graph, dot: Node, z: Value) -> tuple[Value, str | None]:
             break
         start = node.outputs[0]
     formulas = Formulas(start)
-    kinds = set(formulas.algebra.atoms) & {"relu", "tanh", "erf", "erfc", "logistic", "exp"}
+    kinds = set(formulas.algebra.atoms) & _NONLINEAR
     known = _activations(formulas.algebra) if kinds else []
     for at, polynomial in formulas.candidates(graph):
         name = next((name for name, form in known if form == polynomial), None)
@@ -138,10 +147,37 @@ def _is_enclosed(graph: Graph, start: Value, end: Value) -> bool:
 
 
 def _linear(
-    x: jax.Array, w: jax.Array, b: Any, panels: Any, *, dtype: Any, activation: str | None
+    x: Any, w: Any, b: Any, panels: Any, *, dtype: Any, activation: str | None, way: str | None
 ) -> jax.Array:
     common = reduce(jnp.promote_types, (x.dtype, w.dtype, dtype))
-    b = None if b is None else b.astype(common)
-    if panels is not None:
-        return packing.run(x, w, b, panels, activation)
-    return linear(x.astype(common), w.astype(common), b, activation=activation)
+    x, w, b = (None if array is None else array.astype(common) for array in (x, w, b))
+    if not way and activation != "maximum":
+        return linear(x, w, b, activation=activation)
+    # maximum(z, 0) has relu's values, but a slope of 1/2 at 0, which padding makes common.
+    fused = "relu" if activation == "maximum" else activation
+
+    def plain(x: Any, w: Any, panels: Any, b: Any) -> jax.Array:
+        w = w.T if way == "transposed" else w
+        if activation == "maximum":
+            return jnp.maximum(linear(x, w, b), 0)
+        return linear(x, w, b, activation=activation)
+
+    def in_place(x: Any, w: Any, panels: Any, b: Any) -> jax.Array:
+        z = ops().linear_input_grad(x, w)
+        return ACTIVATIONS[fused or "none"](z if b is None else z + jnp.broadcast_to(b, z.shape))
+
+    def forward(x: Any, w: Any, panels: Any, b: Any) -> jax.Array:
+        if way == "packed":
+            return packed_linear(x, panels, b, n=w.shape[1], activation=fused)
+        if way == "transposed":
+            return jax.lax.platform_dependent(x, w, panels, b, cpu=in_place, default=plain)
+        return linear(x, w, b, activation=fused)
+
+    tree: Any
+    arrays, tree = jax.tree.flatten((x, w, panels, b))
+
+    def flat(function: Any) -> Any:
+        return lambda *leaves: [function(*tree.unflatten(leaves))]
+
+    layer = Borrower(flat(forward), lambda _: (flat(plain), True), lambda on: (any(on),), "dense")
+    return layer(*arrays)[0]

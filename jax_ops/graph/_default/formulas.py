@@ -5,8 +5,6 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jax_ops.graph import _jax
 from jax_ops.graph._default import layout, picks
 from jax_ops.graph._default.algebra import Algebra, Polynomial
@@ -17,6 +15,8 @@ from jax_ops.graph._nodes import Node, Value
 # No pattern is larger, and these bounds keep the search linear in the size of the graph.
 _MOST_NODES = 96
 _MOST_TERMS = 12
+# A constant is rounded to its dtype, and people write one to 7 digits or more.
+_TOLERANCES = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2e-6}
 _OPAQUE = {"exp", "log", "tanh", "erf", "erfc", "logistic", "sqrt", "is_finite", "stop_gradient"}
 _ELEMENTWISE = _OPAQUE | {
     *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow", "rsqrt"),
@@ -38,9 +38,7 @@ class Formulas:
 
     def __init__(self, x: Value, row: Collection[int] = (), weights: bool = False) -> None:
         self.x, self.row, self._weights = layout.own_axes(x), frozenset(row), weights
-        # Constants are rounded to the dtype of x, and people write them to 7 digits or more.
-        tolerance = max(2 * float(jnp.finfo(x.dtype).eps), 2e-6 if x.dtype.itemsize == 4 else 1e-10)
-        self.algebra = Algebra(math.prod(x.shape[k] for k in row), tolerance)
+        self.algebra = Algebra(math.prod(x.shape[k] for k in row))
         self._found = {x: Formula(self.algebra.x, self.x.labels, layout.precision(x))}
         self.values: list[Value] = []
         waiting, seen = [], set()
@@ -90,8 +88,11 @@ class Formulas:
         if node.op == "gather" and (found := picks.gathered(node, first.labels, self.row)):
             picked = self.algebra.reduce("pick", first.polynomial, found[0])
             return Formula(picked, found[1], first.precision)
-        if node._bodies and len(node.inputs) == 1 and _jax.builtin_rule(node.op, node.params):
-            # JAX's own rules are the true derivatives of their functions.
+        rule = _jax.builtin_rule(node.op, node.params) if len(node.inputs) == 1 else None
+        if rule == "relu":
+            return first._replace(polynomial=self.algebra.atom("relu", first.polynomial))
+        if rule and node._bodies:
+            # The other rules are the derivatives of their bodies.
             body = node._bodies[0]
             self._found[body.inputs[0]] = first
             for inner in body.nodes:
@@ -122,7 +123,7 @@ class Formulas:
             if value in self._found:
                 operands.append(self._found[value].polynomial)
             elif (number := layout.scalar(value)) is not None:
-                operands.append(self._number(number))
+                operands.append(self._number(number, value))
             elif node.op in ("add", "mul") and (leaf := self._leaf(value, labels)):
                 operands.append(leaf[0])
                 labels = leaf[1]
@@ -134,9 +135,9 @@ class Formulas:
             return None
         return Formula(polynomial, labels, min(formula.precision for formula in known))
 
-    def _number(self, number: float) -> Polynomial:
+    def _number(self, number: float, value: Value) -> Polynomial:
         if math.isfinite(number):
-            return self.algebra.number(number)
+            return self.algebra.number(number, _TOLERANCES.get(value.dtype.name, 1e-10))
         return self.algebra.atom("special", detail=repr(number))
 
     def _align(self, operands: Sequence[Formula], shape: Sequence[int]) -> Labels | None:
@@ -194,7 +195,7 @@ class Formulas:
             case "abs" if self._is_never_negative(a):
                 return a
             case "max" if not a.terms or not b.terms:
-                return a + b if self._is_never_negative(a + b) else algebra.atom("relu", a + b)
+                return a + b if self._is_never_negative(a + b) else algebra.atom("maximum", a + b)
         return algebra.atom(node.op, a, *others)
 
     def _is_never_negative(self, polynomial: Polynomial) -> bool:

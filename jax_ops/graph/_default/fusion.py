@@ -29,7 +29,7 @@ def apart(labels: Iterable[int]) -> Groups:
 
 
 def arrange(array: Any, labels: Labels, groups: Groups, sizes: Mapping[int, int]) -> Any:
-    """An axis has size 1 where the array has none of its labels. It may be NumPy's or JAX's."""
+    """An axis has size 1 where the array has none of its labels."""
     named = [label for label in labels if label is not None]
     used = [group if not set(group).isdisjoint(named) else () for group in groups]
     order = [label for group in used for label in group]

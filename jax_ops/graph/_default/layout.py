@@ -1,5 +1,6 @@
 """Follows axes by label through transposes, broadcasts and casts, so that patterns ignore those."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class View(NamedTuple):
 
     @property
     def sizes(self) -> dict[int, int]:
-        return {k: size for k, size in zip(self.labels, self.value.shape) if k is not None}
+        return {k: n for k, n in zip(self.labels, self.value.shape) if k is not None}
 
 
 def own_axes(value: Value) -> View:
@@ -31,7 +32,11 @@ def own_axes(value: Value) -> View:
 
 def view(value: Value, labels: Sequence[int | None]) -> View:
     """Also views an operand of an elementwise node, given its result's labels."""
-    return View(value, tuple(k if size != 1 else None for k, size in zip(labels, value.shape)))
+    return View(value, tuple(k if n != 1 else None for k, n in zip(labels, value.shape)))
+
+
+def size(value: Value) -> int:
+    return math.prod(value.shape)
 
 
 def is_float(value: Value) -> bool:
@@ -50,7 +55,11 @@ def is_cast(node: Node) -> bool:
 
 
 def is_widening(node: Node) -> bool:
-    return is_cast(node) and precision(node.outputs[0]) >= precision(node.inputs[0])
+    """Neither half type holds all values of the other."""
+    if not is_cast(node):
+        return False
+    old, new = node.inputs[0].dtype, node.outputs[0].dtype
+    return old == new or old.itemsize < new.itemsize
 
 
 def sources(node: Node) -> Labels | None:
@@ -65,8 +74,8 @@ def sources(node: Node) -> Labels | None:
         places = {int(place): k for k, place in enumerate(node.params["broadcast_dimensions"])}
         found = [places.get(axis) for axis in range(len(new))]
     elif [n for n in old if n != 1] == [n for n in new if n != 1] and _keeps_order(node):
-        axes = iter(k for k, size in enumerate(old) if size != 1)
-        found = [next(axes) if size != 1 else None for size in new]
+        axes = iter(k for k, n in enumerate(old) if n != 1)
+        found = [next(axes) if n != 1 else None for n in new]
     else:
         return None
     return tuple(None if k is None or old[k] == 1 else int(k) for k in found)
@@ -96,6 +105,14 @@ def step_back(at: View) -> View | None:
     return View(node.inputs[0], tuple(labels.get(k) for k in range(len(node.inputs[0].shape))))
 
 
+def step_on(at: View) -> View | None:
+    """The view of the result, if all that reads the value is a move that copies no element."""
+    if len(at.value._users) != 1 or (axes := sources(node := at.value.users[0])) is None:
+        return None
+    same = node.inputs[0] is at.value and size(node.outputs[0]) == size(at.value)
+    return View(node.outputs[0], moved(at.labels, axes)) if same else None
+
+
 def peel(at: View, rounding: bool = False) -> View:
     """Goes back through moves and exact casts, and with `rounding` through all casts of floats."""
     while node := at.value.node:
@@ -119,5 +136,7 @@ def scalar(value: Value) -> float | None:
     if not value.is_constant or value.dtype.kind == "c":
         return None
     source = peel(own_axes(value))
+    while source.value.node and source.value.node.op == "pvary":
+        source = peel(own_axes(source.value.node.inputs[0]))
     array = None if source.named else source.value.constant
     return None if array is None else float(array.reshape(()))

@@ -1,6 +1,7 @@
-"""Dense layers whose weight is laid out for the kernel once, and not at every call."""
+"""Chooses how a dense layer reads its weight, and lays a constant one out once if that pays."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,54 +9,62 @@ import jax.numpy as jnp
 
 from jax_ops.graph._default import fusion, layout
 from jax_ops.graph._default.fusion import Groups
-from jax_ops.graph._default.layout import View
-from jax_ops.graph._derivatives import Borrower
+from jax_ops.graph._default.layout import Labels, View
 from jax_ops.graph._graph import Graph
-from jax_ops.nn._linear import linear, pack_weight, packed_linear
+from jax_ops.graph._nodes import Value
+from jax_ops.nn._linear import pack_weight
 
-_MANY_ROWS = 512
+# With fewer rows the kernel reads a weight where it lies. With more, the packing that it does
+# itself is lost in the product.
+_ROWS_THAT_GAIN = range(5, 129)
 
 
-def packed(graph: Graph, x: View, w: View, groups: Groups, dtype: Any) -> View | None:
-    """The packed form of a weight, where there is one and it pays."""
+def choose(
+    graph: Graph, x: View, w: View, groups: Groups, dtype: Any
+) -> tuple[str | None, View | None]:
+    """The way: "packed" with the panels, "transposed" for a weight stored so, or None."""
     depth, width = (math.prod(w.sizes[label] for label in group) for group in groups)
     if (
-        not (graph.options["pack"] and w.value.is_constant)
-        or not x.value.dtype == w.value.dtype == dtype == jnp.float32
+        not x.value.dtype == w.value.dtype == dtype
         or any(value._aval.sharding.mesh.size > 1 for value in (x.value, w.value))
-        # With few rows the kernel reads the weight where it lies, and a small one stays in cache.
-        or math.prod(x.value.shape) <= 4 * depth
+        # A small weight stays in cache, and a narrow one is XLA's.
         or depth * width <= 1 << 16
+        or min(depth, width) < 16
     ):
-        return None
+        return None, None
     source = layout.peel(w)
     source = source if len(source.named) == len(w.named) else w
     root = source.value
     while root._outer:
         root = root._outer
-    # Over many rows the kernel's own packing is lost in the product, but a transpose would not be.
-    as_stored = root.node is None and source.named == [*groups[0], *groups[1]]
-    if as_stored and math.prod(x.value.shape) > _MANY_ROWS * depth:
-        return None
-    # By the array, where there is one, so that all signatures of the function share one copy.
-    array = root.constant if root._array is None else root._array
-    order = tuple(tuple(map(source.labels.index, group)) for group in groups)
-    cache = graph._session.memo if root._array is None else graph._session.folded
-    if (key := ("packed", id(array), order)) not in cache:
-        matrix = fusion.arrange(array, source.labels, groups, source.sizes)
-        cache[key] = array, jax.block_until_ready(pack_weight(jnp.asarray(matrix)))
-    panels = cache[key][1]
-    return View(graph.weight(panels), ()) if panels.ndim > 2 else None
+    transposed = source.named == [*groups[1], *groups[0]]
+    if graph.options["pack"] and root.is_constant and dtype == jnp.float32:
+        # Packing also saves each call the making of any other weight.
+        is_stored = root.node is None and root.dtype == dtype
+        is_ready = is_stored and (transposed or source.named == [*groups[0], *groups[1]])
+        gains = not is_ready or layout.size(x.value) // depth in _ROWS_THAT_GAIN
+        if gains and jax.default_backend() == "cpu":
+            panels = _panels(graph, root, source.labels, groups)
+            if panels.ndim > 2:
+                return "packed", View(graph._hold(panels, jax.typeof(panels)), ())
+    return "transposed" if transposed else None, None
 
 
-def run(x: jax.Array, w: jax.Array, b: Any, panels: jax.Array, activation: str | None) -> Any:
-    """`nn.linear`, which also gives the derivatives. Only those read `w`."""
+def _panels(graph: Graph, weight: Value, labels: Labels, groups: Groups) -> jax.Array:
+    order = tuple(tuple(map(labels.index, group)) for group in groups)
+    # By the array, where there is one, so that all signatures of the function share one copy. A
+    # graph that holds the copy holds the array too, so its id is not used again.
+    stored = weight._array is not None
+    cache = graph._session.derived if stored else graph._session.memo
+    key = ("packed", id(weight._array) if stored else weight, order)
+    if (panels := cache.get(key)) is None:
+        panels = cache[key] = _pack(weight._array if stored else weight.constant, order)
+    return panels
 
-    def forward(x: Any, w: Any, panels: Any, b: Any = None) -> list[jax.Array]:
-        return [packed_linear(x, panels, b, n=w.shape[1], activation=activation)]
 
-    def plain(x: Any, w: Any, panels: Any, b: Any = None) -> list[jax.Array]:
-        return [linear(x, w, b, activation=activation)]
-
-    function = Borrower(forward, lambda _: (plain, True), lambda chosen: (any(chosen),), "dense")
-    return function(x, w, panels, *([] if b is None else [b]))[0]
+@partial(jax.jit, static_argnums=1)
+def _pack(array: jax.Array, order: Groups) -> jax.Array:
+    """Compiled once for each shape. It reads the weight on its device, where the copy stays."""
+    sizes = dict(enumerate(array.shape))
+    labels = tuple(axis if size != 1 else None for axis, size in sizes.items())
+    return pack_weight(fusion.arrange(array, labels, order, sizes).astype(jnp.float32))

@@ -54,11 +54,11 @@ def _reaches_product(value: Value, depth: int) -> int:
     """How near a product of this size is, which is 0 if there is none within `depth` steps."""
     source = layout.peel(layout.own_axes(value), rounding=True).value
     node = source.node
-    if not node or not depth or math.prod(source.shape) != math.prod(value.shape):
+    if not node or not depth or layout.size(source) != layout.size(value):
         return 0
     if node.op == "dot_general":
         return depth
-    inputs = [v for v in node.inputs if math.prod(v.shape) == math.prod(value.shape)]
+    inputs = [v for v in node.inputs if layout.size(v) == layout.size(value)]
     return max((_reaches_product(v, depth - 1) for v in inputs if layout.is_float(v)), default=0)
 
 
@@ -70,9 +70,8 @@ def unscale(at: View) -> tuple[View, float] | None:
     for k in (0, 1) if node.op == "mul" else (0,):
         number = layout.scalar(node.inputs[1 - k])
         if number is not None and 0 < number < math.inf:
-            return layout.view(
-                node.inputs[k], at.labels
-            ), number if node.op == "mul" else 1 / number
+            factor = number if node.op == "mul" else 1 / number
+            return layout.view(node.inputs[k], at.labels), factor
     return None
 
 
@@ -97,9 +96,9 @@ def _read_mask(scores: Scores, node: Node, row: int) -> None:
         raise NearMiss("two masks set scores to different constants")
     masks = _conjuncts(test, shows)
     # The kernel masks last. The order matters to a row in which a later bias hides what is left.
-    for bias, factor in scores.biases:
+    for bias, factor in scores.biases if fill > -math.inf else ():
         mild = bias.value.is_constant and abs(factor) * abs(compact(bias)[0]).max() < 1e6
-        if not _leaves_a_key(test, shows, row) or not (mild or fill == -math.inf):
+        if not _leaves_a_key(test, shows, row) or not mild:
             raise NearMiss("a bias is added after the mask, and may outweigh it")
     scores.product, scores.fill = cases[shows], fill
     scores.masks += masks

@@ -22,6 +22,14 @@ def softmaxes(graph: Graph) -> None:
     for node in graph.nodes:
         if node in graph and (start := _start(node)):
             _replace(graph, node, Formulas(layout.uncast(start[0]), start[1]))
+        elif node in graph and _sums_some_exponentials(node):
+            graph.note(node, "softmax", "its sum leaves positions out, as with where=")
+
+
+def _sums_some_exponentials(node: Node) -> bool:
+    choice = node.inputs[0].node if node.op == "reduce_sum" else None
+    cases = choice.inputs if choice and choice.op == "select_n" else ()
+    return any(case.node and case.node.op == "exp" for case in cases)
 
 
 def _start(node: Node) -> tuple[Value, list[int]] | None:
@@ -34,7 +42,13 @@ def _start(node: Node) -> tuple[Value, list[int]] | None:
     if not summed or not (exp := summed[0].value.node) or exp.op != "exp":
         return None
     exponent = layout.View(exp.inputs[0], summed[0].labels)
-    x = fusion.unshifted(exponent, summed[1]) or exponent
+    x = fusion.unshifted(exponent, summed[1])
+    # vmap transposes x for the subtraction alone, and takes the largest from x as it was.
+    while x and len(x.value._users) == 1 and (earlier := layout.step_back(x)):
+        if layout.size(earlier.value) != layout.size(x.value):
+            break
+        x = earlier
+    x = x or exponent
     return x.value, fusion.row_axes(x, summed[1])
 
 

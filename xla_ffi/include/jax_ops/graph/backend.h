@@ -14,9 +14,6 @@
 #include "strategy.h"
 
 namespace jo::graph {
-namespace detail {
-class Declaration;
-}
 
 // Passes and strategies, which run in the order in which they are added.
 class Backend {
@@ -196,10 +193,11 @@ class Declaration {
     if (task == "review") {
       Subgraph subgraph(request, host);
       if (!strategy(step, subgraph)->review(subgraph)) {
-        host.send(Message("reject", subgraph.reason()));
+        host.send(Message("reject", subgraph.reason_));
       }
-      for (const auto& [name, text] : subgraph.attrs.items())
+      for (const auto& [name, text] : subgraph.attrs.items_) {
         host.send(Message("attr", name, text));
+      }
       return;
     }
     Graph graph(request, host);

@@ -14,6 +14,10 @@ namespace jo::graph {
 using Shape = std::vector<int64_t>;
 struct Node;
 
+namespace detail {
+class Declaration;
+}
+
 // Options or attributes, by name.
 class Settings {
  public:
@@ -38,14 +42,15 @@ class Settings {
     items_[name] = detail::to_text(value);
   }
   bool has(const std::string& name) const { return items_.count(name) > 0; }
-  const std::map<std::string, std::string>& items() const { return items_; }
 
  private:
+  friend class detail::Declaration;
+
   std::map<std::string, std::string> items_;
 };
 
 struct Value {
-  int64_t id;   // Below Graph::num_values().
+  int64_t id;   // Below Program::num_values().
   DType dtype;  // DType() for what C++ cannot be given, such as a PRNG key.
   Shape shape;
   bool is_constant;            // It depends on weights and literals alone.
@@ -97,13 +102,6 @@ class Program {
   Values inputs, outputs;
   Settings options;
 
-  Program(detail::Reader& reader, detail::Host host) : host_(host) {
-    reader.list([&] { return read_value(reader); });
-    nodes = reader.list([&] { return read_node(reader); });
-    inputs = read_ids(reader);
-    outputs = read_ids(reader);
-    read_settings(reader, options);
-  }
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
@@ -118,6 +116,14 @@ class Program {
   }
 
  protected:
+  Program(detail::Reader& reader, detail::Host host) : host_(host) {
+    reader.list([&] { return read_value(reader); });
+    nodes = reader.list([&] { return read_node(reader); });
+    inputs = read_ids(reader);
+    outputs = read_ids(reader);
+    read_settings(reader, options);
+  }
+
   const Value* read_value(detail::Reader& reader) {
     Value& value = values_.emplace_back();
     value.id = num_values() - 1;
@@ -172,26 +178,25 @@ class Subgraph : public Program {
  public:
   Settings attrs;  // For the review to fill, and `build` to read.
 
-  Subgraph(detail::Reader& reader, detail::Host host) : Program(reader, host) {
-    read_settings(reader, attrs);
-  }
-
   // Returns false, for a review to return, and keeps the reason for `explain`.
   bool reject(const std::string& reason) {
     reason_ = reason;
     return false;
   }
-  const std::string& reason() const { return reason_; }
 
  private:
+  friend class detail::Declaration;
+
+  Subgraph(detail::Reader& reader, detail::Host host) : Program(reader, host) {
+    read_settings(reader, attrs);
+  }
+
   std::string reason_ = "the review rejected it";
 };
 
 // What a pass edits. Its nodes go on showing the graph as the pass found it.
 class Graph : public Program {
  public:
-  using Program::Program;
-
   // Adds a weight, which reaches the executable as an argument. The data are copied.
   template <class T>
   const Value& weight(const Shape& shape, const std::vector<T>& data) {
@@ -229,6 +234,10 @@ class Graph : public Program {
   }
 
  private:
+  friend class detail::Declaration;
+
+  Graph(detail::Reader& reader, detail::Host host) : Program(reader, host) {}
+
   const Value& added(const detail::Message& message, const void* data = nullptr) {
     detail::Reader reply = host_.ask(message, data);
     return *read_value(reply);

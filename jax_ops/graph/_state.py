@@ -1,0 +1,51 @@
+"""Carries a function's updates of Flax NNX variables back to its caller.
+
+The function is traced on a copy of its arguments, so a batch norm's statistics and a dropout's
+counter would otherwise stay as they were.
+"""
+
+import operator
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+
+def call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, dict[int, Any]]:
+    """The result, and the new value of each variable that changed, by its index."""
+    variables = _variables((args, kwargs))
+    before = [jax.tree.leaves(variable) for variable in variables]
+    result = function(*args, **kwargs)
+    known = set(map(id, variables + _variables(result)))
+    if added := [v for v in _variables((args, kwargs)) if id(v) not in known]:
+        raise ValueError(
+            f"optimize_for: the function adds a variable of type {type(added[0]).__name__} to an "
+            "argument, where it would be lost. Return it, for example with nnx.pop"
+        )
+    return result, {
+        k: variable.get_raw_value()
+        for k, (variable, old) in enumerate(zip(variables, before))
+        if len(new := jax.tree.leaves(variable)) != len(old) or any(map(operator.is_not, new, old))
+    }
+
+
+def update(args: Any, kwargs: Any, values: Mapping[int, Any]) -> None:
+    variables = _variables((args, kwargs))
+    places = Counter(map(id, variables))
+    if shared := [variables[k] for k in values if places[id(variables[k])] > 1]:
+        raise ValueError(
+            f"optimize_for: the function updates a variable of type {type(shared[0]).__name__} "
+            "that its arguments hold in several places. Pass the state that nnx.split gives, and "
+            "call nnx.merge in the function"
+        )
+    for k, value in values.items():
+        variables[k].set_raw_value(value)
+
+
+def _variables(tree: Any) -> list[Any]:
+    if not (nnx := sys.modules.get("flax.nnx")):
+        return []
+    leaves = jax.tree.leaves(tree, lambda node: isinstance(node, nnx.Variable))
+    return [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]
