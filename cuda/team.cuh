@@ -51,6 +51,7 @@ class CudaTeam {
   };
 
  public:
+  using Value = C;
   static constexpr int kSlots = Width == 1 ? 4 : 16 / Width;
 
   int64_t size;

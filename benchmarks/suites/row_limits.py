@@ -1,7 +1,8 @@
 """Row ops at the edges of their shapes
 
-Float32, against jitted JAX, at the shortest rows that get a kernel and at the longest single row.
-Beyond these shapes an op is plain JAX. There is no target but to be no trap.
+Float32, against jitted JAX. The lengths are the shortest that gets a kernel, one on each side of
+the change from several rows at once to one at a time, and the longest single row. Beyond these
+shapes an op is plain JAX. There is no target but to be no trap.
 """
 
 from collections.abc import Iterator
@@ -16,9 +17,10 @@ from jax_ops.nn import _rows
 def run() -> Iterator[harness.Row]:
     rng = np.random.default_rng(0)
     for case in CASES:
-        if not (shortest := _rows._SHORTEST.get(case.name)):
+        if "gelu" in case.name:
             continue
-        for rows, length in (((1 << 18) // shortest, shortest), (1, _rows._LONGEST)):
+        lengths = _rows._SHORTEST, _rows._SHORTEST_ALONE - 1, _rows._SHORTEST_ALONE + 1
+        for rows, length in (*(((1 << 18) // n, n) for n in lengths), (1, _rows._LONGEST)):
             shapes = [(rows, length), *[(length,)] * case.weights]
             floats = [rng.standard_normal(shape, np.float32) for shape in shapes]
             labels = [rng.integers(length, size=rows, dtype=np.int32)] * case.labelled

@@ -1,5 +1,6 @@
 """What the NNX and the Linen layers share: which of Flax's options the kernels serve."""
 
+import numbers
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ def is_row_norm(layer: Any, x: jax.Array, mask: Any) -> bool:
     return (
         mask is None
         and layer.axis_name is None
+        and isinstance(layer.epsilon, numbers.Real)
         and is_last(layer.reduction_axes)
         and is_last(layer.feature_axes)
         and are_floats(x, layer.dtype, layer.param_dtype)

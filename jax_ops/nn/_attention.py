@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +15,12 @@ from jax_ops.nn import _products
 
 _NAME = "dot_product_attention"
 _QKV = ("query", "key", "value")
-_UNLIMITED = 2**31 - 1
+_OPTIONS = ("scale", "is_causal", "local_window_size", "return_residual")
+# A window that hides nothing. Adding a position to it does not overflow int32.
+_UNLIMITED = 2**30
+# With no more multiplications than these in a head's scores, XLA is through before the kernel has
+# set the head up.
+_LEAST_WORK = 128
 # The log-sum-exp that jax.nn gives a query that sees no key.
 _MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)
 
@@ -76,16 +82,59 @@ def dot_product_attention(
         if factor.ndim:
             raise ValueError(f"{_NAME}: scale has shape {factor.shape}, but must be one number")
         if isinstance(factor, jax.core.Tracer):
-            query = arrays["query"]
-            arrays["query"], scale = (query * factor.astype(float)).astype(query.dtype), 1.0
+            return _with_traced_scale(arrays, factor, **options)
     options["scale"] = float(scale)
+    default = _faster_way(arrays)
     if not _suits_cudnn(arrays, options):
-        return _tiled(arrays, **options)
+        return default(arrays, **options)
     return jax.lax.platform_dependent(
         arrays,
         cuda=partial(_jax_attention, implementation="cudnn", **options),
-        default=partial(_tiled, **options),
+        default=partial(default, **options),
     )
+
+
+def _with_traced_scale(arrays: dict[str, jax.Array], scale: jax.Array, **options: Any) -> Any:
+    """Scales the queries instead, which a half type would round far more than it does a score."""
+    dtype = arrays["query"].dtype
+    wide = {name: arrays[name].astype(_dtypes.compute(dtype)) for name in _QKV}
+    wide["query"] *= scale.astype(_dtypes.compute(dtype))
+    results = dot_product_attention(**arrays | wide, scale=1.0, **options)
+    return jax.tree.map(lambda y: y.astype(dtype), results)
+
+
+def _faster_way(arrays: dict[str, jax.Array]) -> Callable[..., Any]:
+    query, key = _padded(arrays["query"].shape), _padded(arrays["key"].shape)
+    # On a CPU jax.nn's attention fails in float16, and rounds float64 to float32.
+    if arrays["query"].dtype not in (jnp.float32, jnp.bfloat16) or not _are_known(*query, *key):
+        return _tiled
+    (_, length, _, width), key_length = query, key[1]
+    if length * key_length * width <= _LEAST_WORK:
+        return _plain
+    return _tiled_unless_differentiated if length <= 2 or length * key_length <= 16 else _tiled
+
+
+def _are_known(*sizes: Any) -> bool:
+    """Whether none is 0, or symbolic as under jax.export."""
+    return all(isinstance(size, int) and size > 0 for size in sizes)
+
+
+@partial(jax.jit, static_argnames=_OPTIONS, inline=True)
+def _plain(arrays: dict[str, jax.Array], **options: Any) -> Any:
+    if "bias" in arrays:
+        # As in the kernel, a bias of -inf hides its key.
+        bias = arrays["bias"].astype(jnp.float32)
+        is_finite, mask = jnp.broadcast_arrays(bias != -jnp.inf, arrays.get("mask", True))
+        arrays = arrays | {"bias": bias, "mask": is_finite & mask}
+    return _jax_attention(arrays, **options)
+
+
+@partial(jax.jit, static_argnames=_OPTIONS, inline=True)
+def _tiled_unless_differentiated(arrays: dict[str, jax.Array], **options: Any) -> Any:
+    """A query or two leave the backward kernel's tiles empty, and have few scores to keep."""
+    attend = jax.custom_jvp(lambda arrays: _tiled(arrays, **options))
+    attend.defjvp(partial(jax.jvp, partial(_plain, **options)))
+    return attend(arrays)
 
 
 def _jax_attention(arrays: dict[str, Any], **options: Any) -> Any:
@@ -152,12 +201,11 @@ def _check(arrays: dict[str, jax.Array]) -> None:
 def _suits_cudnn(arrays: dict[str, jax.Array], options: dict[str, Any]) -> bool:
     """Whether cuDNN takes the call and every query sees a key: it treats the others differently."""
     query, key = arrays["query"], arrays["key"]
-    sizes = *query.shape, *key.shape
     window = options["local_window_size"]
     return (
         arrays.keys() == set(_QKV)
         and query.dtype in (jnp.float16, jnp.bfloat16)
-        and all(isinstance(size, int) and size > 0 for size in sizes)
+        and _are_known(*query.shape, *key.shape)
         and query.shape[-1] in range(8, 129, 8)
         and (not options["is_causal"] or _padded(query.shape)[1] == _padded(key.shape)[1])
         and (
@@ -176,11 +224,7 @@ def _has_flash_gpu() -> bool:
     )
 
 
-@partial(
-    jax.jit,
-    static_argnames=("scale", "is_causal", "local_window_size", "return_residual"),
-    inline=True,
-)
+@partial(jax.jit, static_argnames=_OPTIONS, inline=True)
 def _tiled(
     arrays: dict[str, jax.Array],
     *,

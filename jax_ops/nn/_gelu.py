@@ -3,6 +3,7 @@
 import jax
 from jax.typing import ArrayLike
 
+from jax_ops import _dtypes
 from jax_ops.nn import _rows
 
 
@@ -14,6 +15,6 @@ def gelu(x: ArrayLike, approximate: bool = True) -> jax.Array:
 @jax.jit(static_argnums=1, inline=True)
 def _gelu(x: jax.Array, approximate: bool) -> jax.Array:
     x = _rows.floating(x)
-    if not _rows.has_kernel(x):
-        return jax.nn.gelu(x, approximate)
+    if _rows.is_tiny(x) or x.dtype not in (*_dtypes.HALVES, _dtypes.FLOAT32):
+        return jax.nn.gelu(x.astype(_dtypes.compute(x.dtype)), approximate).astype(x.dtype)
     return _rows.library()["gelu_tanh" if approximate else "gelu_erf"](x)

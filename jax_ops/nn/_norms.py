@@ -51,18 +51,15 @@ def _run(op: str, eps: float, x: jax.Array, given: dict[str, jax.Array | None]) 
     shapes = {name: w.shape for name, w in given.items() if w is not None}
     if _rows.broadcast(op, x=x.shape, **shapes)[-1] != x.shape[-1]:
         raise ValueError(f"{op}: x has rows of length 1, but its weights are longer: {shapes}")
-    # One shape for both weights lets the kernel sum their gradients side by side.
-    shape = jnp.broadcast_shapes(x.shape[-1:], *shapes.values())
-    shape = (1,) * (x.ndim - len(shape)) + shape
 
     def weight(name: str, default: float) -> jax.Array:
         w = given[name]
         if w is not None and jnp.iscomplexobj(w):
             raise TypeError(f"{op}: {name} is {w.dtype}, but must be real")
         w = jnp.asarray(default if w is None else w).astype(_dtypes.compute(x.dtype))
-        return jnp.broadcast_to(w, shape)
+        return jnp.broadcast_to(w, ((1,) * (x.ndim - w.ndim) + w.shape)[:-1] + x.shape[-1:])
 
     weights = [weight(name, value) for name, value in (("scale", 1), ("bias", 0)) if name in given]
-    if _rows.prefers_xla(op, x.shape):
+    if _rows.prefers_xla(x, *weights):
         return _row_references.BY_OP[op](x, *weights, eps=eps)
     return _rows.library()[op](x, *weights, eps=eps)

@@ -13,6 +13,11 @@ def _widened(x: Array) -> Array:
     return x.astype(_dtypes.compute(x.dtype))
 
 
+def is_split(x: Array, axes: int = 1) -> bool:
+    """Whether the type of x says that one of its last axes is sharded."""
+    return any(entry is not None for entry in tuple(jax.typeof(x).sharding.spec)[-axes:])
+
+
 def rms_norm(x: Array, scale: Array, *, eps: float) -> Array:
     wide = _widened(x)
     rstd = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
@@ -42,13 +47,19 @@ def log_softmax(x: Array, where: Array | None) -> Array:
 
 
 def softmax_cross_entropy(logits: Array, labels: Array) -> Array:
+    size, labels = logits.shape[-1], labels[..., None]
+    is_class = (labels >= 0) & (labels < size)
+    # A padded row's logits may be anything, and a cotangent of 0 would keep their NaN.
     wide = _widened(logits)
-    shifted = wide - jax.lax.stop_gradient(jnp.max(wide, -1, keepdims=True))
-    size = logits.shape[-1]
-    classes = jnp.arange(size).reshape((1,) * labels.ndim + (size,))
-    chosen = jnp.sum(jnp.where(classes == labels[..., None], shifted, 0), -1)
-    loss = jnp.log(jnp.sum(jnp.exp(shifted), -1)) - chosen
-    return jnp.where((labels >= 0) & (labels < size), loss, jnp.nan)
+    wide = jnp.where(is_class, wide, jax.lax.stop_gradient(wide))
+    peak = jax.lax.stop_gradient(jnp.max(wide, -1, keepdims=True))
+    if is_split(logits):
+        classes = jnp.arange(size).reshape((1,) * (labels.ndim - 1) + (size,))
+        chosen = jnp.sum(jnp.where(classes == labels, wide, 0), -1, keepdims=True)
+    else:
+        chosen = jnp.take_along_axis(wide, labels, -1, mode="clip")
+    loss = (peak - chosen) + jnp.log(jnp.sum(jnp.exp(wide - peak), -1, keepdims=True))
+    return jnp.where(is_class, loss, jnp.nan)[..., 0]
 
 
 def gelu_tanh(x: Array) -> Array:

@@ -14,16 +14,13 @@ from jax_ops._builtin import load_builtin
 from jax_ops._library import Library
 from jax_ops.nn import _row_references
 
-# XLA vectorises across rows, which wins on shorter ones than these.
-_SHORTEST = {
-    "rms_norm": 16,
-    "layer_norm": 32,
-    "softmax": 32,
-    "log_softmax": 128,
-    "softmax_cross_entropy": 32,
-}
+# The shortest rows that get a kernel. The CPU's take short rows several at once, but only if those
+# share their weights and mask.
+_SHORTEST, _SHORTEST_ALONE = 4, 64
 # A kernel gives a row to one thread or block, so a few rows of this length leave the others idle.
 _LONGEST = 1 << 16
+# XLA is through with fewer elements than this before a custom call has begun.
+_FEWEST = 256
 
 _loading = threading.Lock()
 
@@ -39,19 +36,35 @@ def _load() -> Library:
     ops = load_builtin("rows")
     for name, reference in _row_references.BY_OP.items():
         ops[name].def_reference(reference)
+
+    @ops.layer_norm.def_vjp
+    def _(inputs: Any, outputs: Any, dy: jax.Array, *, eps: float) -> Any:
+        # The kernel sums both weights' gradients side by side, so they need one shape.
+        x, scale, bias = inputs
+        scale, _ = jnp.broadcast_arrays(scale, bias)
+        return tuple(ops.layer_norm_grad(x, scale, outputs.moments, dy))
+
     return ops
 
 
-def has_kernel(x: jax.Array) -> bool:
-    return x.dtype in _dtypes.FLOATS
+def is_tiny(x: jax.Array) -> bool:
+    """Sizes are symbolic under jax.export, and then count as large."""
+    return isinstance(x.size, int) and x.size < _FEWEST
 
 
-def prefers_xla(op: str, shape: tuple[Any, ...]) -> bool:
-    """Whether plain JAX is as fast on rows of this shape. Sizes are symbolic under jax.export."""
-    rows, length = math.prod(shape[:-1]), shape[-1]
+def prefers_xla(x: jax.Array, *others: jax.Array | None, axes: int = 1) -> bool:
+    """Whether plain JAX is the better for rows that are the last `axes` axes of x.
+
+    `others` are the weights or the mask.
+    """
+    if x.dtype not in _dtypes.FLOATS or is_tiny(x) or _row_references.is_split(x, axes):
+        return True
+    rows, length = math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:])
     if not isinstance(length, int):
         return False
-    return length < _SHORTEST[op] or (isinstance(rows, int) and length > _LONGEST * rows)
+    are_shared = all(y is None or math.prod(y.shape[:-axes]) == 1 for y in others)
+    shortest = _SHORTEST if are_shared else _SHORTEST_ALONE
+    return length < shortest or (isinstance(rows, int) and length > _LONGEST * rows)
 
 
 def array(op: str, name: str, value: Any) -> Any:
@@ -74,7 +87,7 @@ def floating(x: jax.Array) -> jax.Array:
 
 def real_rows(op: str, name: str, x: jax.Array) -> jax.Array:
     x = floating(x)
-    if not has_kernel(x):
+    if x.dtype not in _dtypes.FLOATS:
         known = ", ".join(map(str, _dtypes.FLOATS))
         raise TypeError(f"{op}: {name} is {x.dtype}. Convert it with .astype to one of: {known}")
     if x.ndim == 0:

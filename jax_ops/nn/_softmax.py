@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _dtypes
@@ -39,7 +40,7 @@ def softmax_cross_entropy(logits: ArrayLike, integer_labels: ArrayLike) -> jax.A
 def _along(op: str, x: Any, axis: Any, where: Any) -> jax.Array:
     try:
         if axis is not None:
-            axis = tuple(map(operator.index, axis if isinstance(axis, Sequence) else [axis]))
+            axis = tuple(map(operator.index, axis if np.ndim(axis) else [axis]))
     except TypeError:
         raise TypeError(
             f"{op}: axis must be an int, a tuple of ints or None, not {axis!r}"
@@ -60,19 +61,21 @@ def _softmax(
     if where is not None:
         if where.dtype != bool:
             raise TypeError(f"{op}: where is {where.dtype}. Convert it with .astype(bool)")
-        if _rows.broadcast(op, x=x.shape, where=where.shape) != x.shape:
-            raise ValueError(f"{op}: where {where.shape} must broadcast to x {x.shape}")
+        if where.ndim > x.ndim:
+            raise ValueError(f"{op}: where {where.shape} must have no more axes than x {x.shape}")
+        where = where.reshape((1,) * (x.ndim - where.ndim) + where.shape)
+        if (shape := _rows.broadcast(op, x=x.shape, where=where.shape)) != x.shape:
+            x = jnp.broadcast_to(x, shape)
 
     # Bringing other axes to the end would cost two copies, which is more than the kernel saves.
     lead = x.ndim - len(axes)
-    is_last = axes == list(range(lead, x.ndim)) and bool(axes)
-    length = math.prod(x.shape[lead:])
-    if not is_last or not _rows.has_kernel(x) or _rows.prefers_xla(op, (*x.shape[:lead], length)):
+    if not axes or axes[0] != lead or _rows.prefers_xla(x, where, axes=len(axes)):
         wide = x.astype(_dtypes.compute(x.dtype))
         return getattr(jax.nn, op)(wide, tuple(axes), where).astype(x.dtype)
 
+    length = math.prod(x.shape[lead:])
     if where is not None:
-        outer = ((1,) * (x.ndim - where.ndim) + where.shape)[:lead]
+        outer = where.shape[:lead]
         where = jnp.broadcast_to(where, outer + x.shape[lead:]).reshape(*outer, length)
     return _rows.library()[op](x.reshape(*x.shape[:lead], length), where).reshape(x.shape)
 
@@ -99,6 +102,6 @@ def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     if labels.dtype.itemsize > 4:
         narrow = jnp.where(narrow.astype(labels.dtype) == labels, narrow, -1)
     narrow = narrow.reshape((1,) * (logits.ndim - 1 - labels.ndim) + labels.shape)
-    if _rows.prefers_xla(op, logits.shape):
+    if _rows.prefers_xla(logits):
         return _row_references.softmax_cross_entropy(logits, narrow)
     return _rows.library()[op](logits, narrow)

@@ -76,6 +76,7 @@ LAYERS = pytest.mark.parametrize(
     [
         ("LayerNorm", {"epsilon": 0.1}, np.float32, True),
         ("LayerNorm", {"use_scale": False, "dtype": BF16}, np.float32, True),
+        ("LayerNorm", {"epsilon": np.array(0.1, np.float32)}, np.float32, False),
         ("LayerNorm", {"reduction_axes": (1, 2)}, np.float32, False),
         ("RMSNorm", {"feature_axes": (2,)}, BF16, True),
         ("RMSNorm", {"reduction_axes": 1}, np.float32, False),

@@ -245,6 +245,28 @@ def test_a_traced_scale_has_a_gradient():
     assert_close(ours, theirs)
 
 
+def test_a_traced_scale_rounds_no_more_than_a_constant_one():
+    _, q, k, v = (x.astype(jnp.bfloat16) for x in qkv(batch=1))
+    traced = jax.jit(lambda scale: dot_product_attention(q, k, v, scale=scale))(3.3)
+    assert traced.dtype == q.dtype
+    assert_close(traced, by_hand(q, q, k, v, scale=3.3)[0], 2**-8)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(jnp.float32, 1e-5), (jnp.bfloat16, 0.05)])
+@pytest.mark.parametrize("t, s, width, has_kernel", [(1, 70, 16, True), (3, 4, 8, False)])
+def test_shapes_that_suit_xla(t, s, width, has_kernel, dtype, tolerance):
+    bias = normal(B, N, t, s)
+    bias[0, 1] = bias[1, :, :, 0] = -np.inf
+    arrays = [x.astype(dtype) for x in (*qkv(t, s, key_heads=2, width=width), bias)]
+    options = {"key_value_seq_lengths": lengths(s, s - 1), "local_window_size": (2**40, s)}
+    attend = partial(dot_product_attention, **options)
+    assert ("@jax_ops" in lowered(attend, *arrays[1:])) == has_kernel
+    assert "@jax_ops" not in lowered(partial(with_grads, attend), *arrays)
+    expected = by_hand(*arrays, **options)
+    assert_close(jax.jit(attend)(*arrays[1:]), expected[0], tolerance)
+    assert_close(with_grads(attend, *arrays), expected, tolerance)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("key_heads", [2, 1])
 def test_batch_and_heads_shard_without_a_gather(kind, key_heads):

@@ -24,7 +24,7 @@ def layer_norm(x, scale, bias):
 
 def labelled(loss):
     def function(x):
-        labels = np.arange(1, x[..., 0].size + 1, dtype=np.int32) * 7 % x.shape[-1]
+        labels = np.arange(1, x.size // x.shape[-1] + 1, dtype=np.int32) * 7 % x.shape[-1]
         return loss(x, labels.reshape(x.shape[:-1]))
 
     return function
@@ -88,6 +88,7 @@ def assert_at_most_twice_the_error(name, args):
         ("float32", (70, 173)),
         ("bfloat16", (40, 2099)),
         ("float16", (40, 141)),
+        ("float32", (7, 43, 10)),
     ],
 )
 def test_error_is_at_most_twice_plain_jaxs(name, dtype, shape):
@@ -96,9 +97,30 @@ def test_error_is_at_most_twice_plain_jaxs(name, dtype, shape):
     assert_at_most_twice_the_error(name, args)
 
 
+@pytest.mark.parametrize("name", [name for name in OPS if "gelu" not in name])
+def test_short_rows(name, x64):
+    """They are taken eight at once, in blocks of four columns."""
+    cases = {
+        (67, 4): ("float32", 1e-5),
+        (9001, 7): ("float32", 1e-5),
+        (5, 63): ("float32", 1e-5),
+        (29, 9): ("bfloat16", 1e-2),
+        (30, 16): ("float16", 1e-3),
+        (11, 33): ("float64", 1e-12),
+    }
+    given = [[x.astype(d) for x in arguments(name, *shape)] for shape, (d, _) in cases.items()]
+    ours = quick_jit(lambda given: [OPS[name][0](*args) for args in given]).lower(given)
+    assert ours.as_text().count("@jax_ops") == len(cases)
+    exact = quick_jit(lambda given: [OPS[name][1](*args) for args in given])
+    expected = exact(jax.tree.map(np.float64, given))
+    for y, due, (_, tolerance) in zip(ours.compile()(given), expected, cases.values()):
+        assert_close(y, due, tolerance)
+
+
 @pytest.mark.parametrize("name", ["layer_norm", "softmax", "log_softmax", "cross_entropy"])
-def test_large_mean_with_small_variance(name):
-    x, *weights = arguments(name, 70, 173)
+@pytest.mark.parametrize("length", [30, 173])
+def test_large_mean_with_small_variance(name, length):
+    x, *weights = arguments(name, 70, length)
     assert_at_most_twice_the_error(name, [1000 + x / 100, *weights])
 
 
@@ -172,6 +194,18 @@ def test_vmap_of_grad_gives_each_example_its_own_gradients(name):
     assert_close(*(quick_jit(partial(per_example, f))(*args) for f in OPS[name][:2]), 1e-4)
 
 
+@pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (None, None, 0)])
+def test_vmap_over_one_argument_in_either_order_with_grad(axes):
+    def both_orders(function, *args):
+        loss = lambda *xs: jnp.sin(function(*xs)).sum()
+        outer = jax.grad(lambda *xs: jax.vmap(loss, axes)(*xs).sum(), (0, 1, 2))
+        return outer(*args), jax.vmap(jax.grad(loss, (0, 1, 2)), axes)(*args)
+
+    shapes = (9, 30), (30,), (30,)
+    args = [normal(*[3] * (axes[k] == 0), *shape, seed=k) for k, shape in enumerate(shapes)]
+    assert_close(*(quick_jit(partial(both_orders, f))(*args) for f in OPS["layer_norm"][:2]), 1e-4)
+
+
 @pytest.mark.parametrize(
     "scale, bias",
     [((3, 129), (129,)), ((129,), (2, 1, 1, 129)), ((2, 1, 3, 1), ()), ((2, 20, 3, 129),) * 2],
@@ -203,9 +237,19 @@ def test_empty_and_short_arrays(name, shape):
 @pytest.mark.parametrize(
     "name", ["rms_norm", "layer_norm", "softmax", "log_softmax", "cross_entropy"]
 )
-@pytest.mark.parametrize("shape", [(1000, 10), (1, 1 << 17)])
+@pytest.mark.parametrize("shape", [(1000, 3), (2, 100), (1, 1 << 17)])
 def test_shapes_that_suit_xla_get_no_kernel(name, shape):
     assert "@jax_ops" not in lowered(OPS[name][0], *arguments(name, *shape))
+
+
+def test_gelu_gets_no_kernel_where_xla_is_faster(x64):
+    for x in (normal(100), normal(1000, dtype=np.float64)):
+        assert "@jax_ops" not in lowered(nn.gelu, x)
+
+
+def test_where_may_be_larger_than_x():
+    x, where = normal(1, 100), normal(3, 100) > 0
+    assert_close(nn.softmax(x, np.array([1]), where), jax.nn.softmax(x, 1, where))
 
 
 @each_softmax
@@ -217,10 +261,13 @@ def test_axes(name, axis):
 
 
 @each_softmax
-def test_nothing_masked_reaches_a_result(name):
-    where = normal(4, 141) > 0
-    where[1] = False
-    x, dy = (np.where(where, normal(2, 4, 141, seed=seed), np.nan) for seed in (0, 1))
+@pytest.mark.parametrize(
+    "where",
+    [(normal(4, 141) > 0) & (np.arange(4) != 1)[:, None], normal(13) > 0, np.zeros(13, bool)],
+    ids=["long rows", "short rows", "short rows masked whole"],
+)
+def test_nothing_masked_reaches_a_result(name, where):
+    x, dy = (np.where(where, normal(21, *where.shape, seed=seed), np.nan) for seed in (0, 1))
 
     @partial(quick_jit, static_argnums=0)
     def both(function, x, dy):
@@ -234,9 +281,10 @@ def test_nothing_masked_reaches_a_result(name):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy", "layer_norm"])
-def test_rows_without_an_answer_are_nan_and_spare_the_others(name):
-    x, *weights = arguments(name, 5, 3000)
-    x[0], x[1, 2999], x[2, 1500], x[3, 0] = -np.inf, np.nan, np.inf, np.nan
+@pytest.mark.parametrize("length", [60, 3000])
+def test_rows_without_an_answer_are_nan_and_spare_the_others(name, length):
+    x, *weights = arguments(name, 5, length)
+    x[0], x[1, -1], x[2, length // 2], x[3, 0] = -np.inf, np.nan, np.inf, np.nan
     y = np.asarray(OPS[name][0](x, *weights))
     assert np.isnan(y[:4]).all()
     assert_close(y[4], jax.jit(OPS[name][1])(x, *weights)[4])
@@ -251,22 +299,23 @@ def test_exact_gelu_keeps_its_relative_accuracy_in_the_tail():
 
 @pytest.mark.parametrize("approximate", [True, False])
 def test_gelu_far_from_zero(approximate):
-    x = np.array([-3e38, -1e20, -30, 0, 30, 1e20, 3e38, np.nan], np.float32)
+    x = np.array([-3e38, -1e20, -30, 0, 30, 1e20, 3e38, np.nan] * 32, np.float32)
     y, pull = jax.vjp(partial(nn.gelu, approximate=approximate), x)
     assert_close((y, pull(np.ones_like(x))), (np.maximum(x, 0), (np.sign(x) + 1) / 2), 1e-7)
 
 
-@pytest.mark.parametrize("classes", [3, 100])
+@pytest.mark.parametrize("classes", [3, 60, 100])
 def test_a_label_that_is_no_class_gives_nan_and_no_gradient(classes, x64):
-    x, labels = normal(4, classes), np.array([1, -1, classes, 2**32 + 1])
-    assert np.isnan(nn.softmax_cross_entropy(x, labels)).tolist() == [False, True, True, True]
-    dx = jax.grad(lambda x: nn.softmax_cross_entropy(x, labels).sum())(x)
+    x, labels = normal(5, classes), np.array([1, -1, classes, 2**32 + 1, -100])
+    x[1], x[4] = -np.inf, np.nan
+    assert np.isnan(nn.softmax_cross_entropy(x, labels)).tolist() == [False] + [True] * 4
+    dx = quick_jit(jax.grad(lambda x: nn.softmax_cross_entropy(x, labels).sum()))(x)
     assert_close(dx[0], jax.nn.softmax(x[0]) - np.eye(classes)[1])
     assert not dx[1:].any()
 
 
 def test_integers_and_complex_numbers_are_taken_as_jax_takes_them():
-    x, z = np.arange(144, dtype=np.int32) % 5, normal(144) * 1j
+    x, z = np.arange(300, dtype=np.int32) % 5, normal(300) * 1j
     assert_close(
         (nn.softmax(x), nn.gelu(x), nn.gelu(1)), (jax.nn.softmax(x), *map(jax.nn.gelu, (x, 1)))
     )
@@ -289,6 +338,18 @@ def test_sharded_rows_are_not_gathered(name):
     assert_close(compiled(split, *weights), with_gradients(OPS[name][1])(x, *weights))
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "log_softmax", "cross_entropy"])
+def test_a_row_that_an_explicit_axis_splits_is_not_gathered(name):
+    x, *weights = arguments(name, 16, 144)
+    with jax.set_mesh(jax.make_mesh((4,), ("columns",), (jax.sharding.AxisType.Explicit,))):
+        split = jax.device_put(x, jax.P(None, "columns"))
+        step = jax.value_and_grad(lambda x: jnp.sin(OPS[name][0](x, *weights)).mean())
+        compiled = quick_jit(step).lower(split).compile()
+    assert "all-gather" not in compiled.as_text()
+    plain = jax.value_and_grad(lambda x: jnp.sin(OPS[name][1](x, *weights)).mean())
+    assert_close(compiled(split), quick_jit(plain)(x))
+
+
 X = np.ones((4, 80), np.float32)
 
 
@@ -307,7 +368,7 @@ X = np.ones((4, 80), np.float32)
         (lambda: nn.softmax(X, (1, -1)), ValueError, "distinct axes"),
         (lambda: nn.softmax(X, 1.0), TypeError, "softmax: axis must be"),
         (lambda: nn.softmax(X, where=X), TypeError, "softmax: where is float32"),
-        (lambda: nn.log_softmax(X[0], where=X > 0), ValueError, "log_softmax: where .* to x"),
+        (lambda: nn.log_softmax(X[0], where=X > 0), ValueError, "log_softmax: where .* axes"),
         (lambda: nn.softmax_cross_entropy(X, X), TypeError, "integer_labels is float32"),
         (lambda: nn.softmax_cross_entropy(X, np.ones((4, 1), int)), ValueError, "one label a row"),
         (lambda: nn.softmax_cross_entropy(X, np.ones(3, int)), ValueError, r"labels \(3,\)"),

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from support import ROOT, assert_close, inline, needs_gpu, normal
 
-from jax_ops import nn
 from jax_ops.nn import _rows
 
 HEADERS = """
@@ -89,7 +88,7 @@ def test_on_a_simulated_gpu(simulated, dtype, shape, weights):
 def test_gelu_with_a_broadcast_argument(simulated):
     with jax.default_device(jax.devices("cpu")[0]):
         x = normal(16)
-        assert_close(jax.jacrev(simulated.gelu_tanh)(x), jax.jacrev(nn.gelu)(x))
+        assert_close(jax.jacrev(simulated.gelu_tanh)(x), jax.jacrev(jax.nn.gelu)(x))
 
 
 @needs_gpu

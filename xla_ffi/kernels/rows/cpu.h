@@ -3,32 +3,79 @@
 
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
 
+#include "column_team.h"
 #include "cpu_team.h"
 
 namespace rows {
 
-// What `row` sees of an argument of its kernel.
+// An array's items from one on, along the last batch axis.
+template <class S>
+struct Items {
+  S* first;
+  int64_t stride;
+};
+
 template <class Attribute>
-JO_INLINE Attribute item_of(const Attribute& value, int64_t) {
+JO_INLINE Attribute items_from(const Attribute& value, int64_t) {
   return value;
 }
 template <class V>
-JO_INLINE auto item_of(const jo::Batch<V>& array, int64_t item) {
-  return array[item].data();
+JO_INLINE Items<typename V::Element> items_from(const jo::Batch<V>& array, int64_t item) {
+  const int rank = array.batch_rank();
+  return {array[item].data(), rank ? array.batch_stride(rank - 1) : 0};
 }
-JO_INLINE const bool* item_of(const Where& where, int64_t item) {
-  return where ? where[item].data() : nullptr;
+JO_INLINE Items<const bool> items_from(const Where& where, int64_t item) {
+  return where ? items_from(*where, item) : Items<const bool>{};
 }
+
+// What `row` sees of an argument of its kernel.
+template <class Other>
+JO_INLINE Other& nth(Other& value, int64_t) {
+  return value;
+}
+template <class S>
+JO_INLINE S* nth(Items<S>& items, int64_t k) {
+  return items.first + k * items.stride;
+}
+
+// Whether a ColumnTeam can take an argument after the first. It must share a weight or a mask among
+// all rows, and have a label and a result for each.
+template <class Attribute>
+bool suits_columns(const Attribute&) {
+  return true;
+}
+template <class V>
+bool suits_columns(const jo::Batch<V>& array) {
+  return array.contiguous();
+}
+template <class S>
+bool suits_columns(const In<S>& array) {
+  for (int axis = 0; axis < array.batch_rank(); ++axis) {
+    if (array.batch_stride(axis)) return false;
+  }
+  return true;
+}
+inline bool suits_columns(const Where& where) { return !where || suits_columns(*where); }
 
 class Cpu {
  public:
   template <class Op, class T, class... Args>
   static void run(jo::Context& ctx, const In<T>& x, const Args&... args) {
-    const int64_t size = x.dim(0);
+    const int64_t size = x.dim(0), last = x.batch_rank() ? x.batch_dim(x.batch_rank() - 1) : 1;
+    if constexpr (std::is_base_of_v<Forward, Op>) {
+      if (size >= ColumnTeam<T>::kShortest && size <= ColumnTeam<T>::kLongest && x.contiguous() &&
+          (suits_columns(args) && ...)) {
+        return run_columns<Op>(ctx, x, args...);
+      }
+    }
     ctx.parallel_for(x.count(), kGrain / (size + kRowCost) + 1, [&](int64_t begin, int64_t end) {
       const CpuTeam<T> team(ctx, x.count(), size);
-      for (int64_t i = begin; i < end; ++i) row<Op>(team, item_of(x, i), item_of(args, i)...);
+      for (int64_t i = begin, count; i < end; i += count) {
+        count = std::min(end - i, last - i % last);
+        rows<Op>(team, count, items_from(x, i), items_from(args, i)...);
+      }
       jo::finish_streams();
     });
   }
@@ -53,13 +100,15 @@ class Cpu {
         for (C* total : totals) std::memset(total + task * size, 0, size * sizeof(C));
         const Total first{totals[0] + task * size}, last{totals[Count - 1] + task * size};
         const int64_t slot = task / parts, start = task % parts * part_rows;
-        for (int64_t k = start; k < std::min(start + part_rows, plan.depth); ++k) {
+        const int64_t stop = std::min(start + part_rows, plan.depth);
+        for (int64_t k = start, count; k < stop; k += count) {
           const int64_t i = plan.item(slot, k);
+          count = std::min(stop - k, plan.neighbours(k));
           if constexpr (Count == 1) {
-            row<Op>(team, item_of(x, i), item_of(args, i)..., first);
+            rows<Op>(team, count, items_from(x, i), items_from(args, i)..., first);
           } else {
             static_assert(Count == 2);
-            row<Op>(team, item_of(x, i), item_of(args, i)..., first, last);
+            rows<Op>(team, count, items_from(x, i), items_from(args, i)..., first, last);
           }
         }
       }
@@ -75,9 +124,27 @@ class Cpu {
   static constexpr int64_t kGrain = 1 << 14, kRowCost = 64;
 
   // Arguments come by value, so that the compiler need not fear that a store changes them.
-  template <class Op, class Team, class... Items>
-  __attribute__((noinline)) static void row(const Team team, Items... items) {
-    Op::row(team, items...);
+  template <class Op, class Team, class... Args>
+  __attribute__((noinline)) static void rows(const Team team, int64_t count, Args... args) {
+    for (int64_t k = 0; k < count; ++k) Op::row(team, nth(args, k)...);
+  }
+
+  template <class Op, class T, class... Args>
+  static void run_columns(jo::Context& ctx, const In<T>& x, const Args&... args) {
+    const int64_t size = x.dim(0);
+    ctx.parallel_for(x.count(), kGrain / size, [&](int64_t begin, int64_t end) {
+      columns<Op, T>(size, end - begin, items_from(x, begin), items_from(args, begin)...);
+    });
+  }
+
+  template <class Op, class T, class... Args>
+  __attribute__((noinline)) static void columns(int64_t size, int64_t count, Args... args) {
+    using Team = ColumnTeam<T>;
+    typename Team::Scratch scratch;
+    for (int64_t k = 0; k < count; k += Team::kRows) {
+      const Team team{size, int(std::min<int64_t>(Team::kRows, count - k)), &scratch};
+      Op::row(team, nth(args, k)...);
+    }
   }
 
   template <class C>

@@ -29,6 +29,8 @@ class CpuTeam {
   using Tail = jo::Lanes<kLanes, true>;
 
  public:
+  using Value = C;
+
   // A team serves one range of a parallel_for, in a call that has `count` rows.
   CpuTeam(const jo::Context& ctx, int64_t count, int64_t size)
       : size(size),

@@ -1,14 +1,11 @@
 // GELU is x P(x), where P is the normal distribution function or an approximation of it.
 //
-// In float the arithmetic is the limit, so each form has a short approximation of its own.
+// The arithmetic is the limit, so each form has a short approximation of its own, good for float.
 #pragma once
 
 #include <jax_ops/op.h>
 
 namespace rows {
-
-template <class X>
-inline constexpr bool is_single = sizeof(typename X::Scalar) == 4;
 
 // Coefficients come highest order first.
 template <class X, class... Rest>
@@ -21,17 +18,13 @@ JO_FN X polynomial(X x, float first, Rest... rest) {
 // 1 + 2^t, which is infinite from t = 127.5 on.
 template <class X>
 JO_FN X one_plus_exp2(X t) {
-  if constexpr (is_single<X>) {
-    // The sum's low bits hold the nearest integer as a biased exponent.
-    constexpr float rounder = 0x1.8p23f + 127;
-    X bounded = jo::at_most(jo::at_least(t, -64), 128), sum = bounded + rounder;
-    // A minimax fit of 2^r on [-0.5, 0.5], with a relative error of 9e-8.
-    X fraction = polynomial(bounded - (sum - rounder), 0.0013264727f, 0.009671513f, 0.055507336f,
-                            0.24022242f, 0.693147f, 1.0f);
-    return jo::fma(fraction, jo::bit_cast<float>(jo::bit_cast<uint32_t>(sum) << 23), 1);
-  } else {
-    return 1 + jo::exp2(t);
-  }
+  // The sum's low bits hold the nearest integer as a biased exponent.
+  constexpr float rounder = 0x1.8p23f + 127;
+  X bounded = jo::at_most(jo::at_least(t, -64), 128), sum = bounded + rounder;
+  // A minimax fit of 2^r on [-0.5, 0.5], with a relative error of 9e-8.
+  X fraction = polynomial(bounded - (sum - rounder), 0.0013264727f, 0.009671513f, 0.055507336f,
+                          0.24022242f, 0.693147f, 1.0f);
+  return jo::fma(fraction, jo::bit_cast<float>(jo::bit_cast<uint32_t>(sum) << 23), 1);
 }
 
 // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2 u)), which is cheaper and does not cancel for a negative x.
@@ -62,14 +55,9 @@ struct GeluTanhGrad {
 // P(-a) for a in [0, 40], given exp(-a^2 / 2).
 template <class X>
 JO_FN X normal_tail(X a, X bell) {
-  if constexpr (is_single<X>) {
-    // A minimax fit of their ratio on [0, 14], with a relative error of 3e-8. Beyond, bell is 0.
-    return polynomial(a, 0.0040474515f, 0.04018376f, 0.18192302f, 0.4365568f, 0.5f) /
-           polynomial(a, 0.010145324f, 0.1007327f, 0.46600023f, 1.1971061f, 1.6709983f, 1.0f) *
-           bell;
-  } else {
-    return 0.5 * jo::erfc(a * 0.7071067811865476);
-  }
+  // A minimax fit of their ratio on [0, 14], with a relative error of 3e-8. Beyond, bell is 0.
+  return polynomial(a, 0.0040474515f, 0.04018376f, 0.18192302f, 0.4365568f, 0.5f) /
+         polynomial(a, 0.010145324f, 0.1007327f, 0.46600023f, 1.1971061f, 1.6709983f, 1.0f) * bell;
 }
 
 // P(x) is 1 - P(-x), so the function is max(x, 0) less a term that is even in x.

@@ -6,17 +6,17 @@
 namespace rows {
 
 template <class On>
-struct RmsNorm {
+struct RmsNorm : Forward {
   template <class Team, class T, class C>
   JO_FN static void row(const Team& team, const T* input, const C* scale, C eps, T* y, C* rstd) {
     const auto x = team.read(input);
-    const C r = jo::rsqrt(team.sum(ROWS_AT(at) { return x[at] * x[at]; }) / team.size + eps);
+    const auto r = jo::rsqrt(team.sum(ROWS_AT(at) { return x[at] * x[at]; }) / team.size + eps);
     team.write(
         y, ROWS_AT(at) {
           x.prefetch(at);
           return x[at] * r * at.load(scale);
         });
-    if (team.leads()) *rstd = r;
+    save(team, rstd, r);
   }
 
   template <class T>
@@ -68,25 +68,25 @@ struct Moments {
 };
 
 template <class On>
-struct LayerNorm {
+struct LayerNorm : Forward {
   template <class Team, class T, class C>
   JO_FN static void row(const Team& team, const T* input, const C* scale, const C* bias, C eps,
                         T* y, C* saved) {
     const auto x = team.read(input);
-    const C mean = team.sum(ROWS_AT(at) { return x[at]; }) / team.size;
+    const auto mean = team.sum(ROWS_AT(at) { return x[at]; }) / team.size;
     const auto sums = team.sums(ROWS_AT(at) {
       auto deviation = x[at] - mean;
       return two(deviation, deviation * deviation);
     });
-    const C rest = sums.first / team.size;
-    const C variance = jo::max(sums.second / team.size - rest * rest, 0);
-    const Moments<C> moments{mean, rest, jo::rsqrt(variance + eps)};
+    const auto rest = sums.first / team.size;
+    const auto variance = jo::max(sums.second / team.size - rest * rest, 0);
+    const Moments<typename Team::Value> moments{mean, rest, jo::rsqrt(variance + eps)};
     team.write(
         y, ROWS_AT(at) {
           x.prefetch(at);
           return jo::fma(moments.normalise(x[at]), at.load(scale), at.load(bias));
         });
-    if (team.leads()) saved[0] = mean, saved[1] = rest, saved[2] = moments.rstd;
+    save(team, saved, mean, rest, moments.rstd);
   }
 
   template <class T>

@@ -9,6 +9,7 @@
 
 JO_LIBRARY(m) {
   using namespace rows;
+  using jo::bfloat16, jo::half;
 
   m.op("rms_norm(x: T[d], scale: compute[T][d], *, eps: float)"
        " -> (y: T[d], rstd: saved compute[T])")
@@ -18,11 +19,10 @@ JO_LIBRARY(m) {
        " -> (dx: T[d], dscale: like scale)")
       .cpu(RmsNormGrad<Cpu>{});
 
-  // The caller broadcasts scale over any axis that bias has, so dbias loses none.
+  // The rule, in jax_ops/nn, broadcasts scale over any axis that bias has, so dbias loses none.
   m.op("layer_norm(x: T[d], scale: compute[T][d], bias: compute[T][d], *, eps: float)"
        " -> (y: T[d], moments: saved compute[T][3])")
-      .cpu(LayerNorm<Cpu>{})
-      .vjp("layer_norm_grad");
+      .cpu(LayerNorm<Cpu>{});
   m.op("layer_norm_grad(x: T[d], scale: compute[T][d], moments: compute[T][3], dy: T[d])"
        " -> (dx: T[d], dscale: like scale, dbias: like scale)")
       .cpu(LayerNormGrad<Cpu>{});
@@ -48,8 +48,15 @@ JO_LIBRARY(m) {
        " dloss: compute[T]) -> (dlogits: T[d])")
       .cpu(CrossEntropyGrad<Cpu>{});
 
-  m.op("gelu_tanh(x: T) -> (y: T)").elementwise(GeluTanh{}, jo::no_autodiff).vjp("gelu_tanh_grad");
-  m.op("gelu_tanh_grad(x: T, dy: T) -> (dx: T)").elementwise(GeluTanhGrad{}, jo::no_autodiff);
-  m.op("gelu_erf(x: T) -> (y: T)").elementwise(GeluErf{}, jo::no_autodiff).vjp("gelu_erf_grad");
-  m.op("gelu_erf_grad(x: T, dy: T) -> (dx: T)").elementwise(GeluErfGrad{}, jo::no_autodiff);
+  // In float64 XLA is faster.
+  m.op("gelu_tanh(x: T) -> (y: T)")
+      .elementwise<float, bfloat16, half>(GeluTanh{}, jo::no_autodiff)
+      .vjp("gelu_tanh_grad");
+  m.op("gelu_tanh_grad(x: T, dy: T) -> (dx: T)")
+      .elementwise<float, bfloat16, half>(GeluTanhGrad{}, jo::no_autodiff);
+  m.op("gelu_erf(x: T) -> (y: T)")
+      .elementwise<float, bfloat16, half>(GeluErf{}, jo::no_autodiff)
+      .vjp("gelu_erf_grad");
+  m.op("gelu_erf_grad(x: T, dy: T) -> (dx: T)")
+      .elementwise<float, bfloat16, half>(GeluErfGrad{}, jo::no_autodiff);
 }

@@ -2,6 +2,8 @@
 // value there reaches a result, not even a NaN.
 #pragma once
 
+#include <type_traits>
+
 #include "team.h"
 
 namespace rows {
@@ -21,7 +23,7 @@ struct LogSumExp {
 
 // Reads the row once, in parts that fit in the team's fastest memory.
 template <class Team, class T, class C = Compute<T>>
-JO_FN LogSumExp<C> log_sum_exp(const Team& team, const T* input, const bool* where) {
+JO_FN LogSumExp<C> log_sum_exp_in_parts(const Team& team, const T* input, const bool* where) {
   const C none = minus_infinity<C>();
   C peak = none;
   double total = 0;
@@ -44,15 +46,29 @@ JO_FN LogSumExp<C> log_sum_exp(const Team& team, const T* input, const bool* whe
   return {peak, C(total)};
 }
 
+template <class Team, class T, class C = Compute<T>>
+JO_FN LogSumExp<typename Team::Value> log_sum_exp(const Team& team, const T* input,
+                                                  const bool* where) {
+  if constexpr (std::is_same_v<typename Team::Value, C>) {
+    return log_sum_exp_in_parts(team, input, where);
+  } else {
+    // Rows that a team takes several of are short.
+    const auto x = team.read(input);
+    auto logit = ROWS_AT(at) { return masked(at, where, x[at], minus_infinity<C>()); };
+    const auto peak = team.max(logit);
+    return {peak, team.sum(ROWS_AT(at) { return jo::exp_nonpositive(logit(at) - peak); })};
+  }
+}
+
 template <class On>
-struct Softmax {
+struct Softmax : Forward {
   template <class Team, class T, class C = Compute<T>>
   JO_FN static void row(const Team& team, const T* input, const bool* where, T* y) {
     const auto x = team.read(input);
     auto logit = ROWS_AT(at) { return masked(at, where, x[at], minus_infinity<C>()); };
-    const C peak = team.max(logit);
+    const auto peak = team.max(logit);
     auto weights = team.cache(y, ROWS_AT(at) { return jo::exp_nonpositive(logit(at) - peak); });
-    const C inverse = 1 / team.sum(ROWS_AT(at) {
+    const auto inverse = 1 / team.sum(ROWS_AT(at) {
       x.prefetch(at);
       return weights.fill(at);
     });
@@ -87,17 +103,17 @@ struct SoftmaxGrad {
 };
 
 template <class On>
-struct LogSoftmax {
+struct LogSoftmax : Forward {
   template <class Team, class T, class C>
   JO_FN static void row(const Team& team, const T* input, const bool* where, T* y, C* saved) {
-    const LogSumExp<C> sum = log_sum_exp(team, input, where);
-    const C log_total = jo::log(sum.total);
+    const auto sum = log_sum_exp(team, input, where);
+    const auto log_total = jo::log(sum.total);
     const auto x = team.read(input);
     team.write(
         y, ROWS_AT(at) {
           return masked(at, where, x[at] - sum.peak - log_total, minus_infinity<C>());
         });
-    if (team.leads()) saved[0] = sum.peak, saved[1] = sum.total;
+    save(team, saved, sum.peak, sum.total);
   }
 
   template <class T>
@@ -133,15 +149,13 @@ using Labels = jo::Batch<jo::In<int32_t>>;
 
 // A label that is no class gives NaN, and no gradient.
 template <class On>
-struct CrossEntropy {
+struct CrossEntropy : Forward {
   template <class Team, class T, class C>
   JO_FN static void row(const Team& team, const T* logits, const int32_t* label, C* loss,
                         C* saved) {
-    const LogSumExp<C> sum = log_sum_exp(team, logits, nullptr);
-    if (!team.leads()) return;
-    const C chosen = *label >= 0 && *label < team.size ? C(logits[*label]) : C(__builtin_nan(""));
-    *loss = (sum.peak - chosen) + jo::log(sum.total);
-    saved[0] = sum.peak, saved[1] = sum.total;
+    const auto sum = log_sum_exp(team, logits, nullptr);
+    save(team, loss, (sum.peak - pick(team, logits, label)) + jo::log(sum.total));
+    save(team, saved, sum.peak, sum.total);
   }
 
   template <class T>
@@ -159,8 +173,13 @@ struct CrossEntropyGrad {
                         const C* dloss, T* dlogits) {
     const auto x = team.read(logits);
     const bool is_class = *label >= 0 && *label < team.size;
-    const C peak = saved[0], factor = is_class ? *dloss / saved[1] : 0;
-    team.write(dlogits, ROWS_AT(at) { return jo::exp_nonpositive(x[at] - peak) * factor; });
+    const C peak = saved[0], factor = *dloss / saved[1];
+    team.write(
+        dlogits, ROWS_AT(at) {
+          // A padded row's logits may be anything, and a factor of 0 would keep their NaN.
+          auto share = jo::exp_nonpositive(x[at] - peak) * factor;
+          return is_class ? share : decltype(share)(0);
+        });
     team.wait();
     if (team.leads() && is_class) {
       dlogits[*label] = jo::fma(jo::exp(C(logits[*label]) - peak), factor, -*dloss);

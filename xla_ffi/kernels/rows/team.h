@@ -1,6 +1,8 @@
 // Each op is written once, as what a team does with one row. On a CPU the team is the SIMD lanes of
-// one thread (cpu_team.h), and on a GPU it is some threads of a block (cuda/team.cuh).
+// one thread (cpu_team.h, or column_team.h for short rows), and on a GPU it is some threads of a
+// block (cuda/team.cuh).
 //
+//   Team::Value             a number that belongs to the row, such as a sum
 //   team.size               the length of the row
 //   team.write(p, f)        stores f(at) at p, for groups of positions `at` that cover the row
 //   team.sum(f), .max(f)    reduces the vectors f(at). Every member gets the answer, but a NaN
@@ -13,6 +15,8 @@
 //                           overwrite the row at p
 //   team.part(begin)        a team for the team.span() positions from `begin` on, or the rest
 //   team.leads(), .wait()   true for one member; waits for the stores of all
+//   save(team, p, values)   stores Values side by side
+//   pick(team, p, index)    the Value at *index in the row p, or NaN if there is none
 //
 // An op is a struct with a static `row(team, ...)`, and a kernel that hands its arrays to a
 // platform, `On`. `row` sees each as a pointer to one item, null if the array is absent, and each
@@ -50,6 +54,25 @@ JO_FN C minus_infinity() {
   return C(-__builtin_huge_val());
 }
 
+// The base of an op that column_team.h can run. It reads only its first array by `team.read`, keeps
+// nothing cached past its `write`, and has no use for `part`, `leads` or `wait`.
+struct Forward {};
+
+template <class Team, class C, class... Values>
+JO_FN void save(const Team& team, C* to, Values... values) {
+  if (team.leads()) ((*to++ = values), ...);
+}
+
+template <class T, class C = Compute<T>>
+JO_FN C at_or_nan(const T* row, int64_t size, int32_t index) {
+  return index >= 0 && index < size ? C(row[index]) : C(__builtin_nan(""));
+}
+
+template <class Team, class T>
+JO_FN Compute<T> pick(const Team& team, const T* row, const int32_t* index) {
+  return at_or_nan(row, team.size, *index);
+}
+
 // Sorts the items of a call by the row of a Sum that they add to. Mostly there is one such row;
 // under vmap, or with a weight for each head, there are several.
 class SumPlan {
@@ -80,10 +103,15 @@ class SumPlan {
     return found + (summed_[0] ? k : slot) * stride;
   }
 
+  // How many of a slot's items, from the k-th on, are neighbours along the last axis.
+  int64_t neighbours(int64_t k) const {
+    return rank_ && summed_[rank_ - 1] ? shape_[rank_ - 1] - k % shape_[rank_ - 1] : 1;
+  }
+
  private:
   int rank_;
-  int64_t shape_[JO_MAX_RANK];
-  bool summed_[JO_MAX_RANK];
+  int64_t shape_[JO_MAX_RANK] = {};
+  bool summed_[JO_MAX_RANK] = {};
 };
 
 }  // namespace rows
