@@ -34,8 +34,9 @@ def attention_fn(
 ) -> jax.Array:
     """Flax's `dot_product_attention` on `jax_ops.nn.dot_product_attention`.
 
-    Dropout, sown weights, a precision or einsums of your own, and values of another width than the
-    keys run Flax's own code, which holds the whole score matrix.
+    Dropout, sown weights, a precision or einsums of your own, values of another width than the
+    keys, and a mask or bias with a larger batch than the queries run Flax's own code, which holds
+    the whole score matrix.
     """
     has_einsums = qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None
     if (
@@ -45,11 +46,13 @@ def attention_fn(
         and not has_einsums
         and key.shape == value.shape
         and query.shape[:-3] == key.shape[:-3]
+        and all(_fits(x, query.shape[:-3]) for x in (bias, mask))
         and _options.are_floats(query, key, value, dtype)
     ):
         dtype = jnp.result_type(query, key, value) if dtype is None else dtype
         query, key, value = (x.astype(dtype) for x in (query, key, value))
-        return _fused(query, key, value, bias, None if mask is None else mask != 0, is_causal)
+        out = _fused(query, key, value, bias, None if mask is None else mask != 0, is_causal)
+        return out.astype(jnp.promote_types(dtype, jnp.float32)) if force_fp32_for_softmax else out
 
     if is_causal:
         earlier = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
@@ -67,13 +70,19 @@ def attention_fn(
     )
 
 
+def _fits(grid: Any, batch: tuple[int, ...]) -> bool:
+    """Whether a mask or a bias, or None, broadcasts to this batch without enlarging it."""
+    own = () if grid is None else jnp.shape(grid)[:-3]
+    return len(own) <= len(batch) and all(n in (1, due) for n, due in zip(own[::-1], batch[::-1]))
+
+
 def _fused(
     query: jax.Array, key: jax.Array, value: jax.Array, bias: Any, mask: Any, is_causal: bool
 ) -> jax.Array:
     batch = query.shape[:-3]
 
     def with_one_batch_axis(x: Any) -> Any:
-        if x is None or len(batch) < 2 or x.ndim <= 3:
+        if x is None or len(batch) < 2 or jnp.ndim(x) <= 3:
             return x
         if math.prod(x.shape[:-3]) != 1:
             x = jnp.broadcast_to(x, batch + x.shape[-3:])

@@ -97,7 +97,7 @@ def dot_product_attention(
 def _with_traced_scale(arrays: dict[str, jax.Array], scale: jax.Array, **options: Any) -> Any:
     """Scales the queries instead, which a half type would round far more than it does a score."""
     dtype = arrays["query"].dtype
-    wide = {name: arrays[name].astype(_dtypes.compute(dtype)) for name in _QKV}
+    wide: Any = {name: arrays[name].astype(_dtypes.compute(dtype)) for name in _QKV}
     wide["query"] *= scale.astype(_dtypes.compute(dtype))
     results = dot_product_attention(**arrays | wide, scale=1.0, **options)
     return jax.tree.map(lambda y: y.astype(dtype), results)

@@ -143,6 +143,28 @@ def test_attention_in_linen_with_two_batch_axes(dropout_rate):
     compare_linen(layers, normal(3, 2, 5, 64), dropout_rate == 0, mask=mask)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"force_fp32_for_softmax": True}, {"mask": np.ones((3, 1, 1, 5, 5))}, {"bias": 0.5}],
+)
+def test_attention_has_the_shape_and_dtype_of_linens(options):
+    x = normal(1, 2, 5, 4, 16, dtype=BF16)
+    functions = jo.flax.attention_fn, linen.dot_product_attention
+    ours, theirs = (jax.eval_shape(partial(f, **options), x, x, x) for f in functions)
+    assert ours == theirs
+
+
+def test_decoding_from_a_cache_equals_causal_attention():
+    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    def both(x):
+        layer = nnx.MultiHeadAttention(2, 64, attention_fn=jo.flax.attention_fn, rngs=rngs())
+        layer.init_cache(x.shape)
+        steps = [layer(x[:, k : k + 1], decode=True) for k in range(2)]
+        return jnp.concatenate(steps, 1), layer(x, decode=False, is_causal=True)[:, :2]
+
+    assert_close(*both(X))
+
+
 def test_flax_is_optional():
     code = """
         import sys
