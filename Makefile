@@ -5,6 +5,9 @@ PINS ?=
 
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find cmake cuda xla_ffi -type f)
+# The environment serves this machine alone. Without a GPU, one architecture shows that CUDA compiles.
+ARCHS := $(if $(shell command -v nvidia-smi),,-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=80)
+INSTALL := $(BIN)/pip install --quiet -Ccmake.define.JAX_OPS_PORTABLE=OFF $(ARCHS) --editable
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu' '*.cuh')
 
 .PHONY: digits test test-gpu lint bench
@@ -22,7 +25,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 bench: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(INSTALL) ".[bench]"
 	$(BIN)/python -m benchmarks
 
 # Downloads nothing: it needs PYTHON to have JAX with CUDA, and what pyproject.toml builds and tests with.
@@ -32,5 +35,5 @@ test-gpu:
 $(VENV)/installed: $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet --editable ".[test,lint]" $(PINS)
+	$(INSTALL) ".[test,lint]" $(PINS)
 	touch $@

@@ -7,6 +7,7 @@
 #
 # The second builds libNAME.so and, on x86-64, libNAME.avx2.so and libNAME.avx512.so, as the
 # targets NAME, NAME_avx2 and NAME_avx512. It installs them in DESTINATION, by default the prefix.
+# With JAX_OPS_PORTABLE off it builds libNAME.so alone, as the best of those for this machine.
 
 if(CMAKE_VERSION VERSION_LESS 3.20)
   set(jax_ops_FOUND FALSE)
@@ -17,6 +18,7 @@ cmake_policy(VERSION 3.20...3.25)
 
 set(JAX_OPS_CUDA AUTO CACHE STRING "Compile CUDA_SOURCES: AUTO (where nvcc is found), ON or OFF")
 set_property(CACHE JAX_OPS_CUDA PROPERTY STRINGS AUTO ON OFF)
+option(JAX_OPS_PORTABLE "Build for every instruction set, and not this machine's alone" ON)
 
 if(NOT TARGET jax_ops::headers)
   get_filename_component(_jax_ops_root "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
@@ -101,11 +103,16 @@ function(_jax_ops_add_library with_cuda name)
     set(processor "${CMAKE_OSX_ARCHITECTURES}")
   endif()
   set(baseline_flags "")
+  set(best baseline)
   if(processor MATCHES "^(x86_64|amd64|AMD64)$")
     list(APPEND levels avx2 avx512)
     set(baseline_flags -march=x86-64-v2)
     set(avx2_flags -march=x86-64-v3)
     set(avx512_flags -march=x86-64-v4 -mprefer-vector-width=512)
+    if(NOT JAX_OPS_PORTABLE)
+      set(levels baseline)
+      _jax_ops_find_best_level(best)
+    endif()
   endif()
 
   # With fast-math in CXXFLAGS, the link would add code that sets flush-to-zero for the process.
@@ -130,6 +137,7 @@ function(_jax_ops_add_library with_cuda name)
     if(level STREQUAL "baseline")
       set(target ${name})
       set(suffix .so)
+      set(level ${best})
     else()
       set(target ${name}_${level})
       set(suffix .${level}.so)
@@ -146,6 +154,16 @@ function(_jax_ops_add_library with_cuda name)
     endif()
     install(TARGETS ${target} LIBRARY DESTINATION "${arg_DESTINATION}")
   endforeach()
+endfunction()
+
+function(_jax_ops_find_best_level result)
+  execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -march=native -dM -E -xc++ /dev/null
+                  OUTPUT_VARIABLE macros ERROR_QUIET)
+  if(macros MATCHES "__AVX512VL__")
+    set(${result} avx512 PARENT_SCOPE)
+  elseif(macros MATCHES "__AVX2__")
+    set(${result} avx2 PARENT_SCOPE)
+  endif()
 endfunction()
 
 function(_jax_ops_add_cuda_objects target sources host_flags)

@@ -2,7 +2,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 ABI_VERSION: int
-MAX_RANK: int
 
 class Param:
     role: int

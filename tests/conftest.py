@@ -1,8 +1,13 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
-# Set in the environment, so that the processes that tests start have it too.
+# Set in the environment, so that the processes that tests start have them too.
 os.environ.setdefault("JAX_OPS_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "test-cache"))
+# The tests compile thousands of tiny programs, and optimising those would take most of their time.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import pytest

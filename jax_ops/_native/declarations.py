@@ -135,10 +135,9 @@ class _Builder:
         kernel: _bridge.Kernel,
         slot_dtypes: Sequence[np.dtype],
     ) -> None:
-        variant = ", ".join(f"{name}={dtype}" for name, dtype in zip(op.schema.variables, dtypes))
         scratch = self.scratch if kernel.form == Form.EACH else ()
         op.kernels[abi.PLATFORMS[kernel.platform], dtypes] = BridgeKernel(
-            self.origin, op.schema, variant, kernel, slot_dtypes, scratch
+            self.origin, op.schema, dtypes, kernel, slot_dtypes, scratch
         )
 
     def _add_typed(self, kernels: Sequence[_bridge.Kernel]) -> None:

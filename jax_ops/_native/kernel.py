@@ -35,13 +35,16 @@ class Origin:
 
 
 class BridgeKernel:
-    """`dtypes` is what the kernel takes for each argument of `schema`, and then each output."""
+    """The kernel for one value of each of the schema's dtype `variables`.
+
+    `dtypes` is what it takes for each argument of `schema`, and then each output.
+    """
 
     def __init__(
         self,
         origin: Origin,
         schema: Schema,
-        variant: str,
+        variables: Sequence[np.dtype],
         kernel: _bridge.Kernel,
         dtypes: Sequence[np.dtype],
         scratch: Sequence[Size] = (),
@@ -50,6 +53,7 @@ class BridgeKernel:
         self._form = Form(kernel.form)
         self._dtypes = dtypes
         self._scratch = scratch
+        variant = ", ".join(f"{name}={dtype}" for name, dtype in zip(schema.variables, variables))
         # A stored program may run another build's kernel only if that takes the same call.
         variant += "; elementwise" * (self._form == Form.ELEMENTWISE)
         variant += "".join(f"; scratch {size}" for size in scratch)

@@ -40,8 +40,7 @@ class InPlaceKernel:
                 for spec in (*schema.args, *schema.outputs)
                 for dtype in [spec.dtype.resolve(variables)]
             ]
-            variant = ", ".join(f"{name}={dtype}" for name, dtype in variables.items())
-            self._variants[dtypes] = BridgeKernel(origin, schema, variant, kernel, slots, _LAYOUT)
+            self._variants[dtypes] = BridgeKernel(origin, schema, dtypes, kernel, slots, _LAYOUT)
 
     def __call__(self, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
         shapes = call.result_shapes(operands)

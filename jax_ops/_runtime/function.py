@@ -74,9 +74,8 @@ def cuda_kernel(
     origin = Origin(f"cuda_kernel-{identity}", digest)
     for dtypes, kernel in zip(served, kernels):
         variables = dict(zip(parsed.variables, dtypes))
-        variant = ", ".join(f"{name}={dtype}" for name, dtype in variables.items())
         slots = [buffer_dtype(s, s.dtype.resolve(variables)) for s in parsed.args + parsed.outputs]
-        emit = BridgeKernel(origin, parsed, variant, kernel, slots, sizes)
+        emit = BridgeKernel(origin, parsed, dtypes, kernel, slots, sizes)
         op.kernels["cuda", dtypes] = _within_limits(emit, binding, geometry)
     return Op(op)
 

@@ -82,6 +82,14 @@ def test_cuda_sources_are_compiled_once_for_all_variants(project, nvcc, monkeypa
     assert len(list(project.folder.glob("out/CMakeFiles/f*.dir/**/*.cu.o"))) == 1
 
 
+def test_a_build_for_this_machine_alone(project):
+    library = install(project, cmake_dir(), "-DJAX_OPS_CUDA=OFF", "-DJAX_OPS_PORTABLE=OFF")
+    assert [path.name for path in library.parent.iterdir()] == ["libf.so"]
+    features = cpu_features()
+    level = 512 if "avx512vl" in features else 256 if "avx2" in features else 128
+    assert project.call(library) == 1000 + level
+
+
 def test_required_cuda_fails_without_nvcc(project, monkeypatch):
     monkeypatch.delenv("CUDACXX", raising=False)
     configured = configure(project, cmake_dir(), "-DJAX_OPS_CUDA=ON", "-DCMAKE_CUDA_COMPILER=")

@@ -80,11 +80,5 @@ def harness(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def float64():
-    # XLA's optimiser would take most of these tests' time.
-    flag = "jax_disable_most_optimizations"
-    before = jax.config.read(flag)
-    jax.config.update(flag, True)
-    with jax.enable_x64():
-        yield
-    jax.config.update(flag, before)
+def float64(x64):
+    pass

@@ -78,7 +78,6 @@ NB_MODULE(_bridge, m) {
   // Ops, and so kernels, live in JAX's caches until the process ends.
   nb::set_leak_warnings(false);
   m.attr("ABI_VERSION") = JO_ABI_VERSION;
-  m.attr("MAX_RANK") = JO_MAX_RANK;
 
   nb::class_<JoParam>(m, "Param")
       .def_ro("role", &JoParam::role)
