@@ -1,6 +1,5 @@
 """A jaxpr as a graph that passes can edit."""
 
-import copy
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,7 +67,7 @@ class Graph:
         self._places: dict[Value, list[int]] = {}
         for k, value in enumerate(self._outputs):
             self._places.setdefault(value, []).append(k)
-        self._sweep()
+        self._prune(*self._nodes)
         for index, node in enumerate(self._nodes):
             node._index = index
 
@@ -211,10 +210,11 @@ class Graph:
             except TypeError:
                 pass
         node.outputs = tuple(Value(var.aval, node, constant) for var in equation.outvars)
+        bodies = _jax.bodies(node.op, node.params)
         # The primitive that keeps a custom derivative for a new body cannot carry effects.
-        if not (node.has_effects and node.op.startswith("custom_")):
-            bodies = zip(_jax.bodies(node.op, node.params), _invariants(node))
-            node._bodies = [Graph(body, self._session, outer) for body, outer in bodies]
+        if bodies and not (node.has_effects and node.op.startswith("custom_")):
+            pairs = zip(bodies, _invariants(node))
+            node._bodies = [Graph(body, self._session, outer) for body, outer in pairs]
         self._insert(node)
         return node.outputs
 
@@ -247,7 +247,7 @@ class Graph:
         """Ends a step: sorts, and drops the calls that it left unused."""
         if self._unsorted or any(node._index == UNPLACED for node in self._nodes):
             self._sort(final=True)
-            self._sweep()
+            self._prune(*self._nodes)
 
     def _trace(self, function: Any, avals: tuple[Any, ...], name: str) -> Program:
         shared = isinstance(function, Kernel)
@@ -333,17 +333,20 @@ class Graph:
                 between[value.node] = None
                 stack += value.node.inputs
         # Copies, since nodes that others still use may be edited later.
-        nodes = [copy.copy(node) for node in _ordered(list(between))]
+        nodes = [node._copy() for node in _ordered(list(between))]
         self._connect(call, [*call.inputs, *extra])
         call._replacement.original = Program(call.inputs, nodes, [old])
 
-    def _prune(self, start: Node | None) -> None:
-        stack = [start]
+    def _prune(self, *starts: Node | None) -> None:
+        stack = list(starts)
         while stack:
             node = stack.pop()
             if node is None or node not in self._nodes or node.has_effects:
                 continue
-            if not any(value._users or value in self._places for value in node.outputs):
+            for value in node.outputs:
+                if value._users or value in self._places:
+                    break
+            else:
                 self._remove(node)
                 stack += [value.node for value in node.inputs]
 
@@ -351,10 +354,6 @@ class Graph:
         del self._nodes[node]
         for value in node.inputs:
             value._users.pop(node, None)
-
-    def _sweep(self) -> None:
-        for node in list(self._nodes):
-            self._prune(node)
 
     def _sort(self, final: bool = False) -> None:
         # A pass may keep a value whose last user it has replaced, and use it again.
@@ -374,6 +373,9 @@ class Graph:
 def _ordered(nodes: list[Node]) -> list[Node]:
     nodes.sort(key=lambda node: node._index)
     places = {node: k for k, node in enumerate(nodes)}
+    # Most edits put a node where the one that it replaces was, and so keep the order.
+    if all(v.node not in places or places[v.node] < places[n] for n in nodes for v in n.inputs):
+        return nodes
     before = _schedule.predecessors(nodes)
     edges = [[places[other] for other in before[node] if other in places] for node in nodes]
     order = []

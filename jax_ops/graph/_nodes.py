@@ -19,10 +19,22 @@ class Value:
     """An array of a graph: an input, a weight, a literal, or a result of `node`."""
 
     __module__ = "jax_ops.graph"
-    __slots__ = ("_array", "_aval", "_cached", "_outer", "_users", "is_constant", "node")
+    __slots__ = (
+        "_array",
+        "_aval",
+        "_cached",
+        "_outer",
+        "_users",
+        "dtype",
+        "is_constant",
+        "node",
+        "shape",
+    )
 
     def __init__(self, aval: Any, node: "Node | None" = None, is_constant: bool = False) -> None:
         self.node = node
+        self.shape: tuple[int, ...] = getattr(aval, "shape", ())
+        self.dtype: Any = getattr(aval, "dtype", None)
         # Whether it depends on weights and literals alone.
         self.is_constant = is_constant and _jax.is_plain_array(aval)
         self._aval = aval
@@ -30,14 +42,6 @@ class Value:
         self._array: Any = None  # Of a weight or a literal.
         self._outer: Value | None = None  # What a body's input is at every step.
         self._cached: np.ndarray | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return getattr(self._aval, "shape", ())
-
-    @property
-    def dtype(self) -> Any:
-        return getattr(self._aval, "dtype", None)
 
     @property
     def users(self) -> list["Node"]:
@@ -107,6 +111,11 @@ class Node:
         self.outputs: tuple[Value, ...] = ()
         # XLA's own generator has state, which JAX does not declare as an effect.
         self.has_effects = not made and (bool(source.effects) or self.op == "rng_uniform")
+
+    def _copy(self) -> "Node":
+        twin = Node(self.inputs, self._replacement or self._equation)
+        twin.outputs, twin._bodies, twin._index = self.outputs, self._bodies, self._index
+        return twin
 
     def __repr__(self) -> str:
         name = self.params["name"] if self._replacement else self.op

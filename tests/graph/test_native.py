@@ -35,8 +35,8 @@ def test_the_example_runs_exp_and_log(name, expected):
     assert groups(fast, X) == expected
     text = fast.lower(X).as_text()
     assert f"jo_backend_{name}" in text and "exponential" not in text
-    assert_close(jax.vmap(fast)(xs), f(xs))
-    assert_close(jax.jacrev(fast)(X), jax.jacrev(f)(X))
+    both = jax.jit(lambda xs: [(jax.vmap(g)(xs), jax.jacrev(g)(xs[0])) for g in (fast, f)])
+    assert_close(*both(xs))
 
 
 def test_an_option_makes_the_review_reject():

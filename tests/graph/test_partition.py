@@ -120,8 +120,9 @@ def test_back_ends_and_strategies_chain():
     first, second = backend(OnHost("sin"), OnHost("cos")), jo.graph.Backend("b", [OnHost("exp")])
     fast = jo.optimize_for(f, [first, second])
     assert [entry.backend for entry in fast.explain(X).replaced] == ["tested", "tested", "b"]
-    for chained in (fast, jo.optimize_for(jo.optimize_for(f, first), second)):
-        assert_close(jax.jacrev(chained)(X), jax.jacrev(f)(X))
+    nested = jo.optimize_for(jo.optimize_for(f, first), second)
+    *found, expected = jax.jit(lambda x: [jax.jacrev(g)(x) for g in (fast, nested, f)])(X)
+    assert_close(found, [expected] * 2)
 
 
 def test_effects_keep_their_order():
@@ -173,8 +174,8 @@ def test_the_walk_enters_bodies_and_knows_their_weights(op):
     fast = jo.optimize_for(f, backend(OnHost("sin"), Folds("mul")))
     assert [entry.inside for entry in fast.explain(X).replaced] == [(op,), (op,)]
     derive = jax.jacfwd if op == "while" else jax.jacrev
-    assert_close(jax.vmap(fast)(xs), jax.vmap(f)(xs))
-    assert_close(derive(fast)(X), derive(f)(X))
+    both = jax.jit(lambda xs: [(jax.vmap(g)(xs), derive(g)(xs[0])) for g in (fast, f)])
+    assert_close(*both(xs))
 
 
 def test_a_while_loop_under_vmap_stops_for_each_item():
@@ -241,7 +242,7 @@ def test_a_custom_derivative_is_kept(kind, whole):
     fast = jo.optimize_for(f, backend(strategy))
     assert len(groups(fast, X)) == 1
     assert_close(fast(X), f(X) + (0 if whole else W))
-    gradient = jax.grad(lambda xs: jax.vmap(fast)(xs).sum())(np.stack([X, X]))
+    gradient = jax.jit(jax.grad(lambda xs: jax.vmap(fast)(xs).sum()))(np.stack([X, X]))
     assert_close(gradient, np.full((2, 2, 3), 7))
 
 

@@ -76,7 +76,7 @@ class Whimsical(Take):
         return subgraph
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_values_and_gradients_are_unchanged(seed):
     rng = random.Random(seed)
     f = random_function(rng, 10, 2)

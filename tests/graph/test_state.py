@@ -29,9 +29,11 @@ def test_statistics_and_dropout_advance_as_they_do_in_the_function():
     def loss(model, x):
         return jnp.sin(model(x)).sum()
 
+    rngs = nnx.Rngs(jax.random.key(0, impl="rbg"))  # Threefry is slow to compile.
+    start = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
     def two_steps(loss):
-        rngs = nnx.Rngs(0)
-        model = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        model = nnx.clone(start)
         step = nnx.jit(nnx.value_and_grad(loss))
         return step(model, X), step(model, X), nnx.state(model, nnx.BatchStat)
 

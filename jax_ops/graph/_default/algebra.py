@@ -6,6 +6,7 @@ Sums along the row are linear and products are expanded, so that `mean((x - mean
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 Monomial = frozenset[tuple["Atom", int]]  # Atoms and their powers.
@@ -47,12 +48,12 @@ class Algebra:
 
     def reduce(self, kind: str, row: "Polynomial", detail: Hashable = None) -> "Polynomial":
         """A linear map from a row to a number: its "sum", or a "pick" of one element."""
-        total = self.number(0)
+        terms: list[tuple[Monomial, float]] = []
         for monomial, coefficient in row.terms.items():
             varying = frozenset(pair for pair in monomial if pair[0].varies)
-            outside = Polynomial(self, [(monomial - varying, coefficient)], row.tolerance)
-            total += outside * self._reduce_monomial(kind, varying, detail)
-        return total
+            reduced = self._reduce_monomial(kind, varying, detail).terms.items()
+            terms += [(_times(monomial - varying, m), coefficient * c) for m, c in reduced]
+        return Polynomial(self, terms, row.tolerance)
 
     def _reduce_monomial(self, kind: str, varying: Monomial, detail: Hashable) -> "Polynomial":
         if kind == "sum":
@@ -66,8 +67,13 @@ class Algebra:
     def mean(self, row: "Polynomial") -> "Polynomial":
         return self.reduce("sum", row) * (1 / self.length)
 
+    @cached_property
+    def mean_square(self) -> "Polynomial":
+        return self.mean(self.x**2)
+
+    @cached_property
     def variance(self) -> "Polynomial":
-        return self.mean(self.x**2) - self.mean(self.x) ** 2
+        return self.mean_square - self.mean(self.x) ** 2
 
 
 class Polynomial:
@@ -125,7 +131,7 @@ class Polynomial:
         return Polynomial(self.algebra, terms, max(self.tolerance, other.tolerance))
 
     def __neg__(self) -> "Polynomial":
-        return self * -1
+        return Polynomial(self.algebra, [(m, -c) for m, c in self.terms.items()], self.tolerance)
 
     def __sub__(self, other: "Polynomial | float") -> "Polynomial":
         return self + -other

@@ -1,6 +1,7 @@
 """Finds dense layers with their bias and activation, and packs constant weights."""
 
 import math
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
@@ -92,19 +93,21 @@ def _bias(graph: Graph, at: View) -> tuple[View, View] | None:
     return None
 
 
-def _activations(algebra: Algebra) -> list[tuple[str, Polynomial]]:
+def _activations(algebra: Algebra, kinds: set[str]) -> Iterator[tuple[str, Polynomial]]:
+    """Those that can be made of these kinds of atoms."""
     x, f = algebra.x, algebra.atom
-    cubic = (x + x**3 * 0.044715) * math.sqrt(2 / math.pi)
-    return [
-        ("relu", f("relu", x)),
-        ("maximum", f("maximum", x)),
-        ("gelu", x * 0.5 * (f("tanh", cubic) + 1)),
-        ("gelu", x * f("logistic", cubic * 2)),
-        ("gelu_exact", x * 0.5 * (f("erf", x * math.sqrt(0.5)) + 1)),
-        ("gelu_exact", x * 0.5 * f("erfc", -x * math.sqrt(0.5))),
-        ("silu", x * f("logistic", x)),
-        ("silu", x * (f("exp", -x) + 1) ** -1),
-    ]
+    for name in kinds & {"relu", "maximum"}:
+        yield name, f(name, x)
+    if kinds & {"tanh", "logistic"}:
+        cubic = (x + x**3 * 0.044715) * math.sqrt(2 / math.pi)
+        yield "gelu", x * 0.5 * (f("tanh", cubic) + 1)
+        yield "gelu", x * f("logistic", cubic * 2)
+    if kinds & {"erf", "erfc"}:
+        yield "gelu_exact", x * 0.5 * (f("erf", x * math.sqrt(0.5)) + 1)
+        yield "gelu_exact", x * 0.5 * f("erfc", -x * math.sqrt(0.5))
+    if kinds & {"logistic", "exp"}:
+        yield "silu", x * f("logistic", x)
+        yield "silu", x * (f("exp", -x) + 1) ** -1
 
 
 def _activation(graph: Graph, dot: Node, z: Value) -> tuple[Value, str | None]:
@@ -116,7 +119,7 @@ def _activation(graph: Graph, dot: Node, z: Value) -> tuple[Value, str | None]:
         start = node.outputs[0]
     formulas = Formulas(start)
     kinds = set(formulas.algebra.atoms) & _NONLINEAR
-    known = _activations(formulas.algebra) if kinds else []
+    known = list(_activations(formulas.algebra, kinds))
     for at, polynomial in formulas.candidates(graph):
         name = next((name for name, form in known if form == polynomial), None)
         if name and (at.labels, at.value.shape) == (formulas.x.labels, start.shape):

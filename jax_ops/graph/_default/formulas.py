@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jax_ops.graph import _jax
 from jax_ops.graph._default import layout, picks
 from jax_ops.graph._default.algebra import Algebra, Polynomial
@@ -16,7 +18,11 @@ from jax_ops.graph._nodes import Node, Value
 _MOST_NODES = 96
 _MOST_TERMS = 12
 # A constant is rounded to its dtype, and people write one to 7 digits or more.
-_TOLERANCES = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2e-6}
+_TOLERANCES = {
+    jnp.dtype("bfloat16"): 2**-7,
+    jnp.dtype("float16"): 2**-10,
+    jnp.dtype("float32"): 2e-6,
+}
 _OPAQUE = {"exp", "log", "tanh", "erf", "erfc", "logistic", "sqrt", "is_finite", "stop_gradient"}
 _ELEMENTWISE = _OPAQUE | {
     *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow", "rsqrt"),
@@ -137,7 +143,7 @@ class Formulas:
 
     def _number(self, number: float, value: Value) -> Polynomial:
         if math.isfinite(number):
-            return self.algebra.number(number, _TOLERANCES.get(value.dtype.name, 1e-10))
+            return self.algebra.number(number, _TOLERANCES.get(value.dtype, 1e-10))
         return self.algebra.atom("special", detail=repr(number))
 
     def _align(self, operands: Sequence[Formula], shape: Sequence[int]) -> Labels | None:
@@ -201,7 +207,7 @@ class Formulas:
     def _is_never_negative(self, polynomial: Polynomial) -> bool:
         if (atom := polynomial.as_atom()) and atom.kind == "sum":
             return bool((inner := atom.args[0].as_atom()) and inner.kind == "exp")
-        return bool(self.row) and polynomial == self.algebra.variance()
+        return bool(self.row) and polynomial == self.algebra.variance
 
 
 def _first(users: Collection[Node]) -> Iterator[Node]:

@@ -33,8 +33,9 @@ def arrange(array: Any, labels: Labels, groups: Groups, sizes: Mapping[int, int]
     named = [label for label in labels if label is not None]
     used = [group if not set(group).isdisjoint(named) else () for group in groups]
     order = [label for group in used for label in group]
-    array = array.reshape([sizes[label] for label in named])
-    array = array.transpose([named.index(label) for label in order if label in named])
+    if order != named:
+        array = array.reshape([sizes[label] for label in named])
+        array = array.transpose([named.index(label) for label in order if label in named])
     if len(order) > len(named):
         array = array.reshape([sizes[label] if label in named else 1 for label in order])
         array = jnp.broadcast_to(array, [sizes[label] for label in order])
@@ -63,7 +64,7 @@ class _Arranged(Kernel):
         groups, labels, shape = self.result
         flat = tuple(label for group in groups for label in group)
         y = arrange(y, flat, tuple(() if k is None else (k,) for k in labels), sizes)
-        return jnp.broadcast_to(y, shape).reshape(self.shape)
+        return (y if y.shape == shape else jnp.broadcast_to(y, shape)).reshape(self.shape)
 
 
 def fuse(

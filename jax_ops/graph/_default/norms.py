@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_ops import nn
 from jax_ops.graph._default import fusion, layout
-from jax_ops.graph._default.algebra import Atom, Polynomial
+from jax_ops.graph._default.algebra import Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import View
@@ -64,13 +64,14 @@ def _replace(graph: Graph, formulas: Formulas) -> bool:
     for root in roots:
         eps = root.args[0].offset
         spread = root.args[0] - eps
-        is_rms = spread == algebra.mean(x**2)
-        if eps < 0 or not (is_rms or spread == algebra.variance()):
+        is_rms = spread == algebra.mean_square
+        if eps < 0 or not (is_rms or spread == algebra.variance):
             continue
         reason = "no value is the row, centred as its variance is, over the root of that"
         name = "rms_norm" if is_rms else "layer_norm"
+        normalised = (x if is_rms else x - algebra.mean(x)) * algebra.of(root) ** -1
         for result, polynomial in formulas.candidates(graph):
-            weights = _weights(polynomial, x if is_rms else x - algebra.mean(x), root)
+            weights = _weights(polynomial, normalised) if root in polynomial.atoms else None
             if weights and not (is_rms and weights[1]):
                 operands = [(formulas.x, groups), *(w and (w, groups[-1:]) for w in weights)]
                 fusion.fuse(graph, name, _norm, operands, (result, groups), rms=is_rms, eps=eps)
@@ -80,12 +81,9 @@ def _replace(graph: Graph, formulas: Formulas) -> bool:
     return True
 
 
-def _weights(y: Polynomial, centred: Polynomial, root: Atom) -> list[View | None] | None:
-    """The scale and bias, either of which may be absent, for which y is centred / root."""
+def _weights(y: Polynomial, normalised: Polynomial) -> list[View | None] | None:
+    """The scale and bias, either of which may be absent, that make y of the normalised row."""
     algebra, atoms = y.algebra, y.atoms
-    if root not in atoms:
-        return None
-    normalised = centred * algebra.of(root) ** -1
     choices = [None, *(atom for atom in atoms if atom.kind == "weight")]
     for scale in choices:
         rest = y - (normalised * algebra.of(scale) if scale else normalised)
