@@ -1,6 +1,11 @@
 """The matrices of the sparse suites, in each contender's format, and the rows that they share."""
 
+import math
+import statistics
+import time
+import timeit
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +18,6 @@ from benchmarks.harness import OURS, Row, jitted, race
 from jax_ops.sparse import CSR
 
 KINDS = ("uniform", "power-law")
-JAX_FORMATS = {"BCOO": BCOO, "BCSR": BCSR}
 
 
 def matrix(entries: int, kind: str) -> scipy.sparse.csr_array:
@@ -49,62 +53,75 @@ def for_torch(a: scipy.sparse.csr_array) -> torch.Tensor:
 
 
 def for_jax(a: scipy.sparse.csr_array) -> dict[str, Any]:
-    return {name: kind.from_scipy_sparse(a) for name, kind in JAX_FORMATS.items()}
+    """Both formats, which are told that their indices are sorted and distinct."""
+    known: Any = dict(shape=a.shape, indices_sorted=True, unique_indices=True)
+    return {
+        "BCOO": BCOO((a.data, np.stack(a.tocoo().coords, axis=1)), **known),
+        "BCSR": BCSR((a.data, a.indices, a.indptr), **known),
+    }
 
 
-def faster_jax(figures: dict[str, float]) -> dict[str, float]:
-    """Keeps only the faster of JAX's formats."""
-    best = min(figures.pop(name) for name in JAX_FORMATS)
-    return {**figures, "JAX": best}
+def _compiled(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    """As `jitted`, but even its first call does not compile."""
+    function, args = jax.jit(function), jax.device_put(args)
+    function.lower(*args).compile()
+    return lambda: jax.block_until_ready(function(*args))
 
 
-def _heat_and_final(contenders: dict[str, Any]) -> dict[str, float]:
-    """Times each once, and then gives more turns to the two that decide the ratio."""
-    figures = race(contenders, 1)
-    best = min(figures.keys() - {OURS}, key=figures.__getitem__)
-    return figures | race({name: contenders[name] for name in (OURS, best)}, 3)
+def _turn(contender: Callable[[], Any]) -> float:
+    """As a turn of `race`, which would add a call to warm up. Here that may take seconds."""
+    time.sleep(0.03)
+    samples: list[float] = []
+    while sum(samples) < 0.06:
+        samples.append(timeit.timeit(contender, number=1))
+    return statistics.median(samples)
+
+
+def _figures(contenders: Mapping[str, Callable[[], Any]], turns: int) -> dict[str, float]:
+    """Only the peers that may decide the ratio get all turns."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(turns):
+        best = min(min(ts, default=math.inf) for name, ts in times.items() if name != OURS)
+        for name, ts in times.items():
+            is_behind = name != OURS and (turn > 1 or sum(ts) > 1) and min(ts) > 1.5 * best
+            if not is_behind:
+                ts.append(_turn(contenders[name]))
+    figures = {name: statistics.median(ts) for name, ts in times.items()}
+    faster = min(figures.pop("BCOO"), figures.pop("BCSR"))
+    return {**figures, "JAX": faster}
 
 
 def product_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int) -> Row:
     x = dense(a.shape[1], columns)
-    tensor, operand = for_torch(a), torch.from_numpy(x)
+    tensor, operand, on_device = for_torch(a), torch.from_numpy(x), jax.device_put(x)
+    matrices = {OURS: CSR.from_scipy(a), **for_jax(a)}
     contenders = {
-        OURS: jitted(lambda a, x: a @ x, CSR.from_scipy(a), x),
-        **{name: jitted(lambda a, x: a @ x, b, x) for name, b in for_jax(a).items()},
+        **{name: _compiled(lambda a, x: a @ x, b, on_device) for name, b in matrices.items()},
         "SciPy": lambda: a @ x,
         "PyTorch": lambda: tensor @ operand,
     }
     np.testing.assert_allclose(contenders[OURS]()[:1000], a[:1000] @ x, rtol=1e-3)
-    # Each entry reads its index, its value and a row of x, which is a whole fetch if x is wide.
     moved = 8 * a.nnz + 4 * a.shape[0] + 2 * x.nbytes
-    work = "times a vector" if columns == 1 else f"times {columns} columns"
-    figures = faster_jax(race(contenders, turns) if turns > 1 else _heat_and_final(contenders))
-    return Row(
-        f"{work}, {label(a, kind)}", figures, 1.1 if columns == 1 else 2.5, bytes_moved=moved
-    )
+    work, target = ("a vector", 1.1) if columns == 1 else (f"{columns} columns", 2.5)
+    figures = _figures(contenders, turns)
+    return Row(f"times {work}, {label(a, kind)}", figures, target, bytes_moved=moved)
+
+
+def _with_gradients(a: Any, x: jax.Array, dy: jax.Array) -> Any:
+    (data, *structure), tree = jax.tree.flatten(a)
+    y, pullback = jax.vjp(lambda data, x: tree.unflatten([data, *structure]) @ x, data, x)
+    return y, pullback(dy)
 
 
 def gradient_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int) -> Row:
     """The product, and its gradients for the values and the dense operand."""
-
-    def both_ways(rebuild: Any) -> Any:
-        def run(a: Any, x: jax.Array, dy: jax.Array) -> Any:
-            y, pullback = jax.vjp(lambda data, x: rebuild(a, data) @ x, a.data, x)
-            return y, pullback(dy)
-
-        return run
-
-    def rebuild(a: Any, data: jax.Array) -> Any:
-        leaves, tree = jax.tree.flatten(a)
-        return tree.unflatten([data, *leaves[1:]])
-
     x = dense(a.shape[1], columns)
+    x, dy = jax.device_put((x, 1 - x))
     matrices = {OURS: CSR.from_scipy(a), **for_jax(a)}
-    contenders = {name: jitted(both_ways(rebuild), b, x, x) for name, b in matrices.items()}
+    contenders = {name: _compiled(_with_gradients, b, x, dy) for name, b in matrices.items()}
     work = "a vector" if columns == 1 else f"{columns} columns"
-    return Row(
-        f"times {work} with gradients, {label(a, kind)}", faster_jax(race(contenders, turns)), 3
-    )
+    figures = _figures(contenders, turns)
+    return Row(f"times {work} with gradients, {label(a, kind)}", figures, 3)
 
 
 def transpose_row(a: scipy.sparse.csr_array, kind: str, turns: int) -> Row:

@@ -1,7 +1,6 @@
 """Gradients of sparse products with 64 columns at ten million entries.
 
-The method is that of the [suite at a million entries](sparse.md). The peers take seconds, so
-each figure is one call, after one that warms up.
+The method is that of the [suite at a million entries](sparse.md). There are three turns.
 """
 
 from collections.abc import Iterator
@@ -13,4 +12,4 @@ from benchmarks.harness import Row
 def run() -> Iterator[Row]:
     for kind in sparse.KINDS:
         a = sparse.matrix(10**7, kind)
-        yield sparse.gradient_row(a, kind, 64, turns=1)
+        yield sparse.gradient_row(a, kind, 64, turns=3)

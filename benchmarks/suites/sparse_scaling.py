@@ -4,9 +4,13 @@ Memory is the peak resident size of a new process that takes the gradient of a C
 vector, for its values and for the vector. For the growth, it is counted from just before the matrix
 is made, after a small run has loaded JAX's compiler.
 
-An update applies a gradient of 1,000 random rows, new ones at each call, to a donated float32 table
-of 32 columns. The peers are not other libraries but the limit, or the same work at the small size.
-A target of 0.7 stands for "about the same".
+An update applies a gradient of 1,000 random rows to a donated float32 table of 32 columns. With the
+same rows at each call, they are in cache at either size, so only the work is compared. With new
+rows, the small table is still in cache, but each row of the large one costs a walk of the page
+tables and a read of main memory.
+
+The peers are not other libraries but the limit, or the same work at the small size. A target of 0.7
+stands for "about the same".
 """
 
 import itertools
@@ -50,15 +54,16 @@ def _memory(rows: int, entries: int) -> list[int]:
     return list(map(int, subprocess.check_output(command).split()))
 
 
-def _updater(update: Callable[..., Any], tables: int, rows: int) -> Callable[[], Any]:
-    rng = np.random.default_rng(0)
+def _updater(update: Callable[..., Any], state: list[jax.Array], batches: int) -> Callable[[], Any]:
+    rng, shape = np.random.default_rng(0), state[0].shape
     data = jnp.asarray(rng.random((1000, 32), np.float32))
-    grads = [RowSparse(data, rng.integers(0, rows, 1000), (rows, 32)) for _ in range(1000)]
-    state = [jnp.ones((rows, 32)) for _ in range(tables)]
-    step, batches = jax.jit(update, donate_argnums=0), itertools.cycle(grads)
+    grads = itertools.cycle(
+        [RowSparse(data, rng.integers(0, shape[0], 1000), shape) for _ in range(batches)]
+    )
+    step = jax.jit(update, donate_argnums=0)
 
     def call() -> None:
-        state[:] = jax.block_until_ready(step(state, next(batches)))
+        state[:] = jax.block_until_ready(step(state, next(grads)))
 
     return call
 
@@ -74,5 +79,7 @@ def run() -> Iterator[Row]:
     }
     for name, (update, tables) in updates.items():
         sizes = {OURS: 10**7, "10 thousand rows": 10**4}
-        figures = race({who: _updater(update, tables, rows) for who, rows in sizes.items()})
-        yield Row(f"{name} update, 10M rows", figures, 0.7)
+        states = {who: [jnp.ones((m, 32)) for _ in range(tables)] for who, m in sizes.items()}
+        for which, batches in (("the same", 1), ("new", 1000)):
+            figures = race({who: _updater(update, state, batches) for who, state in states.items()})
+            yield Row(f"{name} update of {which} rows, 10M rows", figures, 0.7)

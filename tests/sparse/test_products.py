@@ -40,6 +40,12 @@ def test_large_enough_for_threads(k):
     assert_products_match(*untidy(20000, 3001, 150000), k)
 
 
+def test_a_result_too_large_for_the_cache():
+    # Only some of its rows are aligned for streaming stores.
+    (ours, twin), x = untidy(120000, 50, 3000), whole(50, 72)
+    assert np.array_equal(ours @ x, twin.astype(np.float32) @ x)
+
+
 @pytest.mark.parametrize(
     ("dtype", "index", "k"),
     [

@@ -11,8 +11,8 @@
 
 namespace sparse {
 
-// How many entries a kernel takes at a time, whatever their rows.
-constexpr int64_t kBlock = 512;
+// How many entries a kernel takes at a time, whatever their rows, and how far ahead it fetches.
+constexpr int64_t kBlock = 1024;
 
 // Its indptr is sound. Each kernel checks the indices as it reaches them, while they are in cache.
 template <class I>

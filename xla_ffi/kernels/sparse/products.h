@@ -11,6 +11,8 @@ namespace sparse {
 
 // How many entries ahead the rows of a dense operand are fetched.
 constexpr int64_t kAhead = 12;
+// A result of more elements would not stay in a cache.
+constexpr int64_t kCached = 1 << 23;
 
 // The sum of n elements, after which 64 more bytes can be read. A short row takes no branch.
 template <class T>
@@ -65,7 +67,12 @@ JO_INLINE void times_strip(const Pattern<I>& a, const T* data, const T* x, int64
     prefetch(x + a.indices[std::min(e + kAhead, last_checked)] * k, width);
     total += V::load(x + a.indices[e] * k, width) * data[e];
   }
-  total.store(y + row * k, width);
+  y += row * k;
+  if constexpr (Registers == 8) {
+    // Fetching rows of x takes all that the memory can give, so it is spared reading y too.
+    if (a.rows * k > kCached && uintptr_t(y) % 64 == 0) return jo::stream(total, y);
+  }
+  total.store(y, width);
 }
 
 template <class T, class I>
@@ -82,6 +89,7 @@ void times_matrix(const Pattern<I> a, const T* data, const T* x, int64_t k, T* y
     if (k & N) times_strip<1>(a, data, x + j, k, y + j, row, last, 0), j += N;
     if (j < k) times_strip<0>(a, data, x + j, k, y + j, row, last, k - j);
   }
+  jo::finish_streams();
 }
 
 // y = a x
