@@ -4,10 +4,10 @@ Memory is the peak resident size of a new process that takes the gradient of a C
 vector, for its values and for the vector. For the growth, it is counted from just before the matrix
 is made, after a small run has loaded JAX's compiler.
 
-An update applies a gradient of 1,000 random rows to a donated float32 table of 32 columns. With the
-same rows at each call, they are in cache at either size, so only the work is compared. With new
-rows, the small table is still in cache, but each row of the large one costs a walk of the page
-tables and a read of main memory.
+An update applies a gradient of 1,000 random rows, new ones at each call, to a donated float32 table
+of 32 columns. "Near" rows are among the first 10 thousand at either size, so only the size of the
+table differs. "Scattered" rows lie anywhere, so each one of the large table costs a walk of the
+page tables and a read of main memory, while the small table stays in cache.
 
 The peers are not other libraries but the limit, or the same work at the small size. A target of 0.7
 stands for "about the same".
@@ -54,11 +54,11 @@ def _memory(rows: int, entries: int) -> list[int]:
     return list(map(int, subprocess.check_output(command).split()))
 
 
-def _updater(update: Callable[..., Any], state: list[jax.Array], batches: int) -> Callable[[], Any]:
+def _updater(update: Callable[..., Any], state: list[jax.Array], span: int) -> Callable[[], Any]:
     rng, shape = np.random.default_rng(0), state[0].shape
     data = jnp.asarray(rng.random((1000, 32), np.float32))
     grads = itertools.cycle(
-        [RowSparse(data, rng.integers(0, shape[0], 1000), shape) for _ in range(batches)]
+        [RowSparse(data, rng.integers(0, min(span, shape[0]), 1000), shape) for _ in range(500)]
     )
     step = jax.jit(update, donate_argnums=0)
 
@@ -80,6 +80,6 @@ def run() -> Iterator[Row]:
     for name, (update, tables) in updates.items():
         sizes = {OURS: 10**7, "10 thousand rows": 10**4}
         states = {who: [jnp.ones((m, 32)) for _ in range(tables)] for who, m in sizes.items()}
-        for which, batches in (("the same", 1), ("new", 1000)):
-            figures = race({who: _updater(update, state, batches) for who, state in states.items()})
+        for which, span in (("near", 10**4), ("scattered", 10**7)):
+            figures = race({who: _updater(update, state, span) for who, state in states.items()})
             yield Row(f"{name} update of {which} rows, 10M rows", figures, 0.7)

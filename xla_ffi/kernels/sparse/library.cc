@@ -117,21 +117,18 @@ struct OnThreads {
 
   template <class Step, class C>
   static void run(const jo::Context& ctx, const Step& steps, Ins<C, 2> rows, RowIndices indices) {
-    const int64_t m = steps.table.dim(0), n = rows.dim(1);
-    // In a large table, reaching a row takes a walk of the page tables, which dwarfs the step.
-    const int64_t row_cost = m * n > 1 << 21 ? 512 : 16;
+    const int64_t m = steps.table.dim(0), c = rows.dim(0), n = rows.dim(1);
     for (int64_t item = 0; item < rows.count(); ++item) {
       const auto step = steps.at(item);
       const auto grad = rows[item];
       const int32_t* at = indices[item].data();
-      ctx.parallel_for(rows.dim(0), 1 + 50000 / (n + row_cost), [&](int64_t begin, int64_t end) {
-        auto fetch = [&](int64_t e) {
-          if (e >= end || uint64_t(at[e]) >= uint64_t(m)) return;
-          step.for_tables(
-              [&](auto table) { prefetch(table.data() + at[e] * n, std::min<int64_t>(n, 128)); });
-        };
+      // Reaching a row far from the last takes a walk of the page tables. That dwarfs the step, and
+      // prefetching does not hide it, but each core has walkers of its own.
+      int64_t far = 0;
+      for (int64_t e = 1; e < c; ++e) far += at[e] < m && (int64_t(at[e]) - at[e - 1]) * n > 4096;
+      const int64_t row_cost = n + 16 + 512 * far / (c + 1);
+      ctx.parallel_for(c, 1 + 50000 / row_cost, [&](int64_t begin, int64_t end) {
         for (int64_t e = begin; e < end; ++e) {
-          fetch(e + kAhead);
           if (uint64_t(at[e]) >= uint64_t(m)) continue;
           jo::for_lanes<C>(n, [&](auto j) { step(j + at[e] * n, grad[j + e * n]); });
         }

@@ -94,8 +94,7 @@ void for_matrices(const jo::Context& ctx, const jo::Batch<jo::In<I, 1>>& indices
   });
 }
 
-// It may be fresh memory, and faulting that in 4 KiB at a time would cost more than the kernel
-// does.
+// It may be fresh memory, whose faults of 4 KiB each would cost more than the kernel does.
 template <class T>
 T* large_workspace(const jo::Context& ctx, int64_t count) {
   T* data = ctx.workspace<T>(count);

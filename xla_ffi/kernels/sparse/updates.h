@@ -32,10 +32,6 @@ struct SgdStep {
     JO_FN void operator()(Index at, V grad) const {
       table[at] = V(table[at]) - rate * grad;
     }
-    template <class F>
-    void for_tables(F visit) const {
-      visit(table);
-    }
   };
   JO_FN Item at(int64_t item) const { return {table[item], *rate[item]}; }
 };
@@ -59,10 +55,6 @@ struct AdamStep {
       nu[at] = second;
       table[at] =
           V(table[at]) - rate * first * first_scale / (jo::sqrt(second * second_scale) + eps);
-    }
-    template <class F>
-    void for_tables(F visit) const {
-      visit(table), visit(mu), visit(nu);
     }
   };
   JO_FN Item at(int64_t item) const {
