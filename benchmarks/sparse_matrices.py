@@ -69,12 +69,16 @@ def _compiled(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
 
 
 def _turn(contender: Callable[[], Any]) -> float:
-    """As a turn of `race`, which would add a call to warm up. Here that may take seconds."""
+    """The median of some calls in a row.
+
+    A virtual machine may have handed idle memory back to its host. The first call then waits for
+    the pages of its result, which can take longer than a product does.
+    """
     time.sleep(0.03)
     samples: list[float] = []
-    while sum(samples) < 0.06:
+    while sum(samples) < (2 if len(samples) < 3 else 0.06):
         samples.append(timeit.timeit(contender, number=1))
-    return statistics.median(samples)
+    return statistics.median_low(samples)
 
 
 def _figures(contenders: Mapping[str, Callable[[], Any]], turns: int) -> dict[str, float]:

@@ -13,5 +13,5 @@ def run() -> Iterator[Row]:
     for kind in sparse.KINDS:
         a = sparse.matrix(10**7, kind)
         yield sparse.product_row(a, kind, 1, turns=5)
-        yield sparse.gradient_row(a, kind, 1, turns=3)
+        yield sparse.gradient_row(a, kind, 1, turns=2)
         yield sparse.transpose_row(a, kind, turns=3)

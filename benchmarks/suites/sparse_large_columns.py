@@ -1,6 +1,6 @@
 """Sparse products with 64 columns at ten million entries.
 
-The method is that of the [suite at a million entries](sparse.md). There are five turns.
+The method is that of the [suite at a million entries](sparse.md). There are two turns.
 """
 
 from collections.abc import Iterator
@@ -12,4 +12,4 @@ from benchmarks.harness import Row
 def run() -> Iterator[Row]:
     for kind in sparse.KINDS:
         a = sparse.matrix(10**7, kind)
-        yield sparse.product_row(a, kind, 64, turns=5)
+        yield sparse.product_row(a, kind, 64, turns=2)

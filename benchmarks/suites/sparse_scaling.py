@@ -58,7 +58,7 @@ def _updater(update: Callable[..., Any], state: list[jax.Array], span: int) -> C
     rng, shape = np.random.default_rng(0), state[0].shape
     data = jnp.asarray(rng.random((1000, 32), np.float32))
     grads = itertools.cycle(
-        [RowSparse(data, rng.integers(0, min(span, shape[0]), 1000), shape) for _ in range(500)]
+        [RowSparse(data, rng.integers(0, min(span, shape[0]), 1000), shape) for _ in range(300)]
     )
     step = jax.jit(update, donate_argnums=0)
 
@@ -81,5 +81,5 @@ def run() -> Iterator[Row]:
         sizes = {OURS: 10**7, "10 thousand rows": 10**4}
         states = {who: [jnp.ones((m, 32)) for _ in range(tables)] for who, m in sizes.items()}
         for which, span in (("near", 10**4), ("scattered", 10**7)):
-            figures = race({who: _updater(update, state, span) for who, state in states.items()})
-            yield Row(f"{name} update of {which} rows, 10M rows", figures, 0.7)
+            updaters = {who: _updater(update, state, span) for who, state in states.items()}
+            yield Row(f"{name} update of {which} rows, 10M rows", race(updaters, 5), 0.7)

@@ -23,6 +23,14 @@ def test_lookup_and_both_gradients():
     assert_close(jax.vmap(embedding, (None, 0))(table, IDS), table[IDS])
 
 
+def test_lookup_to_second_order_over_a_batch_of_tables():
+    def hessians(look_up):
+        return jax.jit(jax.vmap(jax.hessian(lambda table: jnp.sin(look_up(table, IDS)).sum())))
+
+    tables = normal(2, 8, 2)
+    assert_close(hessians(embedding)(tables), hessians(lambda table, ids: table[ids])(tables))
+
+
 @pytest.mark.parametrize("bad", [-1, 8])
 def test_an_id_out_of_range_is_an_error(bad):
     with pytest.raises(FAILED, match=f"embedding: indices.1. is {bad}, .* for 8 rows"):

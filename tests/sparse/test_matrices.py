@@ -195,6 +195,8 @@ def test_indices_beyond_32_bits(x64):
     twin = scipy.sparse.csr_array((np.array([1.0, 2, 3]), columns, [0, 3, 3]), shape=(2, 2**34))
     tidy = CSR.from_scipy(twin).sum_duplicates().to_scipy()
     assert (tidy.indices.tolist(), tidy.data.tolist()) == ([5, 2**33], [2, 4])
+    rows = RowSparse(twin.data[:, None], columns, (2**34, 1)).sum_duplicates()
+    assert_close(rows, (np.array([[2], [4], [0]]), np.array([5, 2**33, 0]), 2), tol=0)
 
 
 def test_wide_indices_without_x64_do_not_wrap():
