@@ -19,7 +19,7 @@ def run() -> Iterator[harness.Row]:
     for case in CASES:
         if "gelu" in case.name:
             continue
-        lengths = _rows._SHORTEST, _rows._SHORTEST_ALONE - 1, _rows._SHORTEST_ALONE + 1
+        lengths = _rows._SHORTEST, 63, 65
         for rows, length in (*(((1 << 18) // n, n) for n in lengths), (1, _rows._LONGEST)):
             shapes = [(rows, length), *[(length,)] * case.weights]
             floats = [rng.standard_normal(shape, np.float32) for shape in shapes]

@@ -111,7 +111,7 @@ def _faster_way(arrays: dict[str, jax.Array]) -> Callable[..., Any]:
     (_, length, _, width), key_length = query, key[1]
     if length * key_length * width <= _LEAST_WORK:
         return _plain
-    return _tiled_unless_differentiated if length <= 2 or length * key_length <= 16 else _tiled
+    return _tiled_unless_differentiated if length <= 2 or length * key_length <= 36 else _tiled
 
 
 def _are_known(*sizes: Any) -> bool:
@@ -131,7 +131,7 @@ def _plain(arrays: dict[str, jax.Array], **options: Any) -> Any:
 
 @partial(jax.jit, static_argnames=_OPTIONS, inline=True)
 def _tiled_unless_differentiated(arrays: dict[str, jax.Array], **options: Any) -> Any:
-    """A query or two leave the backward kernel's tiles empty, and have few scores to keep."""
+    """Few queries leave the backward kernel's tiles empty, and have few scores to keep."""
     attend = jax.custom_jvp(lambda arrays: _tiled(arrays, **options))
     attend.defjvp(partial(jax.jvp, partial(_plain, **options)))
     return attend(arrays)

@@ -16,7 +16,7 @@ from jax_ops.nn import _row_references
 
 # The shortest rows that get a kernel. The CPU's take short rows several at once, but only if those
 # share their weights and mask.
-_SHORTEST, _SHORTEST_ALONE = 4, 64
+_SHORTEST, _SHORTEST_ALONE = 4, 16
 # A kernel gives a row to one thread or block, so a few rows of this length leave the others idle.
 _LONGEST = 1 << 16
 # XLA is through with fewer elements than this before a custom call has begun.

@@ -13,7 +13,7 @@ import jax_ops as jo
 nnx = pytest.importorskip("flax.nnx")
 linen = pytest.importorskip("flax.linen")
 
-X = normal(2, 5, 64)
+X = normal(2, 7, 64)
 BF16 = jnp.bfloat16
 
 
@@ -138,9 +138,9 @@ def test_attention_in_linen_with_two_batch_axes(dropout_rate):
         partial(linen.MultiHeadAttention, 4, attention_fn=f, **options)
         for f in (jo.flax.attention_fn, linen.dot_product_attention)
     )
-    mask = np.float32(normal(3, 1, 1, 5, 5) > 0)
+    mask = np.float32(normal(3, 1, 1, 7, 7) > 0)
     mask[0, 0, 0, 2] = 0
-    compare_linen(layers, normal(3, 2, 5, 64), dropout_rate == 0, mask=mask)
+    compare_linen(layers, normal(3, 2, 7, 64), dropout_rate == 0, mask=mask)
 
 
 @pytest.mark.parametrize(
