@@ -188,6 +188,7 @@ ATTENTIONS = {
     "additive": by_hand(lambda s: -1e9 * ~TRIANGLE + s),
     "anticausal": by_hand(lambda s: jnp.where(TRIANGLE.T, s, -1e9)),
     "blind is uniform": by_hand(lambda s: s + jnp.where(PADDING, 0, -1e30)),
+    "bias alone": lambda q, k, v, m: nnx.dot_product_attention(q, k, v, v.transpose(0, 2, 1, 3)),
     "alibi": by_hand(lambda s: jnp.where(TRIANGLE, s, -1e9) - W),
 }
 

@@ -187,12 +187,25 @@ def _attend(
     if not (blind_is_nan and grids):
         return out
     # The softmax of a row of -inf is NaN, which callers test for. The kernel gives a mean.
-    seen = reduce(jnp.logical_and, masks if bias is None else [*masks, bias != -jnp.inf])
-    never = q.shape[1] + k.shape[1]
-    first = jnp.where(seen, lax.broadcasted_iota("int32", seen.shape, 3), never).min(3)
-    blind = (
-        first > lax.broadcasted_iota("int32", (1, 1, q.shape[1]), 2)
-        if is_causal
-        else first == never
-    )
+    blind = _blind(bias, masks, q.shape[1], is_causal)
     return out * jnp.where(blind, jnp.nan, 1).astype(common).swapaxes(1, 2)[..., None]
+
+
+def _blind(bias: Any, masks: list[jax.Array], length: int, is_causal: bool) -> jax.Array:
+    """Which queries see no key, by batch, head and position."""
+
+    def seen(keys: slice) -> jax.Array:
+        finite = [] if bias is None else [bias[..., keys] != -jnp.inf]
+        return reduce(jnp.logical_and, [mask[..., keys] for mask in masks] + finite)
+
+    def search() -> jax.Array:
+        shown = seen(slice(None))
+        keys, never = lax.broadcasted_iota("int32", shown.shape, 3), 2**31 - 1
+        first = jnp.where(shown, keys, never).min(3)
+        last = lax.broadcasted_iota("int32", shape, 2) if is_causal else never - 1
+        return jnp.broadcast_to(first > last, shape)
+
+    # A search of a whole bias takes as long as the kernel, and mostly the first key is in sight.
+    sees_first = seen(slice(1))[..., 0]
+    shape = (*sees_first.shape[:2], length)
+    return lax.cond(sees_first.all(), lambda: jnp.broadcast_to(~sees_first, shape), search)
