@@ -78,7 +78,7 @@ class Op:
 
     def __setstate__(self, added: list[tuple[str, Any, dict[str, Any]]]) -> None:
         for method, function, options in added:
-            getattr(Op, method)(self, function, **options)
+            getattr(self, method)(function, **options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs:

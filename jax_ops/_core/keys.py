@@ -59,13 +59,21 @@ def places(call: Call, key: jax.Array, batch: Shape, grid: Shape) -> Wide:
         row_major *= batch[axis]
         shape = [grid[axis] if other == axis else 1 for other in range(call.rank)]
         coordinate = jax.lax.broadcasted_iota(np.uint32, shape, axis)
-        high, low = _multiply(coordinate, jnp.asarray(step % 2**32, np.uint32))
-        place = _add(place, (low, high + coordinate * jnp.asarray(step // 2**32, np.uint32)))
+        # JAX computes a symbolic size in 32 bits.
+        upper, lower = divmod(step, 2**32) if isinstance(step, int) else (0, step)
+        high, low = _multiply(coordinate, jnp.asarray(lower, np.uint32))
+        place = _add(place, (low, high + coordinate * np.uint32(upper)))
     return place
 
 
-def for_pieces(call: Call, key: jax.Array, batch: Shape, pieces: Sequence[int]) -> jax.Array:
-    """The key for a call that is cut into `pieces[axis]` equal parts along each leading axis."""
+def for_pieces(call: Call, operands: Sequence[jax.Array], pieces: Sequence[int]) -> list[jax.Array]:
+    """The operands of a call that is cut into `pieces[axis]` equal parts along each axis."""
+    batch = call.batch_shape(operands)
+    pairs = zip(call.specs, operands)
+    return [_with_offsets(call, x, batch, pieces) if spec.key else x for spec, x in pairs]
+
+
+def _with_offsets(call: Call, key: jax.Array, batch: Shape, pieces: Sequence[int]) -> jax.Array:
     own = [axis for axis in range(call.rank) if axis not in call.mapped]
     grid = tuple(
         pieces[axis] if axis in own[-1:] and key.shape[axis] == 1 else batch[axis]

@@ -53,7 +53,11 @@ def _abstract_eval(*avals: _jax.Aval, call: Call) -> list[_jax.Aval]:
 def _expand(platform: str, devices: int, *operands: jax.Array, call: Call) -> Arrays:
     require_platform(call, platform)
     if has_kernel(call, platform):
-        return tiles.run(call.op.kernels[platform, call.dtypes], call, operands, devices)
+        try:
+            return tiles.run(call.op.kernels[platform, call.dtypes], call, operands, devices)
+        except jax.errors.InconclusiveDimensionOperation as error:
+            problem = "its kernel needs a size that is symbolic. Give the core dimensions numbers"
+            raise ValueError(call.schema.explain(problem)) from error
     # No rule reads the saved results of a reference: see `saved_p`.
     avals = _abstract_eval(*map(jax.typeof, operands), call=call)
     values = reference.evaluate(call, operands)

@@ -28,7 +28,11 @@ def bind(call: Call, operands: Arrays, bind_local: Bind) -> Arrays:
         mesh = jax.typeof(operand).sharding.mesh
         if AxisType.Explicit in mesh.axis_types:
             with jax.sharding.use_abstract_mesh(mesh):
-                return _bind_explicit(call, operands, bind_local, mesh)
+                results = _bind_explicit(call, operands, bind_local, mesh)
+                return [
+                    y if result.source is None else _split_as(y, operands[result.source])
+                    for y, result in zip(results, call.results)
+                ]
     return bind_local(call, _vary_alike(operands))
 
 
@@ -39,6 +43,19 @@ def _vary_alike(operands: Arrays) -> Arrays:
 
 def _names(entry: Any) -> tuple[Any, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def _split_as(result: jax.Array, source: jax.Array) -> jax.Array:
+    """Splits a `mut` or `like` result again where its argument was gathered, as a carry must be."""
+    sharding = jax.typeof(result).sharding
+    taken = {name for entry in sharding.spec for name in _names(entry)}
+    entries = [
+        own or (other if taken.isdisjoint(_names(other)) else None)
+        for own, other in zip(sharding.spec, jax.typeof(source).sharding.spec)
+    ]
+    if entries == list(sharding.spec):
+        return result
+    return jax.sharding.reshard(result, sharding.update(spec=PartitionSpec(*entries)))
 
 
 def _choose(axes: Sequence[splits.Axis], operands: Arrays) -> list[tuple[Any, ...]]:
@@ -73,10 +90,7 @@ def _bind_explicit(call: Call, operands: Arrays, bind_local: Bind, mesh: Any) ->
     arrays = list(operands)
     if call.schema.is_random and prod(pieces) > 1:
         batch = call.batch_shape(operands)
-        for k, spec in enumerate(call.specs):
-            if spec.key:
-                whole = jax.sharding.reshard(arrays[k], NamedSharding(mesh, PartitionSpec()))
-                arrays[k] = keys.for_pieces(call, whole, batch, pieces)
+        arrays = keys.for_pieces(call, arrays, pieces)
         axes = splits.axes_of(call, arrays, batch)
 
     in_specs = [

@@ -5,7 +5,8 @@ be split is cut into tiles, as many as divide both it and the device count, and 
 to the front. An operand without the axis is repeated for each tile, and a `like` result comes back
 for each tile and is added up. A device holds whole tiles, so a weight's gradient costs only its
 all-reduce. (The partitioner is silently wrong for a leading axis that is 1 in some array, which is
-why broadcast operands are repeated.)
+why broadcast operands are repeated.) Where a constraint spreads an axis over more devices than it
+has items, XLA pads it, and the kernel runs on the padding too.
 """
 
 from collections.abc import Sequence
@@ -23,10 +24,11 @@ from jax_ops._schema.checks import MAX_RANK
 
 
 def run(kernel: Kernel, call: Call, operands: Arrays, devices: int) -> Arrays:
-    if devices == 1:
+    # A sharding rule cannot state a symbolic size, so such a call stays whole.
+    if devices == 1 or any(jax.export.is_symbolic_dim(n) for x in operands for n in x.shape):
         return kernel(call, operands, 0)
     axes = splits.axes_of(call, operands)
-    pieces = [gcd(a.size, devices) if isinstance(a.size, int) and a.size else 1 for a in axes]
+    pieces = [gcd(a.size, devices) if a.size else 1 for a in axes]
     cut = [i for i, count in enumerate(pieces) if count > 1][: MAX_RANK - call.rank]
     if not cut:
         return kernel(call, operands, 0)
@@ -34,10 +36,7 @@ def run(kernel: Kernel, call: Call, operands: Arrays, devices: int) -> Arrays:
     tiles = [pieces[i] for i in cut]
 
     shapes, batch = call.result_shapes(operands), call.batch_shape(operands)
-    arrays = [
-        keys.for_pieces(call, operand, batch, pieces) if spec.key else operand
-        for spec, operand in zip(call.specs, operands)
-    ]
+    arrays = keys.for_pieces(call, operands, pieces)
     axes = splits.axes_of(call, arrays, batch)
     tiled = [_cut(x, [axes[i].operands[k] for i in cut], tiles) for k, x in enumerate(arrays)]
     # As mapped axes, tiles keep `like` results apart and leave random places to the key.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from jax_ops._library import Library, load
+from jax_ops._library import BACKENDS, Library, load
 from jax_ops._op import Op
 from jax_ops.testing._opcheck import OpCheckError, opcheck
 
@@ -22,9 +22,10 @@ def check_file(path: str | os.PathLike[str]) -> int:
     with suppress(RuntimeError):  # The back end has started, and keeps its devices.
         jax.config.update("jax_num_cpu_devices", 2)
     path = Path(path)
-    ops = list(dict.fromkeys(_defined_in(path) if path.suffix == ".py" else load(path)))
+    ops = ops_of(path)
     if not ops:
-        print(f"{path} has no global that is an op or a library of ops", file=sys.stderr)
+        what = "global that is an op or a library of ops" if path.suffix == ".py" else "op to check"
+        print(f"{path} has no {what}", file=sys.stderr)
         return 1
     failures = 0
     for op in ops:
@@ -37,6 +38,12 @@ def check_file(path: str | os.PathLike[str]) -> int:
             print(f"FAILED: {error}", flush=True)
     print(f"{failures} of {len(ops)} ops failed")
     return int(failures > 0)
+
+
+def ops_of(path: Path) -> list[Op]:
+    """Less the ops behind graph back ends, which take nothing but the partitioner's subgraphs."""
+    found = dict.fromkeys(_defined_in(path) if path.suffix == ".py" else load(path))
+    return [op for op in found if op not in BACKENDS.values()]
 
 
 def _defined_in(path: Path) -> Iterator[Op]:

@@ -89,20 +89,20 @@ class Smooth:
             k, direction, slopes, [e + slack * abs(s) for e, s in zip(errors, slopes)]
         )
 
-    def _in_groups(self, make: Callable[[list[int]], Any]) -> dict[int, Any]:
-        """One program for all arguments. If some have no derivative, one for each of the others."""
-        everything = list(range(len(self.point)))
-        try:
-            return dict.fromkeys(everything, make(everything))
-        except NotImplementedError as error:
-            found, reason = {}, str(error).split(". ")[0].partition(": ")[2]
-        for k in everything if len(everything) > 1 else ():
+    def _in_groups(self, make: Callable[[list[int]], Any], alone: bool) -> dict[int, Any]:
+        """One program for all arguments. With `alone`, or if some have no derivative, one each."""
+        everything = tuple(range(len(self.point)))
+        groups = [everything] * (not alone) + [(k,) for k in everything]
+        found: dict[int, Any] = {}
+        reasons = []
+        for group in dict.fromkeys(groups):
             try:
-                found[k] = make([k])
-            except NotImplementedError:
-                continue
+                if group[0] not in found:
+                    found |= dict.fromkeys(group, make(list(group)))
+            except NotImplementedError as error:
+                reasons.append(str(error).split(". ")[0].partition(": ")[2])
         if not found:
-            raise Skip(reason)
+            raise Skip(reasons[0])
         return found
 
     def _of(self, chosen: Sequence[int], point: Sequence[Any]) -> Callable[..., Any]:
@@ -115,7 +115,7 @@ class Smooth:
     def _tangents(self, k: int, direction: np.ndarray) -> Values:
         return [direction if i == k else np.zeros_like(x) for i, x in enumerate(self.point)]
 
-    def forward(self, check: str) -> None:
+    def forward(self, check: str, alone: bool = False) -> None:
         def make(chosen: list[int]) -> Callable[..., Values]:
             def push(point: Any, dots: Any) -> Any:
                 xs, dxs = ([values[k] for k in chosen] for values in (point, dots))
@@ -125,7 +125,7 @@ class Smooth:
             program(self.point, self.point)
             return lambda k, direction: program(self.point, self._tangents(k, direction))
 
-        self._pushed = self._in_groups(make)
+        self._pushed = self._in_groups(make, alone)
         for d in self._usable(self._pushed):
             pushed = self._pushed[d.k](d.k, d.direction)
             for name, got, due, error in zip(self.outputs, pushed, d.slopes, d.errors):
@@ -138,7 +138,7 @@ class Smooth:
                     )
                     raise Fault(check, problem)
 
-    def reverse(self, check: str) -> None:
+    def reverse(self, check: str, alone: bool = False) -> None:
         def make(chosen: list[int]) -> Callable[..., np.ndarray]:
             def pull(point: Any, cotangents: Any) -> Any:
                 return jax.vjp(self._of(chosen, point), *(point[k] for k in chosen))[1](cotangents)
@@ -147,14 +147,15 @@ class Smooth:
             program(self.point, self.values)
             return lambda k, cotangents: program(self.point, cotangents)[chosen.index(k)]
 
-        pulled = self._in_groups(make)
-        rng = np.random.default_rng(1)
+        pulled = self._in_groups(make, alone)
+        rng, compared = np.random.default_rng(1), False
         for d in self._usable(pulled):
             masks = [np.isfinite(error) for error in d.errors]
             cotangents = [_random(rng, y) * mask for y, mask in zip(self.values, masks)]
             got, _ = _dot([pulled[d.k](d.k, cotangents)], [d.direction])
             if not np.isfinite(got) and not all(mask.all() for mask in masks):
                 continue  # An infinite slope times a cotangent of zero.
+            compared = True
             due, _ = _dot(cotangents, d.slopes)
             _, error = _dot(cotangents, [np.where(m, e, 0) for m, e in zip(masks, d.errors)])
             what = (
@@ -167,6 +168,8 @@ class Smooth:
                 due, scale = _dot(cotangents, [np.where(m, y, 0) for m, y in zip(masks, pushed)])
                 if not abs(got - due) <= 10 * tolerance(self.case) * scale + error / 100:
                     raise Fault(check, f"{what}, but forward mode gives {due:.6g}")
+        if not compared:
+            raise Skip("the cotangents are not finite at this input, which lies on a kink")
 
     def _usable(self, programs: dict[int, Any]) -> Iterator[_Difference]:
         found = [d for d in self.differences if d.k in programs]
@@ -184,6 +187,16 @@ class Smooth:
         point = [*self.point, *(_random(rng, y) for y in self.values)]
         dxs, dys = ([f"d{name}" for name in names] for names in (self.inputs, self.outputs))
         return Smooth(self.case, function, point, [*self.inputs, *dys], dxs)
+
+    def tangent(self) -> "Smooth":
+        """The tangents of the outputs along one direction, as a function of the inputs."""
+        rng = np.random.default_rng(4)
+        direction = [_random(rng, x) for x in self.point]
+
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            return jax.jvp(self.function, list(arrays), direction)[1]
+
+        return Smooth(self.case, function, self.point, self.inputs, [f"d{y}" for y in self.outputs])
 
 
 def smooth_part(case: Case) -> Smooth:
@@ -209,14 +222,25 @@ def smooth_part(case: Case) -> Smooth:
     return Smooth(case, function, [case.arrays[k] for k in ins], inputs, outputs)
 
 
-def second_order(smooth: Smooth) -> None:
-    """The rules of rules: reverse mode over reverse mode."""
-    gradient = smooth.gradient()
+def first_order(smooth: Smooth, reverse: bool) -> None:
+    op = smooth.case.op
+    check, name, rule = (
+        (smooth.reverse, "vjp", op.vjp) if reverse else (smooth.forward, "jvp", op.jvp)
+    )
+    check(name)
+    # Such a rule has other branches for arguments that are left out.
+    if rule and rule.symbolic_zeros and len(smooth.point) > 1:
+        check(name, alone=True)
+
+
+def second_order(smooth: Smooth, reverse: bool) -> None:
+    """The rule of a rule, in the rule's own mode."""
+    first = smooth.gradient() if reverse else smooth.tangent()
     try:
-        gradient.values  # noqa: B018
+        first.values  # noqa: B018
     except NotImplementedError:
         raise Skip("it has no first derivative in some argument") from None
-    gradient.reverse("second order")
+    (first.reverse if reverse else first.forward)("second order")
 
 
 def transposes(smooth: Smooth) -> None:

@@ -1,7 +1,7 @@
 """Makes inputs from a schema, or varies those that the user gave."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import cycle
 from math import prod
 from typing import Any, Protocol, Self
@@ -217,7 +217,7 @@ class Given:
     attrs: Mapping[str, Any]
     dtypes: DTypes
     inputs: tuple[Any, ...]
-    others: Sequence["Given"] = field(default=())
+    others: Sequence["Given"] = ()
 
     @classmethod
     def of(cls, op: Definition, args: Sequence[Any], attrs: Mapping[str, Any]) -> Self:

@@ -277,13 +277,14 @@ class _Session:
         # A transpose rule serves both modes, so its own check comes first and names the fault.
         self.check("transpose", inputs, lambda x: _derivatives.transposes(smooth(x)))
         # Likewise a lone vjp rule.
-        checks = [("jvp", _derivatives.Smooth.forward), ("vjp", _derivatives.Smooth.reverse)]
-        for name, method in checks if self.op.jvp or not self.op.vjp else checks[::-1]:
-            self.check(name, inputs, lambda x, name=name, method=method: method(smooth(x), name))
-        if self.op.jvp or self.op.vjp:
-            self.check("second order", inputs, lambda x: _derivatives.second_order(smooth(x)))
-        else:
-            self.skipped["second order"] = "it has no jvp or vjp rule"
+        for reverse in (True, False) if self.op.vjp and not self.op.jvp else (False, True):
+            name = "vjp" if reverse else "jvp"
+            self.check(name, inputs, lambda x, r=reverse: _derivatives.first_order(smooth(x), r))
+        self.skipped.setdefault("second order", "it has no jvp or vjp rule")
+        for reverse in [False] * bool(self.op.jvp) + [True] * bool(self.op.vjp):
+            self.check(
+                "second order", inputs, lambda x, r=reverse: _derivatives.second_order(smooth(x), r)
+            )
 
     def check(self, name: str, inputs: Inputs, function: Callable[..., Any]) -> None:
         try:

@@ -27,6 +27,8 @@ def test_a_trained_model_runs_in_a_process_that_has_loaded_its_libraries(tmp_pat
     digits = example("train_digits")
     model, images = digits.Classifier(digits.rms_norm, digits.swish), normal(7, 64)
     digits.step(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), images, np.arange(7))
+    # The other process never calls this built-in op.
+    model = nnx.Sequential(jo.nn.softmax, lambda x: 64 * x, model)
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 64"), jnp.float32)
     (tmp_path / "model").write_bytes(
         jo.export(jax.jit(lambda x: model(x)))(spec).serialize(vjp_order=1)
@@ -61,6 +63,32 @@ def test_named_results_keys_and_vmap_export_with_symbolic_sizes():
     again = jax.export.deserialize(jo.export(function)(spec).serialize()).call(normal(3, 5))
     assert again._fields == ("uniform", "normal", "integer")
     assert_close(again, function(normal(3, 5)), 0)
+
+
+def test_random_bits_drawn_in_jax_code_export_with_symbolic_sizes():
+    draws, key = kernels("bodies").draws, jax.random.PRNGKey(0)
+    second = jax.grad(lambda x: jax.grad(lambda x: draws(x, key).normal.sum())(x).sum())
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("a, b"), jnp.float32)
+    ones = np.ones((3, 5), np.float32)
+    assert_close(jo.export(jax.jit(second))(spec).call(ones), 2 * draws(ones, key).normal, 1e-4)
+
+
+def test_a_symbolic_core_dimension_works_or_is_refused_by_name():
+    items = kernels("items")
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, n"), jnp.float32)
+    assert_close(jo.export(jax.jit(items.total))(spec).call(normal(1, 5)), normal(1, 5).sum(1))
+    with pytest.raises(ValueError, match="reverse: its kernel needs a size that is symbolic"):
+        jo.export(jax.jit(items.reverse))(spec)
+    with pytest.raises(ValueError, match=r"running: its C\+\+ shape function needs concrete"):
+        jo.export(jax.jit(items.running))([spec])
+
+
+def test_a_sharded_call_with_symbolic_sizes_stays_whole():
+    mesh = jax.make_mesh((2,), "x", (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    rows = jax.NamedSharding(mesh, jax.P("x"))
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4, b, 3"), jnp.float32, sharding=rows)
+    call = jo.export(jax.jit(kernels("items").total))(spec).call
+    assert_close(call(jax.device_put(normal(4, 5, 3), rows)), normal(4, 5, 3).sum(-1))
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])

@@ -107,6 +107,30 @@ def test_a_rule_that_is_right_only_at_first_order():
     failure(op, "second order", "direction of x")
 
 
+def test_a_jvp_that_is_right_only_at_first_order_beside_a_right_vjp():
+    op = scaled_square("float32")
+    op.def_jvp(lambda xs, _, dots, scale: 2 * scale * jax.lax.stop_gradient(xs[0]) * dots[0])
+    op.def_vjp(lambda xs, _, dy, scale: 2 * scale * xs[0] * dy)
+    failure(op, "second order", "direction of x", 2.0)
+
+
+def test_a_vjp_that_is_right_only_when_every_cotangent_is_wanted():
+    op = jo.op("f(x: float32, w: float32) -> float32", batched=True)(np.multiply)
+
+    @op.def_vjp(symbolic_zeros=True)
+    def asks_of_x_alone(xs, _, dy, wanted):
+        return (dy * xs[1], dy * xs[0]) if wanted[0] else (None, None)
+
+    failure(op, "vjp", "direction of w", 2.0, 3.0)
+
+
+def test_a_vjp_that_is_nan_beside_a_kink_does_not_pass():
+    op = jo.op("f(x: float32) -> float32", batched=True)(np.abs)
+    op.def_vjp(lambda xs, _, dy: dy * np.nan)
+    op.def_jvp(lambda xs, _, dots: jnp.sign(xs[0]) * dots[0])
+    assert "not finite" in opcheck(op, np.float32([-1, 0, 2])).skipped["vjp"]
+
+
 def test_a_batched_function_that_mixes_items():
     op = jo.op("f(x: float32[n]) -> float32[n]", batched=True)(lambda x: x / np.abs(x).sum())
     failure(op, "vmap", "in a loop")

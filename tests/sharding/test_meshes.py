@@ -82,7 +82,7 @@ def test_a_sharded_core_dimension_is_gathered(kind):
     assert_close(run(items.total, mesh_of(kind), [P("a", "b")], x)[0], x.sum(-1))
 
 
-@pytest.mark.parametrize("shape", [(6, 3), (7, 1), (1, 10), (12, 5)])
+@pytest.mark.parametrize("shape", [(6, 3), (7, 1), (1, 10), (2, 2)])
 def test_uneven_shards_give_the_right_answer(shape):
     mesh = mesh_of("auto")
 
@@ -128,6 +128,24 @@ def test_random_ops_give_the_unsharded_bits(kind, seed):
     for actual, expected in zip(got, jax.jit(function)(x, KEY)):
         np.testing.assert_array_equal(actual, expected)
     assert not collectives
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_key_for_each_row_is_not_gathered(kind):
+    keys, x = jax.random.split(KEY, 8), normal(2, 8, 3)
+    got, collectives = run(items.noise_row, mesh_of(kind), [P("b"), P("a", "b")], keys, x)
+    np.testing.assert_array_equal(got, items.noise_row(keys, x))
+    assert not collectives
+
+
+@pytest.mark.parametrize("kind", ["explicit", "mixed"])
+def test_an_update_keeps_the_sharding_of_its_core_dimension(kind):
+    def function(total, xs):
+        return jax.lax.scan(lambda total, x: (items.add_reversed(total, x), None), total, xs)[0]
+
+    total, xs = normal(8, 4), normal(3, 8, 4)
+    got, _ = run(function, mesh_of(kind, (2, 2, 2)), [P("a", "c"), P()], total, xs)
+    assert_close(got, total + xs.sum(0)[:, ::-1])
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
