@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jax_ops import graph, nn, sparse, testing
+from jax_ops import _builtin, graph, nn, sparse, testing
 from jax_ops._build import cmake_dir, include_dir
 from jax_ops._errors import BuildError, LoadError, SchemaError
 from jax_ops._export import export
@@ -35,6 +35,8 @@ __all__ = [
     "sparse",
     "testing",
 ]
+
+_builtin.open_all()
 
 
 def __getattr__(name: str) -> ModuleType:

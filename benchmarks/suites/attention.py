@@ -41,7 +41,7 @@ def compare(length: int, dtype: Any, backward: bool) -> Row:
     passes = "forward + backward" if backward else "forward"
     return Row(
         f"causal attention, length {length:,}, {dtype.dtype}, {passes}",
-        race(contenders, turns=7 if length < 1024 else 3),
+        race(contenders, turns=3 if length > 1024 and backward else 11),
         target=1.3,
         flops=(7 if backward else 2) * HEADS * WIDTH * length**2,
     )

@@ -70,7 +70,7 @@ def compare(rows: int, dtype: Any, backward: bool, activation: str | None = None
     products = 3 if backward else 1
     return Row(
         f"{name}, {rows:,} x {INPUTS} by {OUTPUTS:,}, {dtype.dtype}, {passes}",
-        race(contenders, turns=5),
+        race(contenders, turns=11 if dtype == jnp.float32 else 5),
         target=1.0,
         bytes_moved=products * w.nbytes if rows == 1 else None,
         flops=None if rows == 1 else products * 2 * rows * w.size,

@@ -43,7 +43,7 @@ def pack_weight(w: jax.Array) -> jax.Array:
     """Lays constant weights out as the kernel reads them, for `packed_linear`. Private.
 
     That saves each call a pass over the weights, which counts for a few dozen rows at most. Where
-    it cannot gain, the result is `w` itself. The layout depends on the instruction set.
+    it cannot gain, the result is `w` itself. The layout is fast on this instruction set alone.
     """
     gains = w.dtype == jnp.float32 and min(w.shape) >= 16 and w.size > 1 << 16
     if not gains or _is_partitioned(w) or jax.default_backend() != "cpu":

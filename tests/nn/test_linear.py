@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import special
 from support import assert_close, lowered, normal
 
+from jax_ops._builtin import load_builtin
 from jax_ops.nn import linear, linear_cross_entropy
 from jax_ops.nn._linear import pack_weight, packed_linear
 
@@ -214,8 +215,16 @@ def test_packed_weights_must_fit():
     x, packed = normal(5, 531), pack_weight(jnp.asarray(normal(531, 300)))
     with pytest.raises(jax.errors.JaxRuntimeError, match="n is not the width"):
         packed_linear(x, packed, n=900).block_until_ready()
-    with pytest.raises(jax.errors.JaxRuntimeError, match="another instruction set"):
-        packed_linear(x, packed[..., :4], n=300).block_until_ready()
+
+
+def test_weights_packed_for_another_instruction_set():
+    _, x, w, b = layer(9, 531, 300)
+    library = load_builtin("products")
+    library.linear_pack._definition.shape_functions.clear()
+    library.linear_pack.def_shape(lambda w: {"panels": 60, "width": 5})
+    packed = library.linear_pack(w)
+    np.testing.assert_array_equal(packed, w.reshape(531, 60, 5).swapaxes(0, 1))
+    assert_close(packed_linear(x, packed, b, n=300), x @ w + b)
 
 
 def test_rows_that_only_jit_knows_to_be_sharded_are_not_gathered():

@@ -115,30 +115,48 @@ struct Linear {
   }
 };
 
-constexpr char kOtherProcessor[] =
-    "the weights were packed for another instruction set. Pack them again here";
-
+// A panel's width depends on the instruction set, and an exported program may have another's.
 struct Pack {
   void operator()(jo::Context& ctx, In<float, 2> w, Out<float, 3> packed) const {
-    JO_CHECK(packed.dim(2) == kPanel<float>, kOtherProcessor);
+    const int64_t depth = w.dim(0), n = w.dim(1), width = packed.dim(2);
     for (int64_t i = 0; i < w.count(); ++i) {
-      pack(ctx, w.dim(0), w.dim(1), {w[i].data(), w.dim(1)}, packed[i].data());
+      if (width == kPanel<float>) {
+        pack(ctx, depth, n, {w[i].data(), n}, packed[i].data());
+        continue;
+      }
+      for (int64_t j = 0; j < n; j += width) {
+        for (int64_t p = 0; p < depth; ++p) {
+          copy_row(w[i].data() + p * n + j, packed[i].data() + j * depth + p * width,
+                   std::min(width, n - j), width);
+        }
+      }
     }
   }
 };
+
+Matrix unpacked(const jo::Context& ctx, jo::In<float, 3> packed) {
+  const int64_t depth = packed.dim(1), width = packed.dim(2), step = packed.dim(0) * width;
+  float* w = ctx.workspace<float>(depth * step);
+  for (int64_t j = 0; j < step; j += width) {
+    for (int64_t p = 0; p < depth; ++p) {
+      copy_row(packed.data() + j * depth + p * width, w + p * step + j, width);
+    }
+  }
+  return {w, step};
+}
 
 struct PackedLinear {
   void operator()(jo::Context& ctx, In<float, 1> x, In<float, 3> packed,
                   jo::Optional<In<float, 1>> b, int64_t n, std::string_view activation,
                   Out<float, 1> y) const {
-    JO_CHECK(packed.dim(2) == kPanel<float>, kOtherProcessor);
-    JO_CHECK(packed.dim(0) == divide_up(n, kPanel<float>),
+    JO_CHECK(packed.dim(2) > 0 && packed.dim(0) == divide_up(n, packed.dim(2)),
              "n is not the width of the weights that were packed");
     const Stacks stacks(packed);
     stacks.for_each(ctx, [&](int64_t first) {
       const auto xs = stacks.rows(x, first);
       Matrix w(packed[first].data(), x.dim(0));
       w.packed = true;
+      if (packed.dim(2) != kPanel<float>) w = unpacked(ctx, packed[first]);
       multiply(ctx, {stacks.height(), n, x.dim(0)}, {xs.data, xs.step}, w,
                finish_layer<float>(activation, stacks.rows(b, first), stacks.rows(y, first), {}));
     });
@@ -218,11 +236,12 @@ JO_LIBRARY(m) {
        " -> (y: T[n], slope: saved T[n] | None)")
       .cpu(Linear{})
       .parallel("n");
-  const std::string width = std::to_string(kPanel<float>);
-  m.op(("linear_pack(w: float32[k, n]) -> float32[(n + " + width + " - 1) // " + width + ", k, " +
-        width + "]")
-           .c_str())
-      .cpu(Pack{});
+  m.op("linear_pack(w: float32[k, n]) -> float32[panels, k, width]")
+      .cpu(Pack{})
+      .shape([](jo::Shapes& shapes) {
+        shapes.set_size("panels", divide_up(shapes.size("n"), kPanel<float>));
+        shapes.set_size("width", kPanel<float>);
+      });
   m.op("linear_packed(x: float32[k], packed: float32[panels, k, width], b: float32[n] | None, *,"
        " n: int, activation: str) -> float32[n]")
       .cpu(PackedLinear{});
