@@ -91,7 +91,7 @@ def _figures(contenders: Mapping[str, Callable[[], Any]], turns: int) -> dict[st
             if not is_behind:
                 ts.append(_turn(contenders[name]))
     figures = {name: statistics.median(ts) for name, ts in times.items()}
-    faster = min(figures.pop("BCOO"), figures.pop("BCSR"))
+    faster = min(figures.pop(name, math.inf) for name in ("BCOO", "BCSR"))
     return {**figures, "JAX": faster}
 
 
@@ -117,11 +117,15 @@ def _with_gradients(a: Any, x: jax.Array, dy: jax.Array) -> Any:
     return y, pullback(dy)
 
 
-def gradient_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int) -> Row:
+def gradient_row(
+    a: scipy.sparse.csr_array, kind: str, columns: int, turns: int, bcoo: bool = True
+) -> Row:
     """The product, and its gradients for the values and the dense operand."""
     x = dense(a.shape[1], columns)
     x, dy = jax.device_put((x, 1 - x))
     matrices = {OURS: CSR.from_scipy(a), **for_jax(a)}
+    if not bcoo:
+        del matrices["BCOO"]
     contenders = {name: _compiled(_with_gradients, b, x, dy) for name, b in matrices.items()}
     work = "a vector" if columns == 1 else f"{columns} columns"
     figures = _figures(contenders, turns)
