@@ -30,6 +30,19 @@ _CONSTANTS = {
     "inf": float("inf"),
     "nan": float("nan"),
 }
+# What other languages' habits put where it does not parse, and how a schema says it.
+_OPTIONAL = "An optional array is written `h: T[n] | None`"
+_LEADING = "Any array may have leading dimensions, so name only the last ones, as in `T[n]`"
+_HINTS = {
+    "Optional": _OPTIONAL,
+    "?": _OPTIONAL,
+    "...": _LEADING,
+    "/": "Sizes divide with `//`",
+    **dict.fromkeys(("tuple", "Tuple"), "Several results are written `-> (T, T)`"),
+    **dict.fromkeys(
+        ("Tensor", "Array"), "An array is written `x: T[m, n]`, or `x: T[...]` for any shape"
+    ),
+}
 
 Item = TypeVar("Item")
 
@@ -85,7 +98,9 @@ class _Parser:
             self.expected(f"'{token}'" if token else "the end")
 
     def expected(self, what: str) -> NoReturn:
-        self.fail(f"expected {what}, found " + (f"'{self.peek()}'" if self.peek() else "the end"))
+        found = f"'{self.peek()}'" if self.peek() else "the end"
+        hint = f". {_HINTS[self.peek()]}" if self.peek() in _HINTS else ""
+        self.fail(f"expected {what}, found {found}{hint}")
 
     def fail(self, problem: str, back: int = 0) -> NoReturn:
         column = self.tokens[self.at - back][1]
@@ -133,7 +148,8 @@ class _Parser:
 
     def argument(self) -> Array:
         name = self.name("an argument's name")
-        self.expect(":")
+        if not self.accept(":"):
+            self.expected("':' and a type after the name, as in `x: T[n]`")
         if self.accept("Key"):
             return Array(name, DTypeSpec("uint32"), (Size(2),), key=True)
         mut = self.accept("mut")
@@ -185,6 +201,8 @@ class _Parser:
         if self.accept("["):
             if self.accept("..."):
                 dims = None
+                if self.peek() == ",":
+                    self.fail(f"`...` stands alone, for the whole array. {_LEADING}", back=1)
                 self.expect("]")
             else:
                 dims = tuple(self.until("]", self.dimension))
@@ -213,6 +231,11 @@ class _Parser:
                 f"'{self.peek()}' is an attribute's type, and attributes follow `*`. "
                 "An array's is T, float32, int32 or the like"
             )
+        # These would pass for dtype variables, and mean something else than their writer thinks.
+        if self.peek() in _HINTS:
+            self.expected("a dtype")
+        if self.peek() not in _dtypes.BY_NAME and self.peek().lower() in _dtypes.BY_NAME:
+            self.fail(f"the dtype is written {self.peek().lower()}; a capital makes a variable")
         name = self.name("a dtype")
         if name not in _dtypes.TIES:
             return DTypeSpec(name)
