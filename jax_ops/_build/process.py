@@ -14,30 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from jax_ops._build import diagnostics
 from jax_ops._errors import BuildError
-
-# What a compiler or linker says, and what to do about it.
-_ADVICE = {
-    ("undefined reference", "undefined symbol", "Undefined symbols"): (
-        "Add the source that defines the symbol, or name its library in ldflags."
-    ),
-    ("cannot find -l", "unable to find library", "library not found"): (
-        "Add the library's folder to ldflags as -L<folder>."
-    ),
-    ("No such file or directory", "file not found"): (
-        "If a header is missing, add its folder to include_dirs."
-    ),
-    ("unsupported GNU version", "unsupported clang version"): (
-        "Set CXX to a compiler that this nvcc supports."
-    ),
-    ("Unsupported gpu architecture",): (
-        "Set JAX_OPS_CUDA_ARCHS to architectures that `nvcc --list-gpu-arch` shows."
-    ),
-    ("__host__ function", "in device code"): (
-        "Mark functions that run on the GPU with JO_FN, or set JAX_OPS_CUDA=0 to build C++ "
-        "sources for the CPU alone."
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -72,7 +50,7 @@ def run(commands: Sequence[Command], verbose: bool = False) -> list[str]:
                 log.seek(0)
                 outputs[index] = log.read().decode(errors="replace")
                 if process.returncode:
-                    raise _failure(commands[index], process.returncode, outputs[index])
+                    raise _failure(commands[index], process.returncode, outputs[index], verbose)
                 if verbose:
                     print(outputs[index], end="", file=sys.stderr, flush=True)
     return outputs
@@ -108,13 +86,15 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def _failure(command: Command, status: int, output: str) -> BuildError:
+def _failure(command: Command, status: int, output: str, verbose: bool) -> BuildError:
     ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    advice = [fix for signs, fix in _ADVICE.items() if any(sign in output for sign in signs)]
+    short = diagnostics.shorten(output)
     paragraphs = [
         f"Could not {command.purpose}: {Path(command.words[0]).name} {ending}.",
-        output.strip(),
-        f"Command: {shlex.join(command.words)}",
-        *advice[:1],
+        (output if verbose else short).strip(),
+        diagnostics.advice(short),
+        f"Command: {shlex.join(command.words)}"
+        if verbose or short == output
+        else "verbose=True, or --verbose, shows the command and all that the compiler said.",
     ]
     return BuildError("\n\n".join(filter(None, paragraphs)))
