@@ -81,7 +81,12 @@ class Signature:
         ):
             if len(params) != len(specs):
                 names = ", ".join(spec.name for spec in specs) or "none"
-                self._fail(f"has {len(params)} {what}, but the schema has {len(specs)} ({names})")
+                problem = f"has {len(params)} {what}, but the schema has {len(specs)} ({names})"
+                if not elementwise and what != "attributes" and len(self.attrs) > len(schema.attrs):
+                    problem += (
+                        ". A plain number is an attribute: a scalar array is a view of rank 0"
+                    )
+                self._fail(problem)
         if self.form == Form.EACH and self.scratch != scratch:
             self._fail(f"takes {self.scratch} jo::Scratch, but .scratch sizes {scratch}")
         for param, attr in zip(self.attrs, schema.attrs):

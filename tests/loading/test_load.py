@@ -153,6 +153,7 @@ def configured(tmp_path_factory):
     [
         ("f(x T)", "", "expected ':'"),
         ("f(x: T[n], y: T, *, k: int) -> T[n]", "", "has 1 array arguments, but the schema has 2"),
+        ("f(x: T[n], k: int32) -> T[n]", "", "a scalar array is a view of rank 0"),
         ("f(x: T[n]) -> T[n]", "", "has 1 attributes, but the schema has 0"),
         ("f(x: T[n, n], *, k: int) -> T[n]", "", "must take x, which is T[n, n], as jo::In<T, 2>"),
         ("f(x: T[n] | None, *, k: int) -> T[n]", "", "as jo::Optional<jo::In<T, 1>>"),

@@ -39,9 +39,16 @@ struct Lanes {
 
   JO_FN operator int64_t() const = delete;  // Use `start` for the first position.
   JO_FN Lanes operator+(int64_t offset) const { return {start + offset, count}; }
+  JO_FN Lanes operator-(int64_t offset) const { return {start - offset, count}; }
+  friend JO_FN Lanes operator+(int64_t offset, Lanes at) { return at + offset; }
 };
 
 namespace detail {
+
+template <class T>
+inline constexpr bool is_lanes = false;
+template <int N, bool Partial>
+inline constexpr bool is_lanes<Lanes<N, Partial>> = true;
 
 // What a writable view gives for jo::Lanes.
 template <class S, int N, bool Partial>
@@ -52,12 +59,26 @@ struct LanesReference : Vec<Compute<S>, N> {
 
   // The load makes `y[i]` usable as a value; it is dead code where `y[i]` is only assigned.
   JO_FN LanesReference(S* data, Lanes<N, Partial> at) : V(at.load(data)), data(data), at(at) {}
-  JO_FN void operator=(V value) const { at.store(data, value); }
-  JO_FN void operator=(const LanesReference& other) const { at.store(data, V(other)); }
-  JO_FN void operator+=(V value) const { at.store(data, V(*this) + value); }
-  JO_FN void operator-=(V value) const { at.store(data, V(*this) - value); }
-  JO_FN void operator*=(V value) const { at.store(data, V(*this) * value); }
-  JO_FN void operator/=(V value) const { at.store(data, V(*this) / value); }
+  JO_FN void operator=(V value) const&& { at.store(data, value); }
+  JO_FN void operator=(const LanesReference& other) const&& { at.store(data, V(other)); }
+  JO_FN void operator+=(V value) const&& { at.store(data, V(*this) + value); }
+  JO_FN void operator-=(V value) const&& { at.store(data, V(*this) - value); }
+  JO_FN void operator*=(V value) const&& { at.store(data, V(*this) * value); }
+  JO_FN void operator/=(V value) const&& { at.store(data, V(*this) / value); }
+
+  // For a plain index `auto v = y[i]` is a copy and `auto&& v = y[i]` is not. Here they look alike,
+  // so assigning to either is refused.
+  JO_FN void operator=(V) const& { refuse(); }
+  JO_FN void operator=(const LanesReference&) const& { refuse(); }
+  JO_FN void operator+=(V) const& { refuse(); }
+  JO_FN void operator-=(V) const& { refuse(); }
+  JO_FN void operator*=(V) const& { refuse(); }
+  JO_FN void operator/=(V) const& { refuse(); }
+  JO_FN static void refuse() {
+    static_assert(never<S>,
+                  "after 'auto v = y[i]', v still refers to y. For a copy that may change, write "
+                  "'auto v = +y[i]'; to store, assign to y[i] itself");
+  }
 };
 
 #if defined(__CUDA_ARCH__)

@@ -33,16 +33,32 @@ class Extents {
   }
 
  protected:
+  // A flat index, or jo::Lanes if the last of the indices is.
   template <class... Indices>
-  JO_FN int64_t flatten(Indices... indices) const {
+  JO_FN auto flatten(Indices... indices) const {
     static_assert(Rank == any_rank || sizeof...(Indices) == Rank, "give one index a dimension");
-    int64_t flat = 0;
-    int axis = 0;
-    ((flat = flat * shape_[axis++] + static_cast<int64_t>(indices)), ...);
-    return flat;
+    return flatten_from(0, 0, indices...);
+  }
+
+  JO_FN auto row_extents() const {
+    static_assert(Rank > 0, "row() needs a view of a fixed rank above 0");
+    return Extents<Rank - 1>(shape_ + 1, Rank - 1);
   }
 
  private:
+  JO_FN int64_t flatten_from(int, int64_t flat) const { return flat; }
+  template <class Index, class... Rest>
+  JO_FN auto flatten_from(int axis, int64_t flat, Index index, Rest... rest) const {
+    if constexpr (is_lanes<Index>) {
+      static_assert(sizeof...(Rest) == 0,
+                    "a vector's lanes are adjacent in memory, so the index of jo::for_lanes or "
+                    "jo::sum must be the last one");
+      return index + flat * shape_[axis];
+    } else {
+      return flatten_from(axis + 1, flat * shape_[axis] + static_cast<int64_t>(index), rest...);
+    }
+  }
+
   int rank_;
   int64_t shape_[Rank == any_rank ? JO_MAX_RANK : Rank == 0 ? 1 : Rank];
 };
@@ -97,8 +113,8 @@ class View : public detail::Extents<Rank> {
   JO_FN T& operator*() const { return *data_; }
   JO_FN T& operator[](int64_t i) const { return data_[i]; }
   template <class... Indices>
-  JO_FN T& operator()(Indices... indices) const {
-    return data_[this->flatten(indices...)];
+  JO_FN decltype(auto) operator()(Indices... indices) const {
+    return (*this)[this->flatten(indices...)];
   }
   template <int N, bool Partial>
   JO_FN auto operator[](Lanes<N, Partial> at) const {
@@ -120,10 +136,7 @@ class View : public detail::Extents<Rank> {
 
   // Slice `i` of the first dimension.
   JO_FN auto row(int64_t i) const {
-    static_assert(Rank > 0, "row() needs a view of a fixed rank above 0");
-    int64_t rest[Rank];
-    for (int axis = 1; axis < Rank; ++axis) rest[axis - 1] = this->dim(axis);
-    detail::Extents<Rank - 1> extents(rest, Rank - 1);
+    const auto extents = this->row_extents();
     return View<T, Rank - 1>(data_ + i * extents.size(), extents);
   }
 
@@ -160,7 +173,7 @@ class Acc : public detail::Extents<Rank> {
   using Element = Compute<T>;
 
   struct Adder {
-    Element* target;
+    Element* const target;  // Constant, so that `a[i] = b[j]` does not compile.
     bool shared;
 
     JO_FN void operator+=(Element value) const {
@@ -170,15 +183,17 @@ class Acc : public detail::Extents<Rank> {
       *target += value;
     }
     JO_FN void operator-=(Element value) const { *this += -value; }
+    JO_FN void operator=(Element) const { refuse(); }
   };
 
   template <int N, bool Partial>
   struct LanesAdder {
-    Element* data;
+    Element* const data;
     Lanes<N, Partial> at;
 
     JO_FN void operator+=(Vec<Element, N> value) const { at.store(data, at.load(data) + value); }
     JO_FN void operator-=(Vec<Element, N> value) const { at.store(data, at.load(data) - value); }
+    JO_FN void operator=(Vec<Element, N>) const { refuse(); }
   };
 
   Acc() = default;
@@ -191,15 +206,26 @@ class Acc : public detail::Extents<Rank> {
   JO_FN Adder operator*() const { return {data_, shared_}; }
   JO_FN Adder operator[](int64_t i) const { return {data_ + i, shared_}; }
   template <class... Indices>
-  JO_FN Adder operator()(Indices... indices) const {
-    return {data_ + this->flatten(indices...), shared_};
+  JO_FN auto operator()(Indices... indices) const {
+    return (*this)[this->flatten(indices...)];
   }
   template <int N, bool Partial>
   JO_FN LanesAdder<N, Partial> operator[](Lanes<N, Partial> at) const {
     return {data_, at};
   }
 
+  // Slice `i` of the first dimension.
+  JO_FN auto row(int64_t i) const {
+    const auto extents = this->row_extents();
+    return Acc<T, Rank - 1>(data_ + i * extents.size(), extents, shared_);
+  }
+
  private:
+  JO_FN static void refuse() {
+    static_assert(detail::never<T>,
+                  "items may share a jo::Acc, so it takes only += and -=. It starts at zero");
+  }
+
   Element* data_;
   bool shared_;
 };

@@ -31,6 +31,8 @@ template <class F, class... Ts, class... Ps, int... I>
 struct EachImpl<F, Types<Ts...>, Types<Ps...>, Indices<I...>> : Binder<EachParam<Plain<Ps>>...> {
   static_assert(!(is_same<Ps, Context&> || ...),
                 "items run side by side, so an .each kernel takes `const jo::Context&`");
+  static_assert(!((is_same<Ps, Plain<Ps>&> && !is_same<Ps, Context&>) || ...),
+                "an .each kernel takes its views by value: write jo::Out<T> y, not jo::Out<T>& y");
   using Bound = typename Binder<EachParam<Plain<Ps>>...>::Bound;
   static constexpr bool on_device = (EachParam<Plain<Ps>>::on_device && ...);
 

@@ -59,10 +59,11 @@ template <class R, class... Ps>
 Signature<R, Ps...> signature_of(R (*)(Ps...));
 template <class R, class C, class... Ps>
 Signature<R, Ps...> signature_of(R (C::*)(Ps...) const);
+// The result is deduced, since only that makes decltype reach the assertion.
 template <class R, class C, class... Ps>
-Signature<R, Ps...> signature_of(R (C::*)(Ps...)) {
+auto signature_of(R (C::*)(Ps...)) {
   static_assert(never<C>, "a kernel's operator() must be const: threads share the object");
-  return {};
+  return Signature<R, Ps...>();
 }
 
 // The signature of F's call operator for the template arguments Ts, or Nothing.
