@@ -117,15 +117,11 @@ def _with_gradients(a: Any, x: jax.Array, dy: jax.Array) -> Any:
     return y, pullback(dy)
 
 
-def gradient_row(
-    a: scipy.sparse.csr_array, kind: str, columns: int, turns: int, bcoo: bool = True
-) -> Row:
+def gradient_row(a: scipy.sparse.csr_array, kind: str, columns: int, turns: int) -> Row:
     """The product, and its gradients for the values and the dense operand."""
     x = dense(a.shape[1], columns)
     x, dy = jax.device_put((x, 1 - x))
     matrices = {OURS: CSR.from_scipy(a), **for_jax(a)}
-    if not bcoo:
-        del matrices["BCOO"]
     contenders = {name: _compiled(_with_gradients, b, x, dy) for name, b in matrices.items()}
     work = "a vector" if columns == 1 else f"{columns} columns"
     figures = _figures(contenders, turns)

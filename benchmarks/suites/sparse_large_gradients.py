@@ -1,7 +1,6 @@
 """Gradients of sparse products with 64 columns at ten million entries.
 
-The method is that of the [suite at a million entries](sparse.md). There are two turns. A call
-of JAX takes seconds, so "JAX" is BCSR alone. At a million entries BCOO is no faster.
+The method is that of the [suite at a million entries](sparse.md). There are two turns.
 """
 
 from collections.abc import Iterator
@@ -13,4 +12,4 @@ from benchmarks.harness import Row
 def run() -> Iterator[Row]:
     for kind in sparse.KINDS:
         a = sparse.matrix(10**7, kind)
-        yield sparse.gradient_row(a, kind, 64, turns=2, bcoo=False)
+        yield sparse.gradient_row(a, kind, 64, turns=2)

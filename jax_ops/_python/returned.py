@@ -68,10 +68,15 @@ def _filled_part(
     return target[part]
 
 
+def _name(spec: Array) -> str:
+    """As the schema has it, also for one of the arrays of a sparse result."""
+    return (spec.whole or spec).name
+
+
 def _wrong_shape(spec: Array, array: np.ndarray, due: Shape) -> Misuse:
     bound = "" if spec.fill is None else "at most "
     return Misuse(
-        f"its function returned shape {array.shape} for {spec.name}, where {bound}{due} is due"
+        f"its function returned shape {array.shape} for {_name(spec)}, where {bound}{due} is due"
     )
 
 
@@ -84,14 +89,14 @@ def _pairs(
         raise Misuse("its function must update `mut` arguments in place, and return nothing")
     if len(specs) > 1 and not (isinstance(value, tuple | list) and len(value) == len(specs)):
         got = f"{len(value)} values" if isinstance(value, tuple | list) else type(value).__name__
-        names = ", ".join(spec.name for spec in specs)
+        names = ", ".join(_name(spec) for spec in specs)
         raise Misuse(f"its function returned {got}, but must return a tuple of: {names}")
     for spec, given, targets in zip(specs, value if len(specs) > 1 else [value], results):
         if not targets or (given is None and spec.fill is not None):
             continue
         if spec.is_list and not (isinstance(given, tuple | list) and len(given) == len(targets)):
             raise Misuse(
-                f"its function must return a list of {len(targets)} arrays for {spec.name}"
+                f"its function must return a list of {len(targets)} arrays for {_name(spec)}"
             )
         for item, target in zip(given if spec.is_list else [given], targets):
             is_exact = type(item) is np.ndarray and item.dtype == target.dtype
@@ -104,7 +109,7 @@ def _as_array(spec: Array, value: Any, dtype: np.dtype) -> np.ndarray:
         value, np.ndarray | np.generic | int | float | complex | jax.Array
     ):
         kind = "None" if value is None else f"a {type(value).__name__}"
-        raise Misuse(f"its function returned {kind} for {spec.name}, where an array is due")
+        raise Misuse(f"its function returned {kind} for {_name(spec)}, where an array is due")
     array = np.asarray(value)
     if array.dtype == dtype:
         return array
@@ -112,14 +117,14 @@ def _as_array(spec: Array, value: Any, dtype: np.dtype) -> np.ndarray:
     # A `like` result of a half type is summed in float32.
     if not _converts(array.dtype, dtype, is_weak, bool(spec.like)):
         raise Misuse(
-            f"its function returned {array.dtype} for {spec.name}, where {dtype} is due. Convert "
+            f"its function returned {array.dtype} for {_name(spec)}, where {dtype} is due. Convert "
             "it with .astype, or list the dtypes that the op serves in dtypes="
         )
     if dtype.kind in "iu" and array.size:
         bounds = np.iinfo(dtype)
         for extreme in (int(array.min()), int(array.max())):
             if not bounds.min <= extreme <= bounds.max:
-                raise Misuse(f"its function returned {extreme} for {spec.name}, which is {dtype}")
+                raise Misuse(f"its function returned {extreme} for {_name(spec)}, which is {dtype}")
     return array
 
 

@@ -51,6 +51,12 @@ def test_result_is_held_to_its_shape():
         jax.block_until_ready(same(RowSparse.from_dense(R)))
 
 
+def test_result_is_held_to_its_dtype():
+    whole = jo.op("whole(a: csr float32[m, n]) -> csr float32[m, n]")(lambda a: a.astype(np.int32))
+    with pytest.raises(FAILED, match="returned int32 for out, where float32 is due"):
+        jax.block_until_ready(whole(CSR.from_dense(A)))
+
+
 def test_scipy_never_sees_a_malformed_matrix():
     with pytest.raises(FAILED, match=r"flip: a is malformed: indices\[0\] is 9"):
         jax.block_until_ready(flip_csr(CSR([1.0], [9], [0, 1], (1, 2))))
