@@ -182,6 +182,7 @@ class _Handler:
             self._target + "_tiled" * tiled,
             arrays,
             [((*leading, *result.core), result.dtype) for result in call.results],
+            name=call.schema.name,
             aliases={source: j for source, j in updated if source is not None},
             tile_axes=int(tiled),
             attributes=attributes,

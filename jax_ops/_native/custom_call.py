@@ -1,6 +1,7 @@
 """Emits an XLA FFI custom call, from JAX code that runs during lowering."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -12,12 +13,15 @@ from jax_ops import _jax
 from jax_ops._core.call import Shape
 from jax_ops._core.definition import Arrays
 
+PRIMITIVE_PREFIX = "jo_"
+
 
 def custom_call(
     target: str,
     operands: Arrays,
     results: Sequence[tuple[Shape, np.dtype]],
     *,
+    name: str,
     aliases: Mapping[int, int],
     tile_axes: int,
     attributes: Mapping[str, Any],
@@ -29,7 +33,7 @@ def custom_call(
     avals = [jax.typeof(operand) for operand in operands]
     options = _Options(target, dict(aliases), tile_axes, dict(attributes))
     types = tuple(_jax.array_type(avals, shape, dtype) for shape, dtype in results)
-    return _custom_call_p.bind(*operands, types=types, options=options)
+    return _primitive(name).bind(*operands, types=types, options=options)
 
 
 class _Options:
@@ -71,5 +75,9 @@ def _lower(ctx: Any, *operands: Any, types: Any, options: _Options) -> Any:
     return rule(ctx, *operands, **options.attributes)
 
 
-_custom_call_p = _jax.new_primitive("jax_ops_custom_call", lambda *_, types, options: types)
-mlir.register_lowering(_custom_call_p, _lower)
+@cache
+def _primitive(name: str) -> Any:
+    """One for each name, since XLA names a call after its primitive, and profiles show that."""
+    primitive = _jax.new_primitive(PRIMITIVE_PREFIX + name, lambda *_, types, options: types)
+    mlir.register_lowering(primitive, _lower)
+    return primitive

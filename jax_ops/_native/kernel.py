@@ -96,7 +96,13 @@ class BridgeKernel:
         }
         target = TILED_TARGET if tile_axes else TARGET
         values = custom_call(
-            target, arrays, types, aliases=aliases, tile_axes=tile_axes, attributes=attributes
+            target,
+            arrays,
+            types,
+            name=schema.name,
+            aliases=aliases,
+            tile_axes=tile_axes,
+            attributes=attributes,
         )
         return [
             call.conform(value, shape, result.dtype, result.spec.name, spread=False)

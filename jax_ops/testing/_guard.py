@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jax_ops import _bridge
+from jax_ops._native.custom_call import PRIMITIVE_PREFIX
 from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Values, compiled
 
 _FINDING = re.compile(r"guard: (before|after|changed) (argument|result) (\d+)")
@@ -54,7 +55,7 @@ def _trace(case: Case, fills: jax.Array, arrays: Any) -> list[jax.Array]:
     )
     equations, index = list(closed.jaxpr.eqns), 0
     for k, equation in enumerate(equations):
-        if equation.primitive.name == "jax_ops_custom_call":
+        if equation.primitive.name.startswith(PRIMITIVE_PREFIX):
             options = copy.copy(equation.params["options"])
             options.target, index = _wrap(options.target, kernel)
             equations[k] = equation.replace(

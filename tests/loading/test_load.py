@@ -191,3 +191,8 @@ def test_a_branch_on_a_vector_is_told_to_use_select():
         inline("""JO_LIBRARY(m) {
           m.op("f(x: T) -> T").elementwise([](auto x) { return x > 0 ? x : -x; });
         }""")
+
+
+def test_the_call_has_the_ops_name_which_profiles_show(prebuilt):
+    text = jax.jit(jo.load(prebuilt[0]).add).lower(1.0).compile().as_text()
+    assert re.search(r"%jo_add[.\d]* = \S+ custom-call", text)
