@@ -42,7 +42,7 @@ class Op:
         self._remake: Callable[[], Op] | None = None
         self._added: list[tuple[str, Any, dict[str, Any]]] = []  # The def_* calls so far.
         self.__name__ = self.__qualname__ = schema.name
-        self.__doc__ = str(schema)
+        self.__doc__ = f"{schema}\n\n{definition.doc}".strip()
         self.__signature__ = _signature(schema)
 
     @property

@@ -43,6 +43,7 @@ class Definition:
     shape_functions: list[Callable[..., Any]] = field(default_factory=list)
     parallel: tuple[str, ...] = ()
     deterministic: bool = True
+    doc: str = ""
 
     jvp: Rule | None = None
     vjp: Rule | None = None

@@ -1,5 +1,6 @@
 """Turns what a library declares into op definitions."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -83,6 +84,7 @@ class _Builder:
         op = self.op
         self.scratch = [parse_size(text) for text in self.properties["scratch"]]
         op.deterministic = not self.properties["nondeterministic"]
+        op.doc = "\n\n".join(map(inspect.cleandoc, self.properties["doc"]))
         op.parallel = tuple(dict.fromkeys(self.properties["parallel"]))
         for name in op.parallel:
             _check_parallel(self.schema, name)

@@ -15,7 +15,7 @@ struct Add {
   static float amount() { static float value = %s; return value; }
   void operator()(jo::In<float> x, jo::Out<float> y) const { *y = *x + amount(); }
 };
-JO_LIBRARY(m) { m.op("add(x: T) -> T").each(Add{}); }
+JO_LIBRARY(m) { m.op("add(x: T) -> T").each(Add{}).doc("Adds a number."); }
 """
 
 
@@ -196,3 +196,7 @@ def test_a_branch_on_a_vector_is_told_to_use_select():
 def test_the_call_has_the_ops_name_which_profiles_show(prebuilt):
     text = jax.jit(jo.load(prebuilt[0]).add).lower(1.0).compile().as_text()
     assert re.search(r"%jo_add[.\d]* = \S+ custom-call", text)
+
+
+def test_help_shows_the_schema_and_the_doc(prebuilt):
+    assert jo.load(prebuilt[0]).add.__doc__ == "add(x: T) -> T\n\nAdds a number."

@@ -167,6 +167,8 @@ class OpBuilder {
   OpBuilder& scratch(const char* size) { return property("scratch", size); }
   // Slices along this core dimension are independent, so it may be sharded.
   OpBuilder& parallel(const char* dimension) { return property("parallel", dimension); }
+  // What Python's help() shows under the schema.
+  OpBuilder& doc(const char* text) { return property("doc", text); }
   // Results may differ from run to run, as with jo::atomic_add.
   OpBuilder& nondeterministic() { return property("nondeterministic", ""); }
 
