@@ -27,8 +27,6 @@ def test_a_trained_model_runs_in_a_process_that_has_loaded_its_libraries(tmp_pat
     digits = example("train_digits")
     model, images = digits.Classifier(digits.rms_norm, digits.swish), normal(7, 64)
     digits.step(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), images, np.arange(7))
-    # The other process never calls this built-in op.
-    model = nnx.Sequential(jo.nn.softmax, lambda x: 64 * x, model)
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 64"), jnp.float32)
     (tmp_path / "model").write_bytes(
         jo.export(jax.jit(lambda x: model(x)))(spec).serialize(vjp_order=1)

@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -47,6 +47,7 @@ def ops_in(source):
     return list({op.schema: op for op in found}.values())
 
 
+@cache
 def valid_calls():
     """For ops whose callers guarantee more than the schema says: (arguments, keywords)."""
     rng = np.random.default_rng(0)
@@ -63,7 +64,12 @@ def valid_calls():
     matrices = [jo.sparse.CSR.from_scipy(a) for a in (matrix, matrix.T.tocsr())]
     where, qkv = floats(3, 19) > 0, (floats(19, 2, 3, 5), floats(7, 2, 5), floats(7, 2, 5))
     packed = _products.ops().linear_pack(floats(19, 21))
-    window = {"scale": 0.5, "before": 15, "after": 1, "nondifferentiable": ["normalizer"]}
+    window = {"scale": 0.5, "before": 15, "after": 1}
+    # A call has a bias or a shared bias, never both, and likewise a mask.
+    sequences = [
+        (*qkv, floats(2, 3, 19, 7), None, None, floats(19, 7) > -1, 17, 6),
+        (*qkv, None, floats(19, 7), floats(2, 3, 19, 7) > -1, None, None, None),
+    ]
     return {
         "sparse_transpose.transpose_grad": [(matrices, {})],
         # As a loss layer does, its rule ignores the cotangent.
@@ -74,10 +80,15 @@ def valid_calls():
         "products.linear_packed": [
             ((floats(3, 19), packed, floats(21)), {"n": 21, "activation": "relu"})
         ],
-        # A call has a bias or a shared bias, never both, and likewise a mask.
         "products.attention": [
-            ((*qkv, floats(2, 3, 19, 7), None, None, floats(19, 7) > -1, 17, 6), window),
-            ((*qkv, None, floats(19, 7), floats(2, 3, 19, 7) > -1, None, None, None), window),
+            (inputs, {**window, "nondifferentiable": ["normalizer"]}) for inputs in sequences
+        ],
+        "products.attention_grad": [
+            (
+                (*inputs, *_products.ops().attention(*inputs, **window), floats(19, 2, 3, 5)),
+                {**window, "for_bias": True},
+            )
+            for inputs in sequences
         ],
         "sparse.sparse_capacity": [((), {"capacity": 5})],
         "sparse.csr_matmul": [((floats(5), *csr, floats(3, 19)), {})],
