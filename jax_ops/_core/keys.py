@@ -87,7 +87,9 @@ def _with_offsets(call: Call, key: jax.Array, batch: Shape, pieces: Sequence[int
             max(batch[axis] // pieces[axis], 1)
         )
         low, high = low - within, high - (low < within)
-    return jnp.stack(jnp.broadcast_arrays(key[..., 0], key[..., 1], low, high, high), axis=-1)
+    # Unlike a broadcast, adding this also gives every word the key's explicit sharding.
+    zeros = jnp.zeros_like(key[..., 0] + low)
+    return jnp.stack([zeros + word for word in (key[..., 0], key[..., 1], low, high, high)], -1)
 
 
 def draw(

@@ -9,6 +9,7 @@ import pytest
 from support import normal
 
 import jax_ops as jo
+from jax_ops import _jax
 from jax_ops.testing import OpCheckError, opcheck
 
 
@@ -144,6 +145,19 @@ def test_a_shape_that_is_wrong_at_one_size():
 def test_a_listed_dtype_that_fails():
     op = jo.op("f(x: T) -> T", dtypes=["float32", "int32"], batched=True)(np.sin)
     failure(op, "dtypes", "returned float64")
+
+
+def test_another_value_on_what_stands_in_for_a_gpu(monkeypatch):
+    cpus, asked = jax.local_devices(backend="cpu"), []
+
+    def local_devices(backend):
+        asked.append(backend)
+        return cpus
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    monkeypatch.setattr(_jax, "has_cuda_device", lambda: True)
+    op = jo.op("f(x: float32) -> float32")(lambda x: x + ("cuda" in asked))
+    failure(op, "cuda", "on the CPU", 1.0)
 
 
 def test_given_inputs_shrink_along_their_leading_axes(wrong):

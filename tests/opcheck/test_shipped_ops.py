@@ -1,10 +1,9 @@
-"""A sample of the example and built-in ops. sweep.py checks them all."""
+"""A sample of the example ops. sweep.py checks them all, and the built-in ones."""
 
 import numpy as np
 from support import EXAMPLES, example, normal
 
 import jax_ops as jo
-from jax_ops.nn import _rows
 from jax_ops.testing import opcheck
 
 VALUES = {"bounds", "inputs", "outputs", "determinism", "dtypes", "sizes", "vmap", "sharding"}
@@ -12,11 +11,6 @@ VALUES = {"bounds", "inputs", "outputs", "determinism", "dtypes", "sizes", "vmap
 
 def test_an_op_with_a_narrow_domain():
     assert VALUES | {"jvp", "vjp", "second order"} <= set(opcheck(example("kepler").kepler).passed)
-
-
-def test_a_built_in_op_with_labels_and_saved_results():
-    report = opcheck(_rows.library().softmax_cross_entropy)
-    assert VALUES | {"reference", "jvp", "vjp", "second order"} <= set(report.passed)
 
 
 def test_a_sparse_op_with_made_and_given_matrices():

@@ -130,10 +130,13 @@ def test_random_ops_give_the_unsharded_bits(kind, seed):
     assert not collectives
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_a_key_for_each_row_is_not_gathered(kind):
-    keys, x = jax.random.split(KEY, 8), normal(2, 8, 3)
-    got, collectives = run(items.noise_row, mesh_of(kind), [P("b"), P("a", "b")], keys, x)
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("auto", (8,)), ("explicit", (8,)), ("explicit", (2, 8))]
+)
+def test_a_key_for_each_row_is_not_gathered(kind, shape):
+    keys, x = jax.random.split(KEY, shape), normal(2, 8, 3)
+    specs = [P(*("a", "b")[-len(shape) :]), P("a", "b")]
+    got, collectives = run(items.noise_row, mesh_of(kind), specs, keys, x)
     np.testing.assert_array_equal(got, items.noise_row(keys, x))
     assert not collectives
 
