@@ -2,15 +2,33 @@
 // headers, so this file and all that a kernel body can touch include none.
 #pragma once
 
+#if defined(__SANITIZE_ADDRESS__)
+#define JO_DETAIL_SANITIZED
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define JO_DETAIL_SANITIZED
+#endif
+#endif
+
+// With a sanitizer's checks in each inlined copy, a kernel would take minutes to compile.
+#if defined(JO_DETAIL_SANITIZED)
+#define JO_DETAIL_FLATTEN
+#else
+#define JO_DETAIL_FLATTEN __attribute__((flatten))
+#endif
+
 #if defined(__CUDACC__)
 #define JO_HOST_DEVICE __host__ __device__
 #define JO_INLINE __forceinline__
+#elif defined(JO_DETAIL_SANITIZED)
+#define JO_HOST_DEVICE
+#define JO_INLINE inline
 #else
 #define JO_HOST_DEVICE
 #define JO_INLINE inline __attribute__((always_inline))
 #endif
 
-// Marks a function that runs on the CPU and on a GPU. It is always inlined.
+// Marks a function that runs on the CPU and on a GPU. It is inlined.
 #define JO_FN JO_HOST_DEVICE JO_INLINE
 
 #if defined(__CUDACC_RTC__)

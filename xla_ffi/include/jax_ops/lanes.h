@@ -92,7 +92,7 @@ inline constexpr bool has_lanes = is_float<T> || is_integer<T>;
 }  // namespace detail
 
 template <class T, class F>
-JO_FN __attribute__((flatten)) void for_lanes(int64_t n, F body) {
+JO_FN JO_DETAIL_FLATTEN void for_lanes(int64_t n, F body) {
   int64_t i = 0;
   if constexpr (detail::has_lanes<Compute<T>>) {
     constexpr int N = lanes<Compute<T>>;
@@ -106,7 +106,7 @@ JO_FN __attribute__((flatten)) void for_lanes(int64_t n, F body) {
 // The sum of term(i) over [0, n). Four registers hide the latency of an add, and blocks that are
 // summed apart keep the rounding error of a long row small.
 template <class T, class F>
-JO_FN __attribute__((flatten)) Compute<T> sum(int64_t n, F term) {
+JO_FN JO_DETAIL_FLATTEN Compute<T> sum(int64_t n, F term) {
   using C = Compute<T>;
   int64_t i = 0;
   if constexpr (detail::has_lanes<C>) {

@@ -148,7 +148,7 @@ struct SimdLoop<F, Step, T, Indices<K...>, Indices<J...>> : BodyBinder<typename 
     return guard(*call, [&] { loop(*static_cast<const F*>(functor), *call); });
   }
 
-  __attribute__((flatten)) static void loop(const F& f, const JoCall& call) {
+  JO_DETAIL_FLATTEN static void loop(const F& f, const JoCall& call) {
     const auto attrs = SimdLoop::attributes({call, false});
     const StepArrays<Step> arrays(call);
     const T* const from[] = {data_of(arrays.in[K])..., nullptr};
