@@ -62,7 +62,10 @@ def linear_reference(
     x: jax.Array, w: jax.Array, b: jax.Array | None, *, activation: str, keep_slope: bool = False
 ) -> jax.Array:
     z = jnp.matmul(x, w)
-    return ACTIVATIONS[activation](z if b is None else z + jnp.broadcast_to(b, z.shape))
+    if b is not None:
+        # Broadcast in full, the bias would have an unsharded gradient for each row.
+        z += jnp.expand_dims(b, range(z.ndim - b.ndim))
+    return ACTIVATIONS[activation](z)
 
 
 def _packed_reference(

@@ -186,9 +186,10 @@ def test_cuda_gets_xlas_product():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_rows_and_columns_are_not_gathered(kind):
+@pytest.mark.parametrize("depth", [8, 200])
+def test_sharded_rows_and_columns_are_not_gathered(kind, depth):
     mesh = jax.make_mesh((2, 2), ("rows", "columns"), (kind, kind))
-    arrays = layer(64, 200, 304)
+    arrays = layer(64, depth, 304)
     specs = P("rows", "columns"), P("rows"), P(None, "columns"), P("columns")
     placed = [jax.device_put(a, NamedSharding(mesh, spec)) for a, spec in zip(arrays, specs)]
 
