@@ -112,6 +112,12 @@ function(_jax_ops_add_library with_cuda name)
     if(NOT JAX_OPS_PORTABLE)
       set(levels baseline)
       _jax_ops_find_best_level(best)
+      # jo.load would prefer what an earlier build left.
+      foreach(old lib${name}.avx2.so lib${name}.avx512.so)
+        file(REMOVE "${CMAKE_CURRENT_BINARY_DIR}/${old}")
+        install(CODE
+          "file(REMOVE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${arg_DESTINATION}/${old}\")")
+      endforeach()
     endif()
   endif()
 

@@ -66,6 +66,7 @@ def _loss(
     if labels.dtype.itemsize > 4:
         labels = jnp.where((labels < 0) | (labels >= 2**31), 2**31 - 1, labels)
     labels = jnp.where(mask, labels.astype(jnp.int32), 0)
+    x = jnp.where(mask[..., None], x, 0)
     shares = mask.astype(_dtypes.compute(x.dtype))
     if reduction == "mean":
         shares /= jnp.maximum(shares.sum(), 1)

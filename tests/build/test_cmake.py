@@ -83,8 +83,11 @@ def test_cuda_sources_are_compiled_once_for_all_variants(project, nvcc, monkeypa
 
 
 def test_a_build_for_this_machine_alone(project):
+    stale = project.write("out/libf.avx2.so", "")
+    project.write("prefix/demo/libf.avx2.so", "")
     library = install(project, cmake_dir(), "-DJAX_OPS_CUDA=OFF", "-DJAX_OPS_PORTABLE=OFF")
     assert [path.name for path in library.parent.iterdir()] == ["libf.so"]
+    assert not stale.exists()
     features = cpu_features()
     level = 512 if "avx512vl" in features else 256 if "avx2" in features else 128
     assert project.call(library) == 1000 + level

@@ -374,6 +374,8 @@ def test_masked_rows_have_no_loss():
     total = linear_cross_entropy(x, w, labels, where=labels >= 0, reduction="sum")
     assert_close(total, expected.sum())
     assert fused_mean(x, w, np.full(70, -100)) == 0
+    step = jax.jit(jax.value_and_grad(fused_mean, (0, 1)))
+    assert_close(step(np.where(labels[:, None] < 0, np.nan, x), w, labels), step(x, w, labels))
 
 
 def test_a_reduction_under_transforms():

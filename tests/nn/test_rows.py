@@ -304,7 +304,7 @@ def test_gelu_far_from_zero(approximate):
     assert_close((y, pull(np.ones_like(x))), (np.maximum(x, 0), (np.sign(x) + 1) / 2), 1e-7)
 
 
-@pytest.mark.parametrize("classes", [3, 60, 100])
+@pytest.mark.parametrize("classes", [3, 5, 60, 100])
 def test_a_label_that_is_no_class_gives_nan_and_no_gradient(classes, x64):
     x, labels = normal(5, classes), np.array([1, -1, classes, 2**32 + 1, -100])
     x[1], x[4] = -np.inf, np.nan
