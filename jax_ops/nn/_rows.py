@@ -44,19 +44,6 @@ def _load() -> Library:
         scale, _ = jnp.broadcast_arrays(scale, bias)
         return tuple(ops.layer_norm_grad(x, scale, outputs.moments, dy))
 
-    @ops.softmax_cross_entropy.def_vjp
-    def _(inputs: Any, outputs: Any, dloss: jax.Array) -> Any:
-        logits, labels = inputs
-        classes = logits.shape[-1]
-        if not isinstance(classes, int) or classes >= _SHORTEST_ALONE:
-            return ops.softmax_cross_entropy_grad(logits, labels, outputs.sum, dloss), None
-        # This sums nothing, so XLA runs it across short rows, which the kernel takes one by one.
-        peak, total, label = outputs.sum[..., :1], outputs.sum[..., 1:], labels[..., None]
-        shares = jnp.exp(logits.astype(peak.dtype) - peak) / total
-        is_label = label == jax.lax.broadcasted_iota(label.dtype, shares.shape, shares.ndim - 1)
-        pulled = jnp.where(is_label, shares - 1, shares) * dloss[..., None]
-        return jnp.where((label >= 0) & (label < classes), pulled, 0), None
-
     return ops
 
 

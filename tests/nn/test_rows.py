@@ -304,11 +304,11 @@ def test_gelu_far_from_zero(approximate):
     assert_close((y, pull(np.ones_like(x))), (np.maximum(x, 0), (np.sign(x) + 1) / 2), 1e-7)
 
 
-@pytest.mark.parametrize("classes", [3, 60, 100])
+@pytest.mark.parametrize("classes", [3, 5, 60, 100])
 def test_a_label_that_is_no_class_gives_nan_and_no_gradient(classes, x64):
-    x, labels = normal(5, classes), np.array([1, -1, classes, 2**32 + 1, -100])
+    x, labels = normal(65, classes), np.array([1, -1, classes, 2**32 + 1] + [-100] * 61)
     x[1], x[4] = -np.inf, np.nan
-    assert np.isnan(nn.softmax_cross_entropy(x, labels)).tolist() == [False] + [True] * 4
+    assert np.isnan(nn.softmax_cross_entropy(x, labels)).tolist() == [False] + [True] * 64
     dx = quick_jit(jax.grad(lambda x: nn.softmax_cross_entropy(x, labels).sum()))(x)
     assert_close(dx[0], jax.nn.softmax(x[0]) - np.eye(classes)[1])
     assert not dx[1:].any()
@@ -316,13 +316,13 @@ def test_a_label_that_is_no_class_gives_nan_and_no_gradient(classes, x64):
 
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-5), (jnp.bfloat16, 2e-2)])
 def test_derivatives_of_cross_entropy_over_few_classes(dtype, tolerance):
-    x, labels = normal(2, 70, 5, dtype=dtype), np.arange(70) % 6 - 1
+    x, labels = normal(2, 71, 5, dtype=dtype), np.arange(71) % 6 - 1
 
     def plain(x, labels):
         return -(jax.nn.log_softmax(x.astype(np.float32)) * jax.nn.one_hot(labels, 5)).sum(-1)
 
     def derivatives(function):
-        rows = jax.vmap(function, (0, None))
+        rows = lambda x, labels: function(x, jnp.stack([labels, labels]))
         gradient = jax.grad(lambda x: (rows(x, labels) * (1 + labels / 5)).sum(where=labels >= 0))
         return quick_jit(lambda x: (gradient(x), jax.jvp(gradient, (x,), (x,))[1])).lower(x)
 

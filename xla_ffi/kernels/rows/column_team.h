@@ -108,6 +108,14 @@ class ColumnTeam {
     return sums(ROWS_AT(at) { return two(f(at), Value(0)); }).first;
   }
 
+  // One number of each row, from an array that has `step` for each.
+  template <class S>
+  JO_INLINE Value each(const S* data, int step = 1) const {
+    C found[kRows];
+    for (int r = 0; r < kRows; ++r) found[r] = C(data[std::min(r, count - 1) * step]);
+    return Value::load(found);
+  }
+
   template <class... Values>
   friend JO_INLINE void save(const ColumnTeam& team, C* to, Values... values) {
     for (int r = 0; r < team.count; ++r) ((*to++ = values[r]), ...);

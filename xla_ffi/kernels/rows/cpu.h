@@ -64,9 +64,13 @@ class Cpu {
   template <class Op, class T, class... Args>
   static void run(jo::Context& ctx, const In<T>& x, const Args&... args) {
     const int64_t size = x.dim(0), last = x.batch_rank() ? x.batch_dim(x.batch_rank() - 1) : 1;
+    const bool is_short =
+        size >= ColumnTeam<T>::kShortest && size <= ColumnTeam<T>::kLongest && x.contiguous();
     if constexpr (std::is_base_of_v<Forward, Op>) {
-      if (size >= ColumnTeam<T>::kShortest && size <= ColumnTeam<T>::kLongest && x.contiguous() &&
-          (suits_columns(args) && ...)) {
+      if (is_short && (suits_columns(args) && ...)) return run_columns<Op>(ctx, x, args...);
+    } else if constexpr (std::is_base_of_v<Backward, Op>) {
+      // From two vectors on, a row is quicker alone than transposed.
+      if (is_short && size < 16 && (args.contiguous() && ...)) {
         return run_columns<Op>(ctx, x, args...);
       }
     }

@@ -42,7 +42,8 @@ JO_LIBRARY(m) {
 
   m.op("softmax_cross_entropy(logits: T[d], labels: int32)"
        " -> (loss: compute[T], sum: saved compute[T][2])")
-      .cpu(CrossEntropy<Cpu>{});
+      .cpu(CrossEntropy<Cpu>{})
+      .vjp("softmax_cross_entropy_grad");
   m.op("softmax_cross_entropy_grad(logits: T[d], labels: int32, sum: compute[T][2],"
        " dloss: compute[T]) -> (dlogits: T[d])")
       .cpu(CrossEntropyGrad<Cpu>{});

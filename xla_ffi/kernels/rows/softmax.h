@@ -167,22 +167,34 @@ struct CrossEntropy : Forward {
 
 // dlogits = dloss (softmax(logits) - one_hot(label))
 template <class On>
-struct CrossEntropyGrad {
+struct CrossEntropyGrad : Backward {
   template <class Team, class T, class C>
   JO_FN static void row(const Team& team, const T* logits, const int32_t* label, const C* saved,
                         const C* dloss, T* dlogits) {
     const auto x = team.read(logits);
-    const bool is_class = *label >= 0 && *label < team.size;
-    const C peak = saved[0], factor = *dloss / saved[1];
-    team.write(
-        dlogits, ROWS_AT(at) {
-          // A padded row's logits may be anything, and a factor of 0 would keep their NaN.
-          auto share = jo::exp_nonpositive(x[at] - peak) * factor;
-          return is_class ? share : decltype(share)(0);
-        });
-    team.wait();
-    if (team.leads() && is_class) {
-      dlogits[*label] = jo::fma(jo::exp(C(logits[*label]) - peak), factor, -*dloss);
+    if constexpr (std::is_same_v<typename Team::Value, C>) {
+      const bool is_class = *label >= 0 && *label < team.size;
+      const C peak = saved[0], factor = *dloss / saved[1];
+      team.write(
+          dlogits, ROWS_AT(at) {
+            // A padded row's logits may be anything, and a factor of 0 would keep their NaN.
+            auto share = jo::exp_nonpositive(x[at] - peak) * factor;
+            return is_class ? share : decltype(share)(0);
+          });
+      team.wait();
+      if (team.leads() && is_class) {
+        dlogits[*label] = jo::fma(jo::exp(C(logits[*label]) - peak), factor, -*dloss);
+      }
+    } else {
+      const auto labels = team.each(label), peak = team.each(saved, 2), pull = team.each(dloss);
+      const auto factor = pull / team.each(saved + 1, 2);
+      const auto is_class = (labels >= C(0)) & (labels < C(team.size));
+      team.write(
+          dlogits, ROWS_AT(at) {
+            const auto hit = jo::select(labels == C(at.index), -pull, C(0));
+            return jo::select(is_class, jo::fma(jo::exp_nonpositive(x[at] - peak), factor, hit),
+                              C(0));
+          });
     }
   }
 

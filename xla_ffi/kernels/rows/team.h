@@ -57,6 +57,8 @@ JO_FN C minus_infinity() {
 // The base of an op that column_team.h can run. It reads only its first array by `team.read`, keeps
 // nothing cached past its `write`, and has no use for `part`, `leads` or `wait`.
 struct Forward {};
+// The same for a gradient, whose other arguments have an item for each row and are not weights.
+struct Backward {};
 
 template <class Team, class C, class... Values>
 JO_FN void save(const Team& team, C* to, Values... values) {
