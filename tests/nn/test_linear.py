@@ -208,8 +208,8 @@ def test_packed_weights(sizes):
     _, x, w, b = layer(*sizes)
     packed = pack_weight(jnp.asarray(w))
     assert packed.ndim == (3 if sizes[1] > 20 else 2)
-    ours = jax.jvp(lambda x: packed_linear(x, packed, b, n=sizes[2], activation="gelu"), [x], [x])
-    assert_close(ours, jax.jvp(lambda x: plain_linear(x, w, b, activation="gelu"), [x], [x]))
+    ours = jax.jvp(lambda x: packed_linear(x, packed, b, n=sizes[2], activation="silu"), [x], [x])
+    assert_close(ours, jax.jvp(lambda x: plain_linear(x, w, b, activation="silu"), [x], [x]))
 
 
 def test_packed_weights_must_fit():

@@ -39,7 +39,8 @@ load = lambda: jax_ops.load(sys.argv[1]).rms_norm
 
 
 def measure(code):
-    printed = run_python(MEASURE + code, ROOT / "examples/rms_norm.cc", JAX_PLATFORMS="cpu")
+    source = ROOT / "examples/rms_norm.cc"
+    printed = run_python(MEASURE + code, source, timeout=1800, JAX_PLATFORMS="cpu")
     return map(int, printed.split())
 
 

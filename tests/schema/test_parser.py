@@ -67,6 +67,7 @@ def test_a_bad_schema_says_what_is_wrong(text, message):
         parse(text)
 
 
+@pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
 def test_a_mutated_schema_round_trips_or_raises_schema_error():
     rng, parsed = random.Random(0), 0
     pieces = [

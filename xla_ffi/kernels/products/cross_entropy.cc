@@ -1,5 +1,7 @@
 // The cross entropy of the logits x w, which exist only a block at a time. Backward needs nothing
 // of forward's and gives the losses too, so a step that knows its cotangent runs backward alone.
+#include <utility>
+
 #include "copy.h"
 #include "gemm.h"
 #include "stacks.h"
@@ -50,6 +52,8 @@ struct Tokens {
   Matrix x, w;
   Rows<const int32_t> labels;
   Rows<C> losses;
+
+  bool has_class(int64_t row) const { return 0 <= *labels[row] && *labels[row] < classes; }
 
   // Sets the losses and calls then(row, normalizer) for each. It keeps the logits, given where.
   template <class F>
@@ -107,6 +111,26 @@ struct CrossEntropy {
   }
 };
 
+// dx = dlogits w'. The label's term is by far the largest, and a sum that held it would round all
+// that follow coarsely, so it is taken out of `dlogits` and added last.
+template <class T, class C>
+void pull_to_input(const jo::Context& ctx, const Tokens<T>& tokens, Rows<C> dlogits, const T* w,
+                   Rows<T> dx) {
+  C* apart = ctx.workspace<C>(tokens.count);
+  for (int64_t i = 0; i < tokens.count; ++i) {
+    apart[i] = tokens.has_class(i) ? std::exchange(dlogits[i][*tokens.labels[i]], C(0)) : 0;
+  }
+  auto finish = [&](const Piece<C>& piece) {
+    for (int64_t j = 0; j < piece.count && apart[piece.row] != 0; ++j) {
+      const T weight = w[(piece.column + j) * tokens.classes + *tokens.labels[piece.row]];
+      piece.values[j] += apart[piece.row] * C(weight);
+    }
+    copy_row(piece.values, dx[piece.row] + piece.column, piece.count);
+  };
+  multiply<C>(ctx, {tokens.count, tokens.width, tokens.classes}, {dlogits.data, dlogits.step},
+              tokens.w.transposed(), {dx, finish});
+}
+
 struct CrossEntropyGrad {
   template <class T>
   void operator()(jo::Context& ctx, In<T, 1> x, In<T, 2> w, In<int32_t, 0> labels,
@@ -123,22 +147,19 @@ struct CrossEntropyGrad {
         const auto pulls = stacks.rows(dloss, first).from(begin);
         const Rows<C> logits{ctx.workspace<C>(tokens.count * step), step};
         tokens.score(ctx, logits, [&](int64_t i, Normalizer<C> normalizer) {
-          const int64_t label = *tokens.labels[i];
           C* row = logits[i];
-          if (label < 0 || label >= classes) return void(std::fill_n(row, classes, C(0)));
+          if (!tokens.has_class(i)) return void(std::fill_n(row, classes, C(0)));
           const C top = normalizer.top, scale = *pulls[i] / normalizer.total;
           jo::for_lanes<C>(
               classes, [&](auto j) { j.store(row, softmax_weight(j.load(row) - top) * scale); });
-          row[label] -= *pulls[i];
+          row[*tokens.labels[i]] -= *pulls[i];
         });
-        const Matrix pulled(logits.data, step);
-        if (dx) {
-          multiply(ctx, {tokens.count, width, classes}, pulled, tokens.w.transposed(),
-                   store_in(stacks.rows(*dx, first).from(begin)));
-        }
         if (dw) {
-          multiply(ctx, {width, classes, tokens.count}, tokens.x.transposed(), pulled,
+          multiply(ctx, {width, classes, tokens.count}, tokens.x.transposed(), {logits.data, step},
                    add_to(Rows<C>{(*dw)[first].data(), classes}));
+        }
+        if (dx) {
+          pull_to_input(ctx, tokens, logits, w[first].data(), stacks.rows(*dx, first).from(begin));
         }
       };
       for_tokens(ctx, stacks, first, most, x, w, labels, loss, run);
