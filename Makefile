@@ -8,17 +8,22 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find cmake cuda xla_ffi -type f)
 # The environment serves this machine alone. Without a GPU, one architecture shows that CUDA compiles.
 ARCHS := $(if $(shell command -v nvidia-smi),,-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=80)
 INSTALL := $(BIN)/pip install --quiet -Ccmake.define.JAX_OPS_PORTABLE=OFF $(ARCHS) --editable
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu' '*.cuh')
 
-.PHONY: digits test test-gpu lint bench
+.PHONY: digits test test-slow test-gpu lint bench
 
 digits: $(VENV)/installed
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(PYTEST) -m slow
 
 lint: $(VENV)/installed
+	$(BIN)/pip install --quiet ruff mypy clang-format
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -35,5 +40,5 @@ test-gpu:
 $(VENV)/installed: $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(INSTALL) ".[test,lint]" $(PINS)
+	$(INSTALL) ".[test]" $(PINS)
 	touch $@

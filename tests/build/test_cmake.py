@@ -76,6 +76,7 @@ def test_installed_layout_without_cuda(project, monkeypatch):
     check_variants(project, baseline, monkeypatch, 1000)
 
 
+@pytest.mark.slow
 def test_cuda_sources_are_compiled_once_for_all_variants(project, nvcc, monkeypatch):
     baseline = install(project, cmake_dir(), f"-DCMAKE_CUDA_COMPILER={nvcc}")
     check_variants(project, baseline, monkeypatch, 11000)

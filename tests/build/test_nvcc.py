@@ -32,6 +32,7 @@ def fake_nvcc(project, folder):
     return path
 
 
+@pytest.mark.slow
 def test_cuda_build_under_awkward_paths(project, nvcc, awkward, monkeypatch):
     header = project.write(f"{awkward}/include/value.h", "#define VALUE 2\n")
     source = project.source("VALUE * sizeof(TEXT) + g()", KERNEL + "int g();", f"{awkward}/$a.cu")

@@ -13,7 +13,7 @@ from support import EXAMPLES, ROOT, assert_close, lowered, needs_gpu, needs_nvcc
 import jax_ops as jo
 from jax_ops import _jax
 
-pytestmark = needs_nvcc
+pytestmark = [needs_nvcc, pytest.mark.slow]
 
 KEY = jax.random.key(0)
 X, W = normal(33, 70), normal(70, seed=1)

@@ -101,6 +101,7 @@ def test_a_sharded_program_exports(kind):
         assert_close(jax.jit(jax.export.deserialize(stored).call)(w, x), normal(8, 3).sum(0))
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_hits_across_processes_and_never_runs_old_code(tmp_path):
     def run(factor):
         (tmp_path / "scale.cc").write_text(SCALE % factor)
@@ -124,6 +125,7 @@ def test_the_persistent_cache_hits_across_processes_and_never_runs_old_code(tmp_
     assert [run(2), run(2), run(3)] == ["2 False", "2 True", "3 False"]
 
 
+@pytest.mark.slow
 def test_two_processes_on_a_cold_cache_train_as_one_does(tmp_path):
     settings = {**os.environ, "JAX_OPS_CACHE_DIR": str(tmp_path), "JAX_OPS_CUDA": "0"}
     command = [sys.executable, EXAMPLES / "train_distributed.py"]

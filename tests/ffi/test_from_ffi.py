@@ -153,6 +153,7 @@ def test_bad_declarations(schema, options, error, match):
         jo.from_ffi(schema, **options)
 
 
+@pytest.mark.slow
 def test_the_pybind11_example_matches_scipy_and_differentiates():
     pytest.importorskip("pybind11")
     smooth, x = example("existing_handler/adopt").smooth, normal(3, 6)

@@ -13,6 +13,7 @@ def train_gpt(*args):
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_it_learns_a_text_as_its_plain_twin_does(tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 20)
     done = train_gpt(tmp_path / "text", "--layers=1", "--width=64", "--length=32", "--steps=40")

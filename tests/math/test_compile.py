@@ -17,6 +17,7 @@ COMMANDS = {
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86-64")
 @pytest.mark.parametrize("target", COMMANDS)
+@pytest.mark.slow
 def test_compiles(compiler, tmp_path, target):
     built = compiler([*COMMANDS[target], "-c", PORTABLE, "-o", tmp_path / "portable.o"])
     assert built.returncode == 0, built.stderr

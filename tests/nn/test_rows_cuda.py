@@ -81,6 +81,7 @@ each_layout = pytest.mark.parametrize(
 
 
 @each_layout
+@pytest.mark.slow
 def test_on_a_simulated_gpu(simulated, dtype, shape, weights):
     compare(simulated, jax.devices("cpu")[0], dtype, shape, weights)
 

@@ -17,6 +17,7 @@ from .conftest import Harness, compile_harness
     ],
     ids=lambda command: command[0],
 )
+@pytest.mark.slow
 def test_compiler(harness, tmp_path, command):
     if not shutil.which(command[0]):
         pytest.skip(f"{command[0]} is not on PATH")

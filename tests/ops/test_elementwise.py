@@ -98,6 +98,7 @@ def test_a_body_may_be_a_lambda_or_loop_over_an_attribute():
 @pytest.mark.skipif(
     os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 8 << 30, reason="needs 8 GiB"
 )
+@pytest.mark.slow
 def test_more_than_two_to_the_31_elements():
     rows = (np.arange(2**16 + 1) % 100 + 20).astype(np.int8)[:, None]
     columns = (np.arange(2**15) % 7 + 1).astype(np.int8)

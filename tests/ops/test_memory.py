@@ -44,6 +44,7 @@ def measure(code):
     return map(int, printed.split())
 
 
+@pytest.mark.slow
 def test_a_million_calls_grow_no_memory():
     heap, objects = measure("""
 op = load()
@@ -55,6 +56,7 @@ print(*growth(lambda: loop(x).block_until_ready(), 100))
     assert objects < 1000
 
 
+@pytest.mark.slow
 def test_loading_and_compiling_again_grows_no_more_than_plain_jax_does(request):
     rounds = request.config.getoption("rounds")
     heap, objects, plain_heap, plain_objects = measure(f"""

@@ -44,6 +44,7 @@ def test_a_plain_compiler_command_with_either_string_abi(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")
+@pytest.mark.slow
 def test_a_new_project_builds_a_wheel_that_runs_with_no_compiler(tmp_path):
     pytest.importorskip("scikit_build_core")
     project = tmp_path / "my dir/my-ops"

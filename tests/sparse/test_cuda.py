@@ -88,6 +88,7 @@ def test_a_gpu_computes_what_the_cpu_does():
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_a_users_kernels_build_for_cuda(monkeypatch):
     monkeypatch.setenv("JAX_OPS_CUDA", "1")
     if not _jax.has_cuda_device():
