@@ -1,8 +1,8 @@
 """Row ops at the edges of their shapes
 
-Float32, against jitted JAX. The lengths are the shortest that gets a kernel, one on each side of
-the change from several rows at once to one at a time, and the longest single row. Beyond these
-shapes an op is plain JAX. There is no target but to be no trap.
+Float32, against jitted JAX. The lengths are the shortest that gets a kernel, the longest single
+row, and one past each length at which an op changes from several rows at once to one at a time.
+Beyond these shapes an op is plain JAX. There is no target but to be no trap.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def run() -> Iterator[harness.Row]:
     for case in CASES:
         if "gelu" in case.name:
             continue
-        lengths = _rows._SHORTEST, 63, 65
+        lengths = _rows._SHORTEST, 33, 65, 129
         for rows, length in (*(((1 << 18) // n, n) for n in lengths), (1, _rows._LONGEST)):
             shapes = [(rows, length), *[(length,)] * case.weights]
             floats = [rng.standard_normal(shape, np.float32) for shape in shapes]
@@ -31,5 +31,5 @@ def run() -> Iterator[harness.Row]:
                 "both passes": {k: in_jax(f, floats, labels, dy) for k, f in functions.items()},
             }
             for name, contenders in passes.items():
-                figures = harness.race(contenders, turns=3, turn_seconds=0.03)
+                figures = harness.race(contenders, turns=15, turn_seconds=0.02)
                 yield harness.Row(f"{case.name}, {rows:,} x {length:,}, {name}", figures)

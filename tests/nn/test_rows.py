@@ -103,7 +103,9 @@ def test_short_rows(name, x64):
     cases = {
         (67, 4): ("float32", 1e-5),
         (9001, 7): ("float32", 1e-5),
+        (9, 31): ("float32", 1e-5),
         (5, 63): ("float32", 1e-5),
+        (11, 127): ("float32", 1e-5),
         (29, 9): ("bfloat16", 1e-2),
         (30, 16): ("float16", 1e-3),
         (11, 33): ("float64", 1e-12),
@@ -304,7 +306,7 @@ def test_gelu_far_from_zero(approximate):
     assert_close((y, pull(np.ones_like(x))), (np.maximum(x, 0), (np.sign(x) + 1) / 2), 1e-7)
 
 
-@pytest.mark.parametrize("classes", [3, 5, 60, 100])
+@pytest.mark.parametrize("classes", [3, 5, 60, 130])
 def test_a_label_that_is_no_class_gives_nan_and_no_gradient(classes, x64):
     x, labels = normal(65, classes), np.array([1, -1, classes, 2**32 + 1] + [-100] * 61)
     x[1], x[4] = -np.inf, np.nan

@@ -16,7 +16,7 @@ class ColumnTeam {
   using Quad = jo::Vec<C, 4>;
 
  public:
-  static constexpr int kRows = 8, kShortest = 4, kLongest = 63;
+  static constexpr int kRows = 8, kShortest = 4, kLongest = 127;
   using Value = jo::Vec<C, kRows>;
 
   using Columns = C (*)[kRows];

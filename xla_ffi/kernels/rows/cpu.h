@@ -64,15 +64,10 @@ class Cpu {
   template <class Op, class T, class... Args>
   static void run(jo::Context& ctx, const In<T>& x, const Args&... args) {
     const int64_t size = x.dim(0), last = x.batch_rank() ? x.batch_dim(x.batch_rank() - 1) : 1;
-    const bool is_short =
-        size >= ColumnTeam<T>::kShortest && size <= ColumnTeam<T>::kLongest && x.contiguous();
     if constexpr (std::is_base_of_v<Forward, Op>) {
-      if (is_short && (suits_columns(args) && ...)) return run_columns<Op>(ctx, x, args...);
+      if (is_short<Op>(x) && (suits_columns(args) && ...)) return run_columns<Op>(ctx, x, args...);
     } else if constexpr (std::is_base_of_v<Backward, Op>) {
-      // From two vectors on, a row is quicker alone than transposed.
-      if (is_short && size < 16 && (args.contiguous() && ...)) {
-        return run_columns<Op>(ctx, x, args...);
-      }
+      if (is_short<Op>(x) && (args.contiguous() && ...)) return run_columns<Op>(ctx, x, args...);
     }
     ctx.parallel_for(x.count(), kGrain / (size + kRowCost) + 1, [&](int64_t begin, int64_t end) {
       const CpuTeam<T> team(ctx, x.count(), size);
@@ -131,6 +126,13 @@ class Cpu {
   template <class Op, class Team, class... Args>
   __attribute__((noinline)) static void rows(const Team team, int64_t count, Args... args) {
     for (int64_t k = 0; k < count; ++k) Op::row(team, nth(args, k)...);
+  }
+
+  template <class Op, class T>
+  static bool is_short(const In<T>& x) {
+    static_assert(Op::kLongestInColumns <= ColumnTeam<T>::kLongest);
+    const int64_t size = x.dim(0);
+    return size >= ColumnTeam<T>::kShortest && size <= Op::kLongestInColumns && x.contiguous();
   }
 
   template <class Op, class T, class... Args>

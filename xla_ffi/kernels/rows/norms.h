@@ -7,10 +7,13 @@ namespace rows {
 
 template <class On>
 struct RmsNorm : Forward {
+  static constexpr int kLongestInColumns = 31;
+
   template <class Team, class T, class C>
   JO_FN static void row(const Team& team, const T* input, const C* scale, C eps, T* y, C* rstd) {
     const auto x = team.read(input);
-    const auto r = jo::rsqrt(team.sum(ROWS_AT(at) { return x[at] * x[at]; }) / team.size + eps);
+    const C share = C(1) / team.size;
+    const auto r = jo::rsqrt(team.sum(ROWS_AT(at) { return x[at] * x[at]; }) * share + eps);
     team.write(
         y, ROWS_AT(at) {
           x.prefetch(at);
@@ -73,13 +76,15 @@ struct LayerNorm : Forward {
   JO_FN static void row(const Team& team, const T* input, const C* scale, const C* bias, C eps,
                         T* y, C* saved) {
     const auto x = team.read(input);
-    const auto mean = team.sum(ROWS_AT(at) { return x[at]; }) / team.size;
+    // A short row's time is the latency of this chain, which divisions would lengthen.
+    const C share = C(1) / team.size;
+    const auto mean = team.sum(ROWS_AT(at) { return x[at]; }) * share;
     const auto sums = team.sums(ROWS_AT(at) {
       auto deviation = x[at] - mean;
       return two(deviation, deviation * deviation);
     });
-    const auto rest = sums.first / team.size;
-    const auto variance = jo::max(sums.second / team.size - rest * rest, 0);
+    const auto rest = sums.first * share;
+    const auto variance = jo::max(sums.second * share - rest * rest, 0);
     const Moments<typename Team::Value> moments{mean, rest, jo::rsqrt(variance + eps)};
     team.write(
         y, ROWS_AT(at) {

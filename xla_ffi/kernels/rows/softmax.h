@@ -150,6 +150,9 @@ using Labels = jo::Batch<jo::In<int32_t>>;
 // A label that is no class gives NaN, and no gradient.
 template <class On>
 struct CrossEntropy : Forward {
+  // It has no row to transpose back.
+  static constexpr int kLongestInColumns = 127;
+
   template <class Team, class T, class C>
   JO_FN static void row(const Team& team, const T* logits, const int32_t* label, C* loss,
                         C* saved) {

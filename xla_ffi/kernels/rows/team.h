@@ -56,9 +56,14 @@ JO_FN C minus_infinity() {
 
 // The base of an op that column_team.h can run. It reads only its first array by `team.read`, keeps
 // nothing cached past its `write`, and has no use for `part`, `leads` or `wait`.
-struct Forward {};
+struct Forward {
+  // A longer row is quicker alone than transposed.
+  static constexpr int kLongestInColumns = 63;
+};
 // The same for a gradient, whose other arguments have an item for each row and are not weights.
-struct Backward {};
+struct Backward {
+  static constexpr int kLongestInColumns = 15;
+};
 
 template <class Team, class C, class... Values>
 JO_FN void save(const Team& team, C* to, Values... values) {
