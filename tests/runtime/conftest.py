@@ -95,3 +95,5 @@ def mock(driver, compiles, monkeypatch):
 @pytest.fixture(params=["mock", pytest.param("compiles", marks=needs_gpu, id="gpu")])
 def cuda(request):
     request.getfixturevalue(request.param)
+    with jax.default_device(jax.devices("cpu" if request.param == "mock" else "cuda")[0]):
+        yield

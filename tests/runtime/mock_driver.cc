@@ -11,6 +11,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <string>
 #include <vector>
 
@@ -200,12 +201,15 @@ EXPORT XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
     args->stream = &stream_tag;
     return nullptr;
   };
+  // XLA refuses an alignment above 16, and this gives no more than that.
+  static const XLA_FFI_Api* const real = frame->api;
   api.XLA_FFI_DeviceMemory_Allocate = [](XLA_FFI_DeviceMemory_Allocate_Args* args) {
-    args->data = std::malloc(args->size);
+    if (args->alignment > 16) return real->XLA_FFI_DeviceMemory_Allocate(args);
+    args->data = static_cast<char*>(operator new(args->size + 16, std::align_val_t(64))) + 16;
     return static_cast<XLA_FFI_Error*>(nullptr);
   };
   api.XLA_FFI_DeviceMemory_Free = [](XLA_FFI_DeviceMemory_Free_Args* args) {
-    std::free(args->data);
+    operator delete(static_cast<char*>(args->data) - 16, std::align_val_t(64));
     return static_cast<XLA_FFI_Error*>(nullptr);
   };
   XLA_FFI_CallFrame on_gpu = *frame;

@@ -143,7 +143,7 @@ XLA_FFI_Error* run_guarded(XLA_FFI_CallFrame* frame) {
 }
 
 XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) noexcept {
-  XLA_FFI_Extension_Base* extension = frame->extension_start;
+  auto* extension = frame->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {
     // XLA asks at registration, and the handler that is being wrapped is the newest.
     std::lock_guard lock(handlers_mutex);

@@ -171,7 +171,7 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
 // XLA first calls a handler to ask for its version. An exception that escaped would crash it.
 template <XLA_FFI_Handler* Stage>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
-  XLA_FFI_Extension_Base* extension = frame->extension_start;
+  auto* extension = frame->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata* metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata;
     metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,

@@ -61,16 +61,17 @@ void* Runtime::stream() const {
 }
 
 void* Runtime::allocate_on_device(int64_t bytes) {
-  const size_t size = std::max<int64_t>(bytes, 1);
+  // XLA refuses an alignment above 16, and abi.h promises 64.
+  const size_t size = size_t(std::max<int64_t>(bytes, 1)) + 48;
   XLA_FFI_DeviceMemory_Allocate_Args args{
-      XLA_FFI_DeviceMemory_Allocate_Args_STRUCT_SIZE, nullptr, frame_->ctx, size, 64, nullptr};
+      XLA_FFI_DeviceMemory_Allocate_Args_STRUCT_SIZE, nullptr, frame_->ctx, size, 16, nullptr};
   if (!succeeded(frame_->api, frame_->api->XLA_FFI_DeviceMemory_Allocate(&args))) {
     throw std::runtime_error("no room on the device for a workspace of " + std::to_string(bytes) +
                              " bytes");
   }
   std::lock_guard lock(mutex_);
   device_memory_.emplace_back(args.data, size);
-  return args.data;
+  return reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(args.data) + 63) / 64 * 64);
 }
 
 }  // namespace jo::bridge
