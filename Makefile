@@ -35,7 +35,7 @@ bench: $(VENV)/installed
 
 # Downloads nothing: it needs PYTHON to have JAX with CUDA, and what pyproject.toml builds and tests with.
 test-gpu:
-	bash .ci/gpu $(PYTHON)
+	bash .ci/gpu $(PYTHON) $(STAGES)
 
 $(VENV)/installed: $(NATIVE)
 	$(PYTHON) -m venv $(VENV)

@@ -6,7 +6,10 @@ import pkgutil
 import subprocess
 import sys
 
-from benchmarks import report, suites
+from benchmarks import machine, report, suites
+
+# The other suites have peers that run on a CPU, or measure the host.
+ON_A_GPU = ["rows", "row_limits", "gpt"]
 
 
 def main() -> None:
@@ -17,7 +20,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.suites) - set(names):
         parser.error(f"no suite is named {', '.join(unknown)}; there are {', '.join(names)}")
-    chosen = options.suites or names
+    chosen = options.suites or (ON_A_GPU if machine.on_gpu() else names)
     for name in chosen:
         if len(chosen) > 1:
             # No suite inherits the heap or the thread pools that another leaves.

@@ -1,5 +1,7 @@
 import os
+import shutil
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 # Set in the environment, so that the processes that tests start have them too.
@@ -8,13 +10,15 @@ os.environ.setdefault("JAX_OPS_CACHE_DIR", str(Path(__file__).parents[1] / "buil
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 if version("jaxlib").startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# The first platform is the default. Tests of CUDA kernels name their device.
+if shutil.which("nvidia-smi") and any(find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu,cuda")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-# Tests of CUDA kernels name their device.
-jax.config.update("jax_default_device", "cpu")
 # A GPU's default would round the references of float32 tests to TF32.
 jax.config.update("jax_default_matmul_precision", "highest")
 
