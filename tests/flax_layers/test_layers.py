@@ -15,6 +15,8 @@ linen = pytest.importorskip("flax.linen")
 
 X = normal(2, 7, 64)
 BF16 = jnp.bfloat16
+# In JAX 0.11, XLA's own bfloat16 gradient of a weight is off by up to 0.2.
+BF16_TOLERANCE = 0.1 if jax.__version__.startswith("0.11.") else 0.05
 
 
 def filled(shapes):
@@ -42,8 +44,7 @@ def assert_alike(functions, shapes, x, uses_kernel):
     actual, expected = both.compile({"xla_backend_optimization_level": 0})(*args)
     dtypes = [y.dtype for y in jax.tree.leaves(expected)]
     assert [y.dtype for y in jax.tree.leaves(actual)] == dtypes
-    # In JAX 0.11, XLA's own bfloat16 gradient of a weight is off by up to 0.2.
-    assert_close(actual, expected, 0.1 if BF16 in dtypes else 2e-5)
+    assert_close(actual, expected, BF16_TOLERANCE if BF16 in dtypes else 2e-5)
 
 
 def compare_nnx(layers, x, uses_kernel, **call):
