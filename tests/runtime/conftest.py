@@ -92,8 +92,12 @@ def mock(driver, compiles, monkeypatch):
     driver.launches()
 
 
-@pytest.fixture(params=["mock", pytest.param("compiles", marks=needs_gpu, id="gpu")])
+@pytest.fixture
+def gpu(compiles):
+    with jax.default_device(jax.devices("cuda")[0]):
+        yield
+
+
+@pytest.fixture(params=["mock", pytest.param("gpu", marks=needs_gpu)])
 def cuda(request):
     request.getfixturevalue(request.param)
-    with jax.default_device(jax.devices("cpu" if request.param == "mock" else "cuda")[0]):
-        yield
