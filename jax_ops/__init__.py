@@ -3,15 +3,16 @@
 import importlib
 from types import ModuleType
 
-from jax_ops import _builtin, graph, nn, sparse, testing
+from jax_ops import graph, nn, sparse, testing
+from jax_ops._base.errors import BuildError, LoadError, SchemaError
 from jax_ops._build import cmake_dir, include_dir
-from jax_ops._errors import BuildError, LoadError, SchemaError
-from jax_ops._export import export
-from jax_ops._from_ffi import from_ffi
-from jax_ops._library import Library, load, load_inline
-from jax_ops._op import Op
-from jax_ops._python import op
-from jax_ops._runtime import cuda_kernel, elementwise
+from jax_ops._core.op import Op
+from jax_ops._frontends.export import export
+from jax_ops._frontends.ffi import from_ffi
+from jax_ops._frontends.python import op
+from jax_ops._frontends.strings import cuda_kernel, elementwise
+from jax_ops._native import builtin
+from jax_ops._native.library import Library, load, load_inline
 from jax_ops.graph import optimize_for
 
 __all__ = [
@@ -36,7 +37,7 @@ __all__ = [
     "testing",
 ]
 
-_builtin.open_all()
+builtin.open_all()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import jax_ops as jo
-from jax_ops import _build, _jax
+from jax_ops import _build
+from jax_ops._base import _jax
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build.cache import COARSEST_STAMP_NS, Entry, FileState, file_state
 from jax_ops._build.folders import plain_name, writing_to_cache
 from jax_ops._build.recipe import Recipe, Words
-from jax_ops._errors import BuildError
 
 _QUIET_SECONDS = 3.0
 _ATTEMPTS = 4

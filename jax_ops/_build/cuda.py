@@ -17,8 +17,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build.process import Command, run
-from jax_ops._errors import BuildError
 
 _SYSTEM_TOOLKIT = Path("/usr/local/cuda")
 _DEFAULT_ARCHS = ("75", "80", "90")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from jax_ops._errors import BuildError
+from jax_ops._base.errors import BuildError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 

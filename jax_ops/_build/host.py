@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build.cpu import native_flags
-from jax_ops._errors import BuildError
 
 # cmake/jax_ops-config.cmake has the same flags. Naming -ftree-vectorize lifts GCC's -O2 from the
 # cost model that skips every loop of unknown length.

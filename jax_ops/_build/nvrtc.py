@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build.cache import Entry, file_state
 from jax_ops._build.cuda import present_archs, requested_archs
 from jax_ops._build.folders import include_dir, plain_name, writing_to_cache
-from jax_ops._errors import BuildError
 
 MISSING = (
     "NVRTC was not found. It comes with JAX's CUDA extra, and with `pip install nvidia-cuda-nvrtc`"

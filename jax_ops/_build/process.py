@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build import diagnostics
-from jax_ops._errors import BuildError
 
 
 @dataclass(frozen=True)

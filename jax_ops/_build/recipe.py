@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import astuple
 from pathlib import Path
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build import host
 from jax_ops._build.cpu import cpu_identity
 from jax_ops._build.cuda import Nvcc, named_host_compiler, plain_folder
 from jax_ops._build.folders import include_dir
 from jax_ops._build.process import Command, run
-from jax_ops._errors import BuildError
 
 Words = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from jax_ops._base.errors import BuildError, LoadError
 from jax_ops._cli import build, check, info, new
-from jax_ops._errors import BuildError, LoadError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jax_ops import _build
 from jax_ops._build.cuda import cuda_setting
-from jax_ops._library import load
+from jax_ops._native.library import load
 
 _FLAGS = {"cflags": "the host compiler", "cuda_cflags": "nvcc", "ldflags": "the linker"}
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._core import keys, promotion, results
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call, Shape

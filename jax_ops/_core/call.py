@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.definition import Definition, DTypes
 from jax_ops._schema import Array, Schema

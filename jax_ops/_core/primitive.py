@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops import _jax
+from jax_ops._base import _jax
 from jax_ops._core import arguments, reference, sharding, tiles
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call

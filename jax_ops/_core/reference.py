@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops import _dtypes, _expression
-from jax_ops._core import keys
+from jax_ops._base import _dtypes
+from jax_ops._core import expression, keys
 from jax_ops._core.call import Call, map_axis
 from jax_ops._core.definition import Arrays, Gaps, Unavailable
 
@@ -58,8 +58,8 @@ def from_expression(call: Call, operands: Arrays, plain: bool = False) -> Gaps:
     draws = []
     for spec, key in zip(call.specs, operands):
         if spec.key:
-            draws = keys.draw(call, key, batch, _expression.draw_kinds(text), dtype)
-    values = _expression.evaluate(text, [x.astype(dtype) for x in numbers], draws, plain=plain)
+            draws = keys.draw(call, key, batch, expression.draw_kinds(text), dtype)
+    values = expression.evaluate(text, [x.astype(dtype) for x in numbers], draws, plain=plain)
     return _conform(call, operands, [jnp.broadcast_to(value, batch) for value in values])
 
 

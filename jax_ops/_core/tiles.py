@@ -16,7 +16,7 @@ from math import gcd
 import jax
 import jax.numpy as jnp
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._core import keys, splits
 from jax_ops._core.call import Call, Shape
 from jax_ops._core.definition import Arrays, Kernel

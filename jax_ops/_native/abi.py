@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 
 FORMAT = 1
 PLATFORMS = {1: "cpu", 2: "cuda"}

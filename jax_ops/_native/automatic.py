@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax
+from jax_ops._base.errors import SchemaError
 from jax_ops._core import primitive
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Definition, DTypes, Gaps, Unavailable
-from jax_ops._errors import SchemaError
 from jax_ops._schema import Array, Attribute, DTypeSpec, Schema, Size
 
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from jax_ops import _bridge, _build
-from jax_ops._errors import LoadError
+from jax_ops._base.errors import LoadError
 
 # The start of JoManifest in abi.h.
 _MAGIC = b"\x89jax_ops library".ljust(20, b"\0")

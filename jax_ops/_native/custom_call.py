@@ -9,7 +9,7 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.interpreters.mlir import ir
 
-from jax_ops import _jax
+from jax_ops._base import _jax
 from jax_ops._core.call import Shape
 from jax_ops._core.definition import Arrays
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jax_ops import _bridge
+from jax_ops._base.errors import SchemaError
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Definition, DTypes, Unavailable
 from jax_ops._core.results import Items
-from jax_ops._errors import SchemaError
 from jax_ops._native import abi, named_rules
 from jax_ops._native.abi import Form, Purpose
 from jax_ops._native.automatic import EachDerivative, ElementwiseDerivative

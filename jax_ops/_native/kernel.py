@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _bridge, _dtypes
+from jax_ops import _bridge
+from jax_ops._base import _dtypes
 from jax_ops._core import keys, results
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays

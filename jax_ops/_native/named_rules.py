@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
+from jax_ops._base.errors import SchemaError
 from jax_ops._core import primitive
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.definition import Definition, Rule, Unavailable
-from jax_ops._errors import SchemaError
 from jax_ops._schema import NO_DEFAULT, Array, Schema
 
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _bridge, _dtypes
+from jax_ops import _bridge
+from jax_ops._base import _dtypes
+from jax_ops._base.errors import SchemaError
 from jax_ops._core.definition import DTypes
-from jax_ops._errors import SchemaError
 from jax_ops._native import abi
 from jax_ops._native.abi import Form, Role
 from jax_ops._schema import Array, Attribute, Schema, storage

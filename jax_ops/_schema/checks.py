@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_ops import _dtypes
-from jax_ops._errors import SchemaError
+from jax_ops._base import _dtypes
+from jax_ops._base.errors import SchemaError
 from jax_ops._schema.model import Array, Schema
 
 MAX_RANK = 12  # JO_MAX_RANK of abi.h.

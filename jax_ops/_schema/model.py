@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._schema.sizes import Size
 
 NO_DEFAULT: Any = ...

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-from jax_ops import _dtypes
-from jax_ops._errors import SchemaError
+from jax_ops._base import _dtypes
+from jax_ops._base.errors import SchemaError
 from jax_ops._schema import checks, storage, values
 from jax_ops._schema.model import Array, Attribute, DTypeSpec, Schema, Storage
 from jax_ops._schema.sizes import PRECEDENCE, Size

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 
-from jax_ops._errors import SchemaError
+from jax_ops._base.errors import SchemaError
 from jax_ops._schema.model import Array, DTypeSpec, Schema
 from jax_ops._schema.sizes import Size
 

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops import _dtypes, nn
+from jax_ops import nn
+from jax_ops._base import _dtypes
 
 _ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,

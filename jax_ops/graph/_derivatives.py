@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, mlir
 
-from jax_ops import _jax
+from jax_ops._base import _jax
 
 Body = Callable[..., list[Any]]
 Flags = tuple[bool, ...]

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops import _dtypes
-from jax_ops._library import Library
-from jax_ops._op import Op
+from jax_ops._base import _dtypes
+from jax_ops._core.op import Op
+from jax_ops._native.library import Library
 from jax_ops.graph import _jax
 from jax_ops.graph._backend import Backend, Step, Strategy, Subgraph
 from jax_ops.graph._graph import Graph

@@ -2,11 +2,11 @@
 
 from typing import Any, TypeVar
 
-from jax_ops import _library
+from jax_ops._native.library import BACKENDS, Library
 from jax_ops.graph import _native
 from jax_ops.graph._backend import Backend
 
-Source = TypeVar("Source", Backend, _library.Library)
+Source = TypeVar("Source", Backend, Library)
 
 # Each with the loaded back end of its name that it hides, if any. A later load shows again.
 _registered: dict[str, tuple[Backend, object]] = {}
@@ -17,10 +17,10 @@ def register_backend(backend: Source) -> Source:
 
     It takes the place of an earlier one of that name.
     """
-    if not isinstance(backend, Backend | _library.Library):
+    if not isinstance(backend, Backend | Library):
         raise TypeError(f"register_backend takes a Backend or a Library, not {backend!r:.60}")
     for found in resolve(backend):
-        _registered[found.name] = found, _library.BACKENDS.get(found.name)
+        _registered[found.name] = found, BACKENDS.get(found.name)
     return backend
 
 
@@ -29,7 +29,7 @@ def resolve(choice: Any) -> list[Backend]:
         return [choice]
     if isinstance(choice, str):
         return [_by_name(choice)]
-    if isinstance(choice, _library.Library):
+    if isinstance(choice, Library):
         if found := _native.backends(choice):
             return found
         raise ValueError(f"{choice} declares no back end. Add a JO_BACKEND block")
@@ -41,7 +41,7 @@ def resolve(choice: Any) -> list[Backend]:
 
 
 def _by_name(name: str) -> Backend:
-    loaded = _library.BACKENDS
+    loaded = BACKENDS
     if name in _registered and _registered[name][1] is loaded.get(name):
         return _registered[name][0]
     if name in loaded:

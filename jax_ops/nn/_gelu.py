@@ -3,7 +3,7 @@
 import jax
 from jax.typing import ArrayLike
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops.nn import _rows
 
 

@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AxisType
 from jax.typing import ArrayLike
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops.nn import _products
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jax_ops import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax
 from jax_ops.nn import _products
 from jax_ops.nn._linear import check_factors, linear, promoted
 from jax_ops.nn._softmax import softmax_cross_entropy

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops.nn import _row_references, _rows
 
 

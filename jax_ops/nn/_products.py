@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops import _dtypes
-from jax_ops._builtin import load_builtin
-from jax_ops._library import Library
+from jax_ops._base import _dtypes
+from jax_ops._native.builtin import load_builtin
+from jax_ops._native.library import Library
 from jax_ops.nn import _rows
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

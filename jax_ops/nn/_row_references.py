@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 
 
 def _widened(x: Array) -> Array:

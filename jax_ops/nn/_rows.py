@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _dtypes
-from jax_ops._builtin import load_builtin
-from jax_ops._library import Library
+from jax_ops._base import _dtypes
+from jax_ops._native.builtin import load_builtin
+from jax_ops._native.library import Library
 from jax_ops.nn import _row_references
 
 # The shortest rows that get a kernel. The CPU's take short rows several at once, but only if those

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops.nn import _row_references, _rows
 
 Axis = int | Sequence[int] | None

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax
 from jax_ops.sparse import _indices, _kernels
 from jax_ops.sparse._csr import take
 from jax_ops.sparse._matrix import as_dense, compiled

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops._errors import SchemaError
-from jax_ops._python.returned import Misuse
+from jax_ops._base.errors import SchemaError
+from jax_ops._frontends.python.returned import Misuse
 from jax_ops._schema import Array, Schema, Size
 from jax_ops.sparse import _scipy
 from jax_ops.sparse._op import groups

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops._builtin import load_builtin
-from jax_ops._library import Library
+from jax_ops._native.builtin import load_builtin
+from jax_ops._native.library import Library
 
 
 @cache

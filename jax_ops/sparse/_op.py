@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.definition import Definition
-from jax_ops._op import Op
+from jax_ops._core.op import Op
 from jax_ops._schema import Array, storage
 from jax_ops.sparse import _indices
 from jax_ops.sparse._csr import CSR

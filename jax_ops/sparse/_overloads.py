@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from jax_ops._core.definition import Definition
-from jax_ops._op import Op
+from jax_ops._core.op import Op
 from jax_ops._schema import storage
 from jax_ops.sparse._op import TYPES, SparseOp
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops.sparse import _indices, _kernels, _scipy
 from jax_ops.sparse._csr import CSR, add_at, take
 from jax_ops.sparse._matrix import (

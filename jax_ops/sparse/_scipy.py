@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 
 
 def _module() -> Any:

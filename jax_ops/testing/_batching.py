@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._core import splits, tiles
 from jax_ops.testing._case import Case, Skip, Values, compiled
 from jax_ops.testing._compare import require_equal, widen

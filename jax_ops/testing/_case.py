@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._core import arguments, primitive
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import jax
 
-from jax_ops._library import BACKENDS, Library, load
-from jax_ops._op import Op
+from jax_ops._core.op import Op
+from jax_ops._native.library import BACKENDS, Library, load
 from jax_ops.testing._opcheck import OpCheckError, opcheck
 
 

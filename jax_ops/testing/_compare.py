@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops.testing._case import Case, Fault
 
 _TOLERANCES = {"float16": 5e-3, "bfloat16": 4e-2, "float32": 1e-4, "float64": 1e-9}

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._schema import Array
 from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Skip, Values, compiled
 from jax_ops.testing._compare import coarsest, largest, tolerance, widen

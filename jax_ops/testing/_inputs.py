@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 import jax
 import numpy as np
 
-from jax_ops import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax
 from jax_ops._core import arguments, keys
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.definition import Definition, DTypes

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax
 from jax_ops._core import arguments
 from jax_ops._core.definition import Definition, DTypes
-from jax_ops._op import Op, _positional
-from jax_ops._python.in_place import InPlaceKernel
+from jax_ops._core.op import Op, _positional
+from jax_ops._frontends.python.in_place import InPlaceKernel
 from jax_ops._schema import Schema
 from jax_ops.sparse._op import TYPES, SparseOp
 from jax_ops.sparse._overloads import Overloaded

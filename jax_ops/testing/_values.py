@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax
 from jax_ops._core import reference
 from jax_ops._core.definition import Unavailable
 from jax_ops.testing._case import Case, Fault, Skip, Values, compiled

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from jax_ops import _build
+from jax_ops._base.errors import BuildError
 from jax_ops._build import cache, cpu, folders
-from jax_ops._errors import BuildError
 
 
 def test_cached_load_starts_no_process(project, monkeypatch):

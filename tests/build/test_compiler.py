@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build import builder
-from jax_ops._errors import BuildError
 
 LOOPS = """
 void scale(float* y, const float* x, long n) { for (long i = 0; i < n; ++i) y[i] = 2 * x[i]; }

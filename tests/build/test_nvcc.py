@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build import cuda, find_nvcc
 from jax_ops._build.recipe import Recipe
-from jax_ops._errors import BuildError
 
 KERNEL = """\ufeff#include <value.h>\r
 constexpr int twice(int x) { return 2 * x; }

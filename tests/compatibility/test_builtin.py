@@ -8,7 +8,7 @@ import numpy as np
 from support import ROOT, assert_close, normal, run_python
 
 import jax_ops as jo
-from jax_ops import _builtin
+from jax_ops._native import builtin
 
 HERE = Path(__file__).parent
 X, W, LABELS = normal(2, 32, 128), normal(128, 1152) / 11, np.arange(64).reshape(2, 32) * 17
@@ -16,7 +16,7 @@ GRAPH = normal(32, 32) * (normal(32, 32, seed=1) > 1)
 
 
 def declared():
-    return {f"{name} {op.schema}" for name in _builtin.NAMES for op in _builtin.load_builtin(name)}
+    return {f"{name} {op.schema}" for name in builtin.NAMES for op in builtin.load_builtin(name)}
 
 
 def test_every_released_schema_is_still_declared():
@@ -25,7 +25,7 @@ def test_every_released_schema_is_still_declared():
 
 def test_every_library_opens_on_import():
     assert {path.parent.name for path in ROOT.glob("xla_ffi/kernels/*/CMakeLists.txt")} == set(
-        _builtin.NAMES
+        builtin.NAMES
     )
 
 

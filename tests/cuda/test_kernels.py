@@ -11,7 +11,7 @@ import pytest
 from support import EXAMPLES, ROOT, assert_close, lowered, needs_gpu, needs_nvcc, normal
 
 import jax_ops as jo
-from jax_ops import _jax
+from jax_ops._base import _jax
 
 pytestmark = [needs_nvcc, pytest.mark.slow]
 

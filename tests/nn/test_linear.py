@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import special
 from support import assert_close, lowered, normal
 
-from jax_ops._builtin import load_builtin
+from jax_ops._native.builtin import load_builtin
 from jax_ops.nn import linear, linear_cross_entropy
 from jax_ops.nn._linear import pack_weight, packed_linear
 

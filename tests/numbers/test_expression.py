@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jax_ops._expression import draw_kinds, evaluate
+from jax_ops._core.expression import draw_kinds, evaluate
 
 HEADER = "jo-expression 1\n"
 

@@ -17,7 +17,7 @@ import numpy as np
 import scipy.sparse
 
 import jax_ops as jo
-from jax_ops._builtin import load_builtin
+from jax_ops._native.builtin import load_builtin
 from jax_ops.nn import _products, _rows
 from jax_ops.sparse import _kernels
 from jax_ops.testing._command import ops_of

@@ -9,7 +9,7 @@ import pytest
 from support import normal
 
 import jax_ops as jo
-from jax_ops import _jax
+from jax_ops._base import _jax
 from jax_ops.testing import OpCheckError, opcheck
 
 

@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support import assert_close, normal
 
 import jax_ops as jo
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 
 
 @pytest.fixture(params=["item", "batched", "staged"])

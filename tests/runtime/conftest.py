@@ -8,11 +8,12 @@ import jax
 import pytest
 from support import needs_gpu
 
-from jax_ops import _bridge, _build, _jax
+from jax_ops import _bridge, _build
+from jax_ops._base import _jax
 from jax_ops._build import nvrtc
 from jax_ops._core import primitive
+from jax_ops._frontends.strings import body, device
 from jax_ops._native import kernel
-from jax_ops._runtime import body, device
 
 HERE = Path(__file__).parent
 TARGET = "jax_ops_mock_cuda"

@@ -9,7 +9,7 @@ from support import EXAMPLES, assert_close, inline, lowered, normal
 
 import jax_ops as jo
 from jax_ops._build import nvrtc
-from jax_ops._runtime import device
+from jax_ops._frontends.strings import device
 
 AXPY = (
     "axpy(x: T[n], y: T[n] | None = None, *, a: float = 1.0) -> T[n]",

@@ -10,7 +10,7 @@ from sparse.cases import FAILED, A, untidy
 from support import EXAMPLES, assert_close, lowered, needs_gpu, needs_nvcc, normal
 
 import jax_ops as jo
-from jax_ops import _jax
+from jax_ops._base import _jax
 from jax_ops.sparse import CSR, _kernels, adam_update, embedding, embedding_grad, sampled_matmul
 
 

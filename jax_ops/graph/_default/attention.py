@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops.graph._default import fusion, layout, scores
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import View

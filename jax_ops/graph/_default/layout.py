@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops.graph._nodes import Node, Value
 
 # One for each axis. None marks an axis of size 1, or one along which nothing varies.

@@ -1,5 +1,5 @@
 """Ops whose kernel is a Python function on NumPy arrays."""
 
-from jax_ops._python.decorator import op
+from jax_ops._frontends.python.decorator import op
 
 __all__ = ["op"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops._errors import BuildError
+from jax_ops._base.errors import BuildError
 from jax_ops._schema import Schema
 
 _SPECIAL = {"bool": "bool", "float16": "jo::half", "float32": "float", "float64": "double"}

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from jax_ops import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax
 from jax_ops._core import primitive
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Gaps
-from jax_ops._derivatives.linear import saved_p
+from jax_ops._core.derivatives.linear import saved_p
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_ops._frontends.python.body import Body
 from jax_ops._native.kernel import Origin
-from jax_ops._python.body import Body
 
 _DEPTH = 6
 

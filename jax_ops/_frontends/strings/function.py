@@ -8,18 +8,19 @@ from typing import Any, NoReturn
 import jax
 from jax.typing import DTypeLike
 
-from jax_ops import _dtypes, _served
+from jax_ops._base import _dtypes
+from jax_ops._base.errors import BuildError
 from jax_ops._build import nvrtc
 from jax_ops._build.cuda import cuda_setting
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Definition, DTypes, Kernel
-from jax_ops._errors import BuildError
+from jax_ops._core.op import Op
+from jax_ops._core.pickling import picklable
+from jax_ops._frontends.served import combinations
+from jax_ops._frontends.strings import cxx, declaration, device
+from jax_ops._frontends.strings.binding import Binding, buffer_dtype
+from jax_ops._frontends.strings.geometry import Extent, Extents, Geometry
 from jax_ops._native.kernel import BridgeKernel, Origin
-from jax_ops._op import Op
-from jax_ops._pickling import picklable
-from jax_ops._runtime import cxx, declaration, device
-from jax_ops._runtime.binding import Binding, buffer_dtype
-from jax_ops._runtime.geometry import Extent, Extents, Geometry
 from jax_ops._schema import Schema, Size, parse
 
 _READS_Z = re.compile(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|this_grid|group_index")
@@ -49,7 +50,7 @@ def cuda_kernel(
     function = declaration.read(parsed, source)
     binding = Binding(parsed, function)
     geometry = Geometry(parsed, grid, block, shared_bytes)
-    served = list(dict.fromkeys(_served.combinations(parsed, dtypes, _dtypes.FLOATS)))
+    served = list(dict.fromkeys(combinations(parsed, dtypes, _dtypes.FLOATS)))
 
     op = Definition(parsed, shape_functions=[_count_elements(parsed)])
     op.limits = {a.name: binding.ranges[a.name] for a in parsed.attrs if a.name in binding.ranges}

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops import _dtypes, _served
+from jax_ops._base import _dtypes
+from jax_ops._base.errors import SchemaError
 from jax_ops._core import keys
 from jax_ops._core.call import Call, Shape
 from jax_ops._core.definition import Arrays, Definition
-from jax_ops._errors import SchemaError
+from jax_ops._core.op import Op
+from jax_ops._frontends.served import combinations
 from jax_ops._native.custom_call import custom_call
-from jax_ops._op import Op
 from jax_ops._schema import Schema, parse
 
 _STAGES = frozenset(("instantiate", "prepare", "initialize", "execute"))
@@ -73,7 +74,7 @@ def from_ffi(
                 parsed.explain(f"it has no dtype variable, so {platform}= is one handler")
             )
         for listed, handler in given.items() if by_dtype else [(None, given)]:
-            served = _served.combinations(parsed, [listed] if by_dtype else dtypes, _dtypes.FLOATS)
+            served = combinations(parsed, [listed] if by_dtype else dtypes, _dtypes.FLOATS)
             kernel = _Handler(parsed, platform, handler, batched, types)
             op.kernels |= {(platform, combination): kernel for combination in served}
     return Op(op)

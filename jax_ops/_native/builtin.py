@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from jax_ops._errors import LoadError
-from jax_ops._library import BUILTIN_FOLDER, Library, load
+from jax_ops._base.errors import LoadError
+from jax_ops._native.library import BUILTIN_FOLDER, Library, load
 
 NAMES = ("products", "rows", "sparse")
 

@@ -11,16 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_ops import _bridge, _build, _dtypes, _served
+from jax_ops import _bridge, _build
+from jax_ops._base import _dtypes
+from jax_ops._base.errors import BuildError, SchemaError
 from jax_ops._build import host
-from jax_ops._errors import BuildError, SchemaError
+from jax_ops._core.op import Op
+from jax_ops._core.pickling import picklable
+from jax_ops._frontends.served import combinations
+from jax_ops._frontends.strings import cxx, device
 from jax_ops._native import binary, declarations
 from jax_ops._native.abi import Purpose, Role
 from jax_ops._native.kernel import Origin
 from jax_ops._native.signature import elementwise_dtypes
-from jax_ops._op import Op
-from jax_ops._pickling import picklable
-from jax_ops._runtime import cxx, device
 from jax_ops._schema import Attribute, Schema, parse
 
 _ATTRIBUTE_TYPES = {
@@ -89,7 +91,7 @@ def _check(schema: Schema, body: str) -> None:
 
 def _listed(schema: Schema, dtypes: Any) -> list[np.dtype]:
     """The dtypes that some call computes in. A schema of fixed dtypes needs just one."""
-    rows = _served.combinations(schema, dtypes, _dtypes.FLOATS)
+    rows = combinations(schema, dtypes, _dtypes.FLOATS)
     listed = list(dict.fromkeys(dtype for row in rows for dtype in row)) or list(_dtypes.CODES)
     try:
         used = elementwise_dtypes(schema, listed).values()

@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jax_ops import _bridge, _build, _jax
+from jax_ops import _bridge, _build
+from jax_ops._base import _jax
+from jax_ops._base.errors import BuildError, LoadError
 from jax_ops._build.cuda import cuda_setting
 from jax_ops._core.definition import Definition
-from jax_ops._errors import BuildError, LoadError
+from jax_ops._core.op import Op
 from jax_ops._native import binary, declarations
 from jax_ops._native.kernel import Origin
-from jax_ops._op import Op
 
 PathLike = str | os.PathLike[str]
 

@@ -7,12 +7,12 @@ from typing import NoReturn
 
 import numpy as np
 
-from jax_ops import _dtypes
-from jax_ops._errors import SchemaError
-from jax_ops._runtime import cxx
-from jax_ops._runtime.declaration import Declaration, Parameter
-from jax_ops._runtime.device import Launch
-from jax_ops._runtime.geometry import size_names
+from jax_ops._base import _dtypes
+from jax_ops._base.errors import SchemaError
+from jax_ops._frontends.strings import cxx
+from jax_ops._frontends.strings.declaration import Declaration, Parameter
+from jax_ops._frontends.strings.device import Launch
+from jax_ops._frontends.strings.geometry import size_names
 from jax_ops._schema import Array, Schema
 
 

@@ -4,7 +4,8 @@ import functools
 import hashlib
 from typing import Any, NamedTuple
 
-from jax_ops import _bridge, _dtypes, _jax
+from jax_ops import _bridge
+from jax_ops._base import _dtypes, _jax
 from jax_ops._build import nvrtc
 from jax_ops._build.cuda import cuda_setting
 from jax_ops._native.abi import Purpose, Role

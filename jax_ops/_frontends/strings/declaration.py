@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from jax_ops._errors import SchemaError
-from jax_ops._runtime.cxx import without_comments
+from jax_ops._base.errors import SchemaError
+from jax_ops._frontends.strings.cxx import without_comments
 from jax_ops._schema import Schema
 
 _BOUNDS = r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)"

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops._python import generators, returned
-from jax_ops._python.returned import Groups, Misuse
+from jax_ops._frontends.python import generators, returned
+from jax_ops._frontends.python.returned import Groups, Misuse
 from jax_ops._schema import Schema
 
 _CALLED_JAX = (

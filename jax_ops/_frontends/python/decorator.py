@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from jax_ops import _dtypes, _served
+from jax_ops._base import _dtypes
+from jax_ops._base.errors import SchemaError
 from jax_ops._core.definition import Definition
-from jax_ops._errors import SchemaError
-from jax_ops._op import Op
-from jax_ops._python.body import Body
-from jax_ops._python.in_place import InPlaceKernel
-from jax_ops._python.staged import StagedKernel
+from jax_ops._core.op import Op
+from jax_ops._frontends.python.body import Body
+from jax_ops._frontends.python.in_place import InPlaceKernel
+from jax_ops._frontends.python.staged import StagedKernel
+from jax_ops._frontends.served import combinations
 from jax_ops._schema import Schema, parse
 
 
@@ -28,7 +29,7 @@ def op(
         raise TypeError('jax_ops.op takes a schema, as in @jax_ops.op("f(x: T[n]) -> T")')
     parsed = parse(schema, sparse=True)
     dtypes = list(dtypes) if isinstance(dtypes, Iterator) else dtypes
-    served = _served.combinations(parsed, dtypes, list(_dtypes.CODES))
+    served = combinations(parsed, dtypes, list(_dtypes.CODES))
 
     def decorate(function: Callable[..., Any]) -> Op:
         _check_signature(parsed.declared, function)

@@ -12,13 +12,12 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from jax_ops import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax
 from jax_ops._core import reference
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Definition, Gaps, Unavailable
-from jax_ops._core.primitive import call_p
-from jax_ops._derivatives import rules
-from jax_ops._derivatives.linear import (
+from jax_ops._core.derivatives import rules
+from jax_ops._core.derivatives.linear import (
     Linear,
     Source,
     attempt,
@@ -30,7 +29,8 @@ from jax_ops._derivatives.linear import (
     with_zeros,
     without_zeros,
 )
-from jax_ops._derivatives.rules import Map, Point
+from jax_ops._core.derivatives.rules import Map, Point
+from jax_ops._core.primitive import call_p
 
 # The rules that are being transposed. A rule may call its own op, whose derivative must then not
 # be sought from the same transposition.

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jax_ops import _jax
+from jax_ops._base import _jax
 from jax_ops._core import primitive
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Gaps, Unavailable

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays
-from jax_ops._python.body import Body
+from jax_ops._frontends.python.body import Body
 
 
 class StagedKernel:

@@ -9,8 +9,12 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from jax_ops import _derivatives, _jax  # noqa: F401
-from jax_ops._core import arguments, primitive
+from jax_ops._base import _jax
+from jax_ops._core import (
+    arguments,
+    derivatives,  # noqa: F401
+    primitive,
+)
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.definition import Definition, Rule
 from jax_ops._schema import NO_DEFAULT, Schema

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jax_ops._from_ffi import TARGETS
+from jax_ops._frontends.ffi import TARGETS
 from jax_ops._native.kernel import TARGET, TILED_TARGET
 
 

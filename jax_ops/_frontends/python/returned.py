@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops import _dtypes
+from jax_ops._base import _dtypes
 from jax_ops._schema import Array, Schema
 
 Groups = Sequence[Sequence[np.ndarray]]  # The arrays of each argument or result.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from jax_ops._op import Op
+from jax_ops._core.op import Op
 
 Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made", bound=Op)

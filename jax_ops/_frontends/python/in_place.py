@@ -12,12 +12,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops import _bridge, _dtypes
+from jax_ops import _bridge
+from jax_ops._base import _dtypes
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, DTypes
+from jax_ops._frontends.python import identity
+from jax_ops._frontends.python.body import Body
 from jax_ops._native.kernel import BridgeKernel
-from jax_ops._python import identity
-from jax_ops._python.body import Body
 from jax_ops._schema import Attribute, Size
 from jax_ops._schema.checks import MAX_RANK
 

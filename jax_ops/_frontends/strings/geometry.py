@@ -5,8 +5,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from jax_ops._base.errors import SchemaError
 from jax_ops._core import results
-from jax_ops._errors import SchemaError
 from jax_ops._schema import Schema, Size, parse_size
 
 Extent = int | str

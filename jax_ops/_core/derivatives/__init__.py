@@ -1,3 +1,3 @@
 """Differentiation of ops. Importing this gives the primitive its JVP and transpose rules."""
 
-from jax_ops._derivatives import ladder as ladder
+from jax_ops._core.derivatives import ladder as ladder
