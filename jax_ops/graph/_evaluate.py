@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_ops.graph import _derivatives, _jax
+from jax_ops._base import jaxprs
+from jax_ops.graph import _derivatives
 from jax_ops.graph._nodes import (
     Node,
     Program,
@@ -38,7 +39,7 @@ def _run(node: Node, weights: Weights, operands: list[Any]) -> Sequence[Any]:
         with jax.named_scope(node._replacement.name):
             return _run_replacement(node, node._replacement, weights, operands)
     if not node._bodies or not any(body._is_changed() for body in node._bodies):
-        return _jax.bind(node._equation, operands)
+        return jaxprs.bind(node._equation, operands)
     if node.op.startswith("custom_"):
         return _run_custom_derivative(node, weights, operands)
     # JAX's own functions trace the new bodies, and turn the weights that they read into operands.
@@ -79,7 +80,7 @@ def _run_replacement(
 def _has_custom_derivative(program: Program) -> bool:
     return any(
         node.op in ("custom_jvp_call", "custom_vjp_call")
-        and not _jax.builtin_rule(node.op, node.params)
+        and not jaxprs.builtin_rule(node.op, node.params)
         for node in nested_nodes(program.nodes)
     )
 
@@ -98,7 +99,7 @@ def _run_custom_derivative(node: Node, weights: Weights, operands: list[Any]) ->
     extra, as_function = _explicit(node, weights)
 
     def original(*arrays: Any) -> list[Any]:
-        return list(_jax.bind(node._equation, arrays[: len(node.inputs)]))
+        return list(jaxprs.bind(node._equation, arrays[: len(node.inputs)]))
 
     new = as_function(programs(node)[0])
     reach = partial(_reach, Program(node.inputs, [node], node.outputs))
@@ -107,7 +108,7 @@ def _run_custom_derivative(node: Node, weights: Weights, operands: list[Any]) ->
 
 
 def _scan(params: Any, operands: list[Any], body: Body) -> list[Any]:
-    fixed, carried = _jax.scan_counts(params)
+    fixed, carried = jaxprs.scan_counts(params)
 
     def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
         results = body(*operands[:fixed], *carry, *slices)
@@ -156,7 +157,7 @@ def _checkpoint(params: Any, operands: list[Any], body: Body) -> list[Any]:
 
 
 def _jit(params: Any, operands: list[Any], body: Body) -> list[Any]:
-    arguments, results = _jax.jit_shardings(params)
+    arguments, results = jaxprs.jit_shardings(params)
     return jax.jit(lambda xs: body(*xs), in_shardings=(arguments,), out_shardings=results)(operands)
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jax_ops.graph import _jax
+from jax_ops._base import jaxprs
 
 if TYPE_CHECKING:
     from jax_ops.graph._nodes import Node, Value
@@ -104,8 +104,8 @@ def _compute(node: "Node", arrays: list[np.ndarray]) -> Any:
     with np.errstate(all="ignore"):
         if (result := _shortcut(node, arrays)) is not None:
             return [np.asarray(result).astype(node.outputs[0].dtype, copy=False)]
-    with _jax.outside_traces():
-        return _jax.bind(node._equation, arrays)
+    with jaxprs.outside_traces():
+        return jaxprs.bind(node._equation, arrays)
 
 
 def _store(value: "Value", array: Any) -> None:

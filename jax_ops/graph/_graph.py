@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops.graph import _jax, _schedule
+from jax_ops._base import jaxprs
+from jax_ops.graph import _schedule
 from jax_ops.graph._entries import Miss, Replaced
 from jax_ops.graph._nodes import UNPLACED, Derivative, Node, Program, Replacement, Value, source_of
 
@@ -58,7 +59,7 @@ class Graph:
         self._held: dict[Any, Any] = {}  # Weights, literals and constant nodes, each made once.
         self._edits: list[Replaced] = []  # Those that leave no replacement's node behind.
         self._changed = self._unsorted = False
-        avals = [var.aval for var in _jax.unpack(jaxpr)[0].invars]
+        avals = [var.aval for var in jaxprs.unpack(jaxpr)[0].invars]
         self.inputs = tuple(map(Value, avals))
         for value, source in zip(self.inputs, outer):
             if source.is_constant:
@@ -168,24 +169,24 @@ class Graph:
         return self._changed or any(b._is_changed() for node in self._nodes for b in node._bodies)
 
     def _read(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
-        jaxpr, consts = _jax.unpack(closed)
+        jaxpr, consts = jaxprs.unpack(closed)
         known = dict(zip(jaxpr.invars, operands))
         known.update((v, self._hold(c, v.aval)) for v, c in zip(jaxpr.constvars, consts))
 
         def find(atom: Any) -> Value:
-            return self._hold(atom.val, atom.aval) if _jax.is_literal(atom) else known[atom]
+            return self._hold(atom.val, atom.aval) if jaxprs.is_literal(atom) else known[atom]
 
         for equation in jaxpr.eqns:
             inputs = [find(atom) for atom in equation.invars]
-            body = _jax.inlined_body(equation.primitive.name, equation.params)
+            body = jaxprs.inlined_body(equation.primitive.name, equation.params)
             results = self._add(equation, inputs) if body is None else self._read(body, inputs)
             known.update(zip(equation.outvars, results))
         return [find(atom) for atom in jaxpr.outvars]
 
     def _hold(self, array: Any, aval: Any) -> Value:
-        traced = _jax.is_tracer(array)
+        traced = jaxprs.is_tracer(array)
         self._session.reads_tracers |= traced
-        constant = not traced and _jax.is_plain_array(aval)
+        constant = not traced and jaxprs.is_plain_array(aval)
         literal = constant and aval.shape == ()
         if constant and not literal and not isinstance(array, jax.Array):
             array = self._session.snapshot(array, aval.dtype)
@@ -210,7 +211,7 @@ class Graph:
             except TypeError:
                 pass
         node.outputs = tuple(Value(var.aval, node, constant) for var in equation.outvars)
-        bodies = _jax.bodies(node.op, node.params)
+        bodies = jaxprs.bodies(node.op, node.params)
         # The primitive that keeps a custom derivative for a new body cannot carry effects.
         if bodies and not (node.has_effects and node.op.startswith("custom_")):
             pairs = zip(bodies, _invariants(node))
@@ -389,7 +390,7 @@ def _ordered(nodes: list[Node]) -> list[Node]:
 def _invariants(node: Node) -> list[Sequence[Value]]:
     """For each body, the operands that its first inputs equal whenever it runs."""
     if node.op == "scan":
-        return [node.inputs[: _jax.scan_counts(node.params)[0]]]
+        return [node.inputs[: jaxprs.scan_counts(node.params)[0]]]
     if node.op == "while":
         test, body = node.params["cond_nconsts"], node.params["body_nconsts"]
         return [node.inputs[:test], node.inputs[test : test + body]]

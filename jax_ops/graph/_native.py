@@ -16,10 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops._base import _dtypes
+from jax_ops._base import _dtypes, jaxprs
 from jax_ops._core.op import Op
 from jax_ops._native.library import Library
-from jax_ops.graph import _jax
 from jax_ops.graph._backend import Backend, Step, Strategy, Subgraph
 from jax_ops.graph._graph import Graph
 from jax_ops.graph._nodes import Node, Program, Value
@@ -165,7 +164,7 @@ class _Dialogue:
 
 def _code(value: Value) -> int:
     """0 for a type that C++ cannot be given, such as a PRNG key."""
-    return _dtypes.CODES.get(value.dtype, 0) if _jax.is_plain_array(value._aval) else 0
+    return _dtypes.CODES.get(value.dtype, 0) if jaxprs.is_plain_array(value._aval) else 0
 
 
 def _describe_value(value: Value) -> list[Any]:
@@ -245,7 +244,7 @@ class _Pass:
                 model = nodes[int(node)]
                 if not model._equation or len(model.outputs) != 1:
                     raise ValueError(f"add cannot repeat {model}: it is no primitive of one result")
-                bound = lambda *arrays: _jax.bind(model._equation, arrays)  # noqa: E731
+                bound = lambda *arrays: jaxprs.bind(model._equation, arrays)  # noqa: E731
                 values.append(graph.add(bound, *(values[int(k)] for k in ids)))
             case ["cast", value, code]:
                 cast = partial(lax.convert_element_type, new_dtype=_dtypes.BY_CODE[int(code)])

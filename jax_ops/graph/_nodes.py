@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from jax_ops.graph import _folding, _jax
+from jax_ops._base import jaxprs
+from jax_ops.graph import _folding
 
 if TYPE_CHECKING:
     from jax_ops.graph._graph import Graph
@@ -36,7 +37,7 @@ class Value:
         self.shape: tuple[int, ...] = getattr(aval, "shape", ())
         self.dtype: Any = getattr(aval, "dtype", None)
         # Whether it depends on weights and literals alone.
-        self.is_constant = is_constant and _jax.is_plain_array(aval)
+        self.is_constant = is_constant and jaxprs.is_plain_array(aval)
         self._aval = aval
         self._users: dict[Node, None] = {}
         self._array: Any = None  # Of a weight or a literal.
@@ -154,4 +155,4 @@ def weights_of(found: Sequence[Program]) -> dict[int, Any]:
 
 def source_of(nodes: Sequence[Node]) -> str:
     equations = [node._equation for node in nested_nodes(nodes[-1:]) if node._equation]
-    return _jax.source(equations[0]) if equations else ""
+    return jaxprs.source(equations[0]) if equations else ""

@@ -13,7 +13,8 @@ from weakref import WeakValueDictionary
 import jax
 import numpy as np
 
-from jax_ops.graph import _jax, _partition, _registry, _state
+from jax_ops._base import jaxprs
+from jax_ops.graph import _partition, _registry, _state
 from jax_ops.graph._backend import Backend
 from jax_ops.graph._evaluate import evaluate
 from jax_ops.graph._explanation import Explanation
@@ -104,7 +105,7 @@ class Optimized:
         traced = [isinstance(leaf, _TRACED) for leaf in leaves]
         arrays = [leaf for leaf, on in zip(leaves, traced) if on]
         types = (jax.typeof(leaf) if on else (type(leaf), leaf) for leaf, on in zip(leaves, traced))
-        key: Any = (tree, _jax.trace_context(), *types)
+        key: Any = (tree, jaxprs.trace_context(), *types)
         try:
             plan = self._plans.get(key)
         except TypeError as error:
@@ -137,7 +138,7 @@ class Optimized:
                 error.add_note(_HINTS[name])
             raise
         start = time.perf_counter()
-        with _jax.outside_traces():
+        with jaxprs.outside_traces():
             graph = Graph(jaxpr, Session(self._derived))
             for backend, options in self._chain:
                 _partition.apply(backend, MappingProxyType(options), graph)
@@ -147,7 +148,7 @@ class Optimized:
 
         def run(held: Sequence[Any], *values: Any) -> Any:
             outputs = evaluate(program, dict(zip(weights, held)), *values)
-            return results.unflatten(map(_jax.like, outputs, types))
+            return results.unflatten(map(jaxprs.like, outputs, types))
 
         run.__name__ = self.__name__
         seconds = time.perf_counter() - start

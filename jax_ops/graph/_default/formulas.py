@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_ops.graph import _jax
+from jax_ops._base import jaxprs
 from jax_ops.graph._default import layout, picks
 from jax_ops.graph._default.algebra import Algebra, Polynomial
 from jax_ops.graph._default.layout import Labels, View
@@ -94,7 +94,7 @@ class Formulas:
         if node.op == "gather" and (found := picks.gathered(node, first.labels, self.row)):
             picked = self.algebra.reduce("pick", first.polynomial, found[0])
             return Formula(picked, found[1], first.precision)
-        rule = _jax.builtin_rule(node.op, node.params) if len(node.inputs) == 1 else None
+        rule = jaxprs.builtin_rule(node.op, node.params) if len(node.inputs) == 1 else None
         if rule == "relu":
             return first._replace(polynomial=self.algebra.atom("relu", first.polynomial))
         if rule and node._bodies:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops.graph import _jax
+from jax_ops._base import jaxprs
 from jax_ops.graph._default import layout
 from jax_ops.graph._default.layout import Labels, View
 from jax_ops.graph._graph import Graph, Kernel
@@ -80,7 +80,7 @@ def fuse(
     views = [operand[0] for operand in operands if operand]
     target, groups = result
     end = end or target.value
-    if any(_jax.has_explicit_sharding(value._aval) for value in (end, *(v.value for v in views))):
+    if any(jaxprs.has_explicit_sharding(value._aval) for value in (end, *(v.value for v in views))):
         raise NearMiss("an operand is sharded along an explicit mesh axis")
     sizes = {label: size for at in (*views, target) for label, size in at.sizes.items()}
     kernel = _Arranged(
@@ -96,7 +96,7 @@ def fuse(
 
 
 def is_eligible(value: Value) -> bool:
-    return layout.is_float(value) and _jax.is_plain_array(value._aval) and 0 not in value.shape
+    return layout.is_float(value) and jaxprs.is_plain_array(value._aval) and 0 not in value.shape
 
 
 def check_product(dot: Node) -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops import nn
-from jax_ops.graph import _jax
+from jax_ops._base import jaxprs
 from jax_ops.graph._default import attention, fusion, layout
 from jax_ops.graph._default.algebra import Polynomial
 from jax_ops.graph._default.formulas import Formulas
@@ -34,7 +34,7 @@ def _sums_some_exponentials(node: Node) -> bool:
 
 def _start(node: Node) -> tuple[Value, list[int]] | None:
     """The logits, and the axes that the sum runs along."""
-    if node._bodies and len(node.inputs) == 1 and _jax.builtin_rule(node.op, node.params):
+    if node._bodies and len(node.inputs) == 1 and jaxprs.builtin_rule(node.op, node.params):
         body = node._bodies[0]
         starts = filter(None, map(_start, body.nodes))
         return next(((node.inputs[0], row) for x, row in starts if x is body.inputs[0]), None)

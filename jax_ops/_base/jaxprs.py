@@ -1,16 +1,18 @@
-"""What the graph layer needs of JAX that is private, or differs between versions."""
+"""Reads and replays jaxprs, in ways that hold for every supported version of JAX."""
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
 import jax
-from jax._src import config, core, sharding_impls, source_info_util
+from jax.extend import core, source_info_util
 
-Params = Mapping[str, Any]
+from jax_ops._base._jax import Aval, Jaxpr
 
-# Leaves any enclosing trace, so that a back end's arithmetic on weights gives arrays.
-outside_traces = core.eval_context
+Equation: TypeAlias = core.JaxprEqn
+Params = Mapping[str, Any]  # Each primitive has its own.
+Shardings = list[jax.sharding.Sharding | None]
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _BUILTIN_RULES = ("relu", "_softmax", "_logsumexp_impl")
@@ -26,16 +28,23 @@ _BODIES = {
 
 def trace_context() -> Hashable:
     """The settings that a trace depends on, such as x64, the mesh and the matmul precision."""
-    return config.trace_context()
+    from jax._src.config import trace_context
+
+    return trace_context()
 
 
-def unpack(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def outside_traces() -> AbstractContextManager[object]:
+    """Leaves any enclosing trace, so that arithmetic on arrays gives arrays."""
+    return jax.core.eval_context()
+
+
+def unpack(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
     """A jaxpr and its constants, whether or not it is closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def bodies(op: str, params: Params) -> Sequence[Any]:
-    """The jaxprs that the walk enters."""
+def bodies(op: str, params: Params) -> Sequence[Jaxpr]:
+    """The bodies of a loop, branch or call, if a rewritten body can take their place."""
     if op == "cond":
         # A choice by platform may hold code that only one platform can lower.
         return () if params.get("branches_platforms") else params["branches"]
@@ -49,16 +58,16 @@ def _has_only_shardings(params: Params) -> bool:
     return not params["compiler_options_kvs"] and all(layout is None for layout in layouts)
 
 
-def jit_shardings(params: Params) -> tuple[list[Any], list[Any]]:
+def jit_shardings(params: Params) -> tuple[Shardings, Shardings]:
     """Of the arguments and of the results, with None where there is none."""
 
-    def given(key: str) -> list[Any]:
-        return [None if isinstance(s, sharding_impls.UnspecifiedValue) else s for s in params[key]]
+    def given(key: str) -> Shardings:
+        return [s if isinstance(s, jax.sharding.Sharding) else None for s in params[key]]
 
     return given("in_shardings"), given("out_shardings")
 
 
-def inlined_body(op: str, params: Params) -> Any:
+def inlined_body(op: str, params: Params) -> Jaxpr | None:
     """The jaxpr of a call that means nothing but its body, or None."""
     if op == "closed_call":
         return params["call_jaxpr"]
@@ -77,15 +86,19 @@ def scan_counts(params: Params) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
-def bind(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
+def bind(
+    equation: Equation, operands: Sequence[jax.typing.ArrayLike], **changed: object
+) -> Sequence[jax.Array]:
+    """Runs an equation on other operands, and with any `changed` parameters."""
     primitive, source = equation.primitive, equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+        params = primitive.get_bind_params({**equation.params, **changed})
+        results = primitive.bind(*operands, **params)
     return results if primitive.multiple_results else [results]
 
 
-def source(equation: Any) -> str:
+def source(equation: Equation) -> str:
     """The innermost line outside JAX that made an equation."""
     return source_info_util.summarize(equation.source_info)
 
@@ -102,12 +115,12 @@ def builtin_rule(op: str, params: Params) -> str | None:
     return name if is_jax and not _has_custom_jvp(body) else None
 
 
-def _has_custom_jvp(jaxpr: Any) -> bool:
+def _has_custom_jvp(jaxpr: Jaxpr) -> bool:
     here = any(equation.primitive.name == "custom_jvp_call" for equation in jaxpr.eqns)
     return here or any(map(_has_custom_jvp, core.subjaxprs(jaxpr)))
 
 
-def like(array: Any, aval: Any) -> Any:
+def like(array: jax.Array, aval: Aval) -> jax.Array:
     """The array, as weakly typed as `aval`, so that it promotes as the original did."""
     weak = getattr(aval, "weak_type", None)
     if weak is None or jax.typeof(array).weak_type == weak:
@@ -116,22 +129,22 @@ def like(array: Any, aval: Any) -> Any:
     return convert.bind(array, new_dtype=aval.dtype, weak_type=weak, sharding=None)
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: object) -> bool:
     return isinstance(atom, core.Literal)
 
 
-def is_tracer(value: Any) -> bool:
-    return isinstance(value, core.Tracer)
+def is_tracer(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
-def is_plain_array(aval: Any) -> bool:
+def is_plain_array(aval: Aval) -> bool:
     """Whether NumPy can hold a value of this type: not a Ref, a key or a symbolic shape."""
     return (
-        isinstance(aval, core.ShapedArray)
+        isinstance(aval, jax.core.ShapedArray)
         and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
         and all(type(size) is int or not jax.export.is_symbolic_dim(size) for size in aval.shape)
     )
 
 
-def has_explicit_sharding(aval: Any) -> bool:
+def has_explicit_sharding(aval: Aval) -> bool:
     return any(axis is not None for axis in aval.sharding.spec)
