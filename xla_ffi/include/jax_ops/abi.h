@@ -64,7 +64,9 @@ typedef enum JoValueKind {
   JO_VALUE_NONE = 0,
   JO_VALUE_INT = 1,   /* int64_t; also a bool or a JoDType. */
   JO_VALUE_FLOAT = 2, /* double */
-  JO_VALUE_TEXT = 3   /* JoText */
+  JO_VALUE_TEXT = 3,  /* JoText */
+  JO_VALUE_FUNCTION =
+      4 /* void (*)(void), of the type that its name implies. From `lookup` alone. */
 } JoValueKind;
 
 /* An attribute. A scalar has count 1. */

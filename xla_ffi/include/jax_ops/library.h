@@ -158,6 +158,9 @@ class OpBuilder {
   // name: an input `x`, a result `y` (`out` if unnamed), and `dx`, `dy` for their (co)tangents.
   OpBuilder& jvp(const char* op) { return property("jvp", op); }
   OpBuilder& vjp(const char* op) { return property("vjp", op); }
+  // Under differentiation `op` runs instead, with its own rules. It takes the same arguments and
+  // returns the same results, and may save more, which inference then never writes.
+  OpBuilder& forward(const char* op) { return property("forward", op); }
   // The op is linear in `argument`, and `op` is its transpose.
   OpBuilder& transpose(const char* argument, const char* op) {
     return property("transpose", (std::string(argument) + " " + op).c_str());
