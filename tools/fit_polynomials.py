@@ -14,6 +14,7 @@ import numpy as np
 
 HEADER = Path(__file__).parents[1] / "xla_ffi/include/jax_ops/math/polynomials.h"
 mp.mp.dps = 60
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
 
 
 class Fit(NamedTuple):
@@ -62,6 +63,38 @@ def atanh_from(order: int) -> Callable:
     return target
 
 
+def lgamma(t: Any) -> Any:
+    return mp.loggamma(t + 2) / (t * (t + 1))
+
+
+def stirling(z: Any) -> tuple[Any, Any]:
+    x = 1 / mp.sqrt(z)
+    y = mp.loggamma(x)
+    return x * (y - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2), 1 / (x * y)
+
+
+def digamma(t: Any) -> Any:
+    return (t + 2) * mp.digamma(t + 2) / (t + 2 - DIGAMMA_ROOT)
+
+
+def digamma_far(z: Any) -> tuple[Any, Any]:
+    x = 1 / mp.sqrt(z)
+    y = mp.digamma(x)
+    return (mp.log(x) - 1 / (2 * x) - y) / z, z / y
+
+
+def bessel(order: int) -> Callable:
+    def target(z: Any) -> tuple[Any, Any]:
+        y = mp.besseli(order, mp.sqrt(z)) / mp.sqrt(z) ** order
+        return (y - 0.5**order) / z, z / y
+
+    return target
+
+
+def bessel_far(order: int) -> Callable:
+    return relative(lambda t: mp.besseli(order, a := 16 / (t + 1)) * mp.exp(-a) * mp.sqrt(a))
+
+
 # fmt: off
 FITS = [
     Fit("exp", "expm1(x) = x + x^2 P(x)", lambda x: ((mp.expm1(x) - x) / x**2, x**2 / mp.expm1(x)),
@@ -89,6 +122,19 @@ FITS = [
         relative(lambda t: erfinv((t + 3.25) ** 2)), (-0.75, 0.75, 7), (-0.75, 0.75, 19)),
     Fit("erfinv_far", "erfinv(x) = x P(sqrt(w) - 5)",
         relative(lambda t: erfinv((t + 5) ** 2)), None, (-1, 1.01, 17)),
+    Fit("sin_pi", "sin(pi s) / pi = s + s^3 P(s^2)", odd(lambda s: mp.sinpi(s) / mp.pi),
+        (0, 0.25, 3), (0, 0.25, 7)),
+    Fit("lgamma", "lgamma(2 + x) = x (x + 1) P(x)", relative(lgamma), (-1, 1, 11), (-1, 1, 26)),
+    Fit("stirling", "lgamma(a) = (a - 1/2) log(a) - a + log(2 pi) / 2 + P(1 / a^2) / a", stirling,
+        (0, 0.1112, 2), (0, 0.1112, 10)),
+    Fit("digamma", "digamma(a) = (a - its root) P(a - 2) / a", relative(digamma),
+        (-1, 1, 9), (-1, 1, 21)),
+    Fit("digamma_far", "digamma(a) = log(a) - 1 / (2 a) - P(1 / a^2) / a^2", digamma_far,
+        (0, 0.1112, 2), (0, 0.1112, 10)),
+    Fit("i0", "I0(s) = 1 + s^2 P(s^2)", bessel(0), (0, 64, 8), (0, 64, 14)),
+    Fit("i1", "I1(s) = s / 2 + s^3 P(s^2)", bessel(1), (0, 64, 8), (0, 64, 14)),
+    Fit("i0_far", "I0(a) = exp(a) P(16 / a - 1) / sqrt(a)", bessel_far(0), (-1, 1, 5), (-1, 1, 22)),
+    Fit("i1_far", "I1(a) = exp(a) P(16 / a - 1) / sqrt(a)", bessel_far(1), (-1, 1, 5), (-1, 1, 22)),
 ]
 # fmt: on
 

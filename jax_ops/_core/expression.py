@@ -24,6 +24,38 @@ _DTYPES = ("float32", "float64", "complex64", "complex128")
 
 # A quotient below this has a denominator near overflow, if not a numerator of about 0.
 _VANISHING = 2.0**-64
+_SERIES_TERMS = 22  # Enough for a Bessel function below 8, in float64.
+
+
+def _zeta(s: jax.Array, q: jax.Array) -> jax.Array:
+    """XLA sums too few terms far below 0, so this reflects as gamma.h does."""
+    between_poles = (q < 0) & (q != jnp.floor(q)) & (s == jnp.floor(s)) & (s > 1)
+    others = lax.zeta(s, jnp.ceil(q) - q) - lax.zeta(s, 1 - q)
+    positive = lax.zeta(s, jnp.where(between_poles, q - jnp.floor(q), q))
+    return positive + jnp.where(between_poles, jnp.where(s % 2, -others, others), 0)
+
+
+def _polygamma(n: jax.Array, x: jax.Array) -> jax.Array:
+    factor = jnp.where(n % 2, 1, -1) * jnp.round(lax.exp(lax.lgamma(n + 1)))
+    return jnp.where((n > 0) & (n == jnp.floor(n)), factor * _zeta(n + 1, x), lax.polygamma(n, x))
+
+
+def _i_ratio(n: jax.Array, x: jax.Array) -> jax.Array:
+    """exp(-|x|) I_n(x) / x^n, for n >= 1. Derivatives of i1e written with it do not cancel at 0."""
+    order = n.astype(np.int32)
+
+    def add_term(k: jax.Array, total: jax.Array) -> jax.Array:
+        k = (_SERIES_TERMS - k).astype(x.dtype)
+        return 1 + total * x * x / (4 * k * (k + n))
+
+    def raise_order(k: jax.Array, pair: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return pair[1], (pair[0] - 2 * k.astype(x.dtype) * pair[1]) / (x * x)
+
+    series = lax.fori_loop(0, _SERIES_TERMS, add_term, jnp.ones_like(x))
+    near = series * lax.exp(-lax.abs(x)) / (2**n * jnp.round(lax.exp(lax.lgamma(n + 1))))
+    far = lax.fori_loop(1, order, raise_order, (lax.bessel_i0e(x), lax.bessel_i1e(x) / x))[1]
+    return jnp.where(lax.abs(x) < 8, near, far)
+
 
 _UNARY: dict[str, Callable[..., Any]] = {
     "neg": lax.neg,
@@ -58,6 +90,10 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "erf": lax.erf,
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
+    "lgamma": lax.lgamma,
+    "digamma": lax.digamma,
+    "i0e": lax.bessel_i0e,
+    "i1e": lax.bessel_i1e,
     "sigmoid": jax.nn.sigmoid,
     "softplus": jax.nn.softplus,
     "isnan": jnp.isnan,
@@ -78,6 +114,8 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "pow": lax.pow,
     "atan2": lax.atan2,
     "fmod": lax.rem,
+    "polygamma": _polygamma,
+    "zeta": _zeta,
     "eq": lax.eq,
     "ne": lax.ne,
     "lt": lax.lt,
@@ -102,6 +140,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_BINARY,
     "select": jnp.where,
     "damp": _damp,
+    "i_ratio": _i_ratio,
 }
 
 
@@ -253,6 +292,13 @@ _SLOPES: dict[str, tuple[Callable[..., _Node] | None, ...]] = {
     "erf": (lambda y, x: (-x * x)("exp") * (2 / math.sqrt(math.pi)),),
     "erfc": (lambda y, x: (-x * x)("exp") * (-2 / math.sqrt(math.pi)),),
     "erfinv": (lambda y, x: (y * y)("exp") * (math.sqrt(math.pi) / 2),),
+    "lgamma": (lambda y, x: x("digamma"),),
+    "digamma": (lambda y, x: y.graph.apply("zeta", 2, x),),
+    "polygamma": (None, lambda y, n, x: (n + 1)("polygamma", x)),
+    "zeta": (None, lambda y, s, q: -s * (s + 1)("zeta", q)),
+    "i0e": (lambda y, x: x("i1e") - x("sign") * y,),
+    "i1e": (lambda y, x: x("i0e") - x("sign") * y - y.graph.apply("i_ratio", 1, x),),
+    "i_ratio": (None, lambda y, n, x: x * (n + 1)("i_ratio", x) - x("sign") * y),
     "sigmoid": (lambda y, x: y * (1 - y),),
     "softplus": (lambda y, x: x("sigmoid"),),
     "copysign": (lambda y, a, b: _unit_sign(a) * b("signbit")("select", -1, 1), None),

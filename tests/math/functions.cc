@@ -12,9 +12,9 @@
   X(abs) X(sign) X(floor) X(ceil) X(trunc) X(round) X(sqrt) X(rsqrt) X(cbrt) X(exp) X(exp2)        \
   X(expm1) X(log) X(log2) X(log10) X(log1p) X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh)   \
   X(cosh) X(tanh) X(asinh) X(acosh) X(atanh) X(erf) X(erfc) X(erfinv) X(sigmoid) X(softplus)       \
-  X(exp_nonpositive)
+  X(exp_nonpositive) X(lgamma) X(digamma) X(i0e) X(i1e)
 #define PREDICATE(X) X(isnan) X(isinf) X(isfinite) X(signbit)
-#define BINARY(X) X(min) X(max) X(copysign) X(hypot) X(pow) X(atan2) X(fmod)
+#define BINARY(X) X(min) X(max) X(copysign) X(hypot) X(pow) X(atan2) X(fmod) X(polygamma) X(zeta)
 // clang-format on
 
 template <class V>

@@ -24,7 +24,8 @@ template <class X>
 JO_FN X formula(X x) {
   x = jo::select(x > 0 && !jo::isnan(x), jo::fma(x, 2, 1), 0) + jo::clamp(x, 0, 1);
   return jo::sigmoid(x) + jo::softplus(x) + jo::pow(2, x) + jo::erfinv(x) + jo::sin(x) +
-         jo::floor(x) + jo::round(x) + jo::fmod(x, 3);
+         jo::floor(x) + jo::round(x) + jo::fmod(x, 3) + jo::lgamma(x) + jo::polygamma(2, x) +
+         jo::i0e(x) + jo::i1e(x);
 }
 
 JO_FN void everything(float* f, double* d, uint32_t* u, jo::half* h, jo::bfloat16* b, int n) {

@@ -8,6 +8,8 @@ import os
 import re
 from pathlib import Path
 
+import jax
+import mpmath
 import numpy as np
 import pytest
 import scipy.special
@@ -65,6 +67,39 @@ REFERENCES = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
+}
+
+
+def hurwitz(s, q):
+    """The sum, and its largest term."""
+    if q > 0:
+        # mpmath's error is absolute, so a small result needs more digits.
+        with mpmath.workdps(30 + max(0, int(s * mpmath.log10(q)))):
+            return mpmath.zeta(s, q), 0
+    terms = [(q + k) ** -s for k in range(int(-q) + 2)]
+    return sum(terms) + mpmath.zeta(s, q + len(terms)), max(map(abs, terms))
+
+
+def polygamma(n, x):
+    return [(-1) ** (n + 1) * mpmath.factorial(n) * part for part in hurwitz(n + 1, x)]
+
+
+def lgamma(x):
+    return mpmath.loggamma(x).real, max(1, mpmath.loggamma(1 - x)) if x < 0 else 0
+
+
+def digamma(x):
+    return mpmath.digamma(x), max(1, mpmath.digamma(1 - x)) if x < 0 else 0
+
+
+# The exact value and the largest term that cancels in it, and XLA's function.
+SPECIAL = {
+    "lgamma": (lgamma, jax.lax.lgamma),
+    "digamma": (digamma, jax.lax.digamma),
+    "polygamma": (polygamma, jax.lax.polygamma),
+    "zeta": (hurwitz, jax.lax.zeta),
+    "i0e": (lambda x: (mpmath.besseli(0, x) * mpmath.exp(-abs(x)), 0), jax.lax.bessel_i0e),
+    "i1e": (lambda x: (mpmath.besseli(1, x) * mpmath.exp(-abs(x)), 0), jax.lax.bessel_i1e),
 }
 
 
@@ -127,7 +162,7 @@ def test_every_function_has_a_bound():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", BOUNDS)
+@pytest.mark.parametrize("name", [name for name in BOUNDS if name not in SPECIAL])
 def test_error_is_within_the_documented_bound(functions, name, dtype):
     if dtype is np.float64 and np.finfo(np.longdouble).nmant < 63:
         pytest.skip("the reference needs a long double wider than double")
@@ -148,6 +183,58 @@ def test_error_is_within_the_documented_bound(functions, name, dtype):
         )
 
 
+@functools.cache
+@mpmath.workdps(30)
+def special_case(name, dtype):
+    """The arguments, and the exact results, and the unit in which each error is measured."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    if name in ["polygamma", "zeta"]:
+        n = SAMPLES // 128
+        x = np.hstack([2 ** rng.uniform(-4, 4, n), rng.uniform(-20, 0, n)])
+        first = np.hstack([rng.integers(1, 20, n), rng.integers(1, 8, n)]) + (name == "zeta") * 1.0
+        if name == "zeta":
+            first[:n], x[: n // 2] = 1 + 2 ** rng.uniform(-20, 4, n), 2 ** rng.uniform(0, 7, n // 2)
+        args = np.array([first, x], dtype)
+    else:
+        n = SAMPLES // 64
+        roots = rng.choice([1, 1.4616321449683622, 2], n)
+        parts = [
+            2 ** rng.uniform(info.minexp + 2, info.maxexp - 12, n),
+            roots + rng.choice([-1, 1], n) * 2 ** rng.uniform(-info.nmant, -1, n),
+            -(2 ** rng.uniform(-30, 10, n)),
+            *(high * rng.random(n) for high in [-12, 4, 10, 100]),
+        ]
+        args = np.array([np.hstack(parts)], dtype)
+    if not name.startswith("i"):
+        args[-1, (args[-1] <= 0) & (args[-1] % 1 == 0)] = 0.5  # Poles have a test of their own.
+    exact, terms = zip(*(SPECIAL[name][0](*map(mpmath.mpf, row)) for row in args.T.tolist()))
+    sizes = np.array([max(abs(y), abs(term)) for y, term in zip(exact, terms)], float)
+    return args, exact, np.spacing(np.minimum(sizes, info.max / 2).astype(dtype)).astype(float)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_function_is_within_the_documented_bound(functions, name, dtype):
+    args, exact, units = special_case(name, dtype)
+    got = functions(name, *args).tolist()
+    error = np.array([abs(a - b) / unit for a, b, unit in zip(got, exact, units)], float)
+    error[np.isinf(got) & (abs(np.array(exact, float)) > np.finfo(dtype).max)] = 0
+    i = error.argmax()
+    assert error[i] <= BOUNDS[name][dtype], f"{name}{args[:, i]} = {got[i]}, not {exact[i]}"
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_function_has_the_edges_of_xla(functions, name):
+    x = np.float32([0, -0.0, -1, -2, -1e30, np.inf, -np.inf, np.nan, -0.25, 0.25, 3])
+    first = np.float32([-1, 0, 0.5, 1, 2, 2.5, 3, np.inf, np.nan])
+    grid = np.meshgrid(first, x) if name in ["polygamma", "zeta"] else [x]
+    args = [np.resize(arg, 128) for arg in grid]
+    expected = SPECIAL[name][1](*args)
+    for dtype in [np.float32, np.float64]:
+        got = functions(name, *(arg.astype(dtype) for arg in args), flush=True)
+        np.testing.assert_allclose(got, expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_anchors_are_exact(functions, dtype):
     anchors = {
@@ -163,6 +250,8 @@ def test_anchors_are_exact(functions, dtype):
         "tanh": {30: 1, -np.inf: -1},
         "erf": {7: 1, -np.inf: -1},
         "erfc": {0: 1, np.inf: 0, -np.inf: 2},
+        "lgamma": {1: 0, 2: 0},
+        "i0e": {0: 1},
         "sigmoid": {0: 0.5, np.inf: 1, -np.inf: 0},
     }
     for name, values in anchors.items():

@@ -24,7 +24,10 @@ _UNARY = {
             *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
         )
     },
-    **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv")},
+    **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv", "i0e", "i1e")},
+    "lgamma": special.gammaln,
+    "digamma": special.digamma,
+    "exp_nonpositive": jnp.exp,
     "rsqrt": jax.lax.rsqrt,
     "sigmoid": jax.nn.sigmoid,
     "softplus": jax.nn.softplus,
@@ -49,6 +52,8 @@ def _masks(x, y, z):
 REAL = {
     **{name: (f"return jo::{name}(x)", _of_x(f)) for name, f in _UNARY.items()},
     **{name: (f"return jo::{name}(x, y)", _of_xy(f)) for name, f in _BINARY.items()},
+    "polygamma": ("return polygamma(2, x)", _of_x(lambda x: special.polygamma(2, x))),
+    "zeta": ("return zeta(2.5, x)", _of_x(lambda x: special.zeta(2.5, x))),
     "clamp": ("return clamp(x, y, z)", jnp.clip),
     "fma": ("return fma(x, y, z)", lambda x, y, z: x * y + z),
     "quotient": ("return (x - z) / (y * z)", lambda x, y, z: (x - z) / (y * z)),

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,6 +18,22 @@ def test_select_hides_the_other_side_at_every_order(harness, mode):
     for at_four in [1 / 4, -1 / 32, 3 / 256]:
         f = mode(f)
         assert_allclose(jax.jit(jax.vmap(f))(np.array([-1.0, 4.0])), [0, at_four], rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [
+        ("lgamma", lambda x: mpmath.log(abs(mpmath.gamma(x)))),
+        ("polygamma", lambda x: mpmath.psi(2, x)),
+        ("i0e", lambda x: mpmath.besseli(0, x) * mpmath.exp(-abs(x))),
+        ("i1e", lambda x: mpmath.besseli(1, x) * mpmath.exp(-abs(x))),
+    ],
+)
+def test_third_derivative_of_a_special_function(harness, name, exact):
+    x = np.array([-20.3, -0.7, 1e-6, 2.5, 7.9, 30])
+    third = jax.grad(jax.jacfwd(jax.grad(harness.function(f"real_{name}"))))
+    expected = [float(mpmath.diff(exact, mpmath.mpf(v), 3)) for v in x]
+    assert_allclose(jax.jit(jax.vmap(third))(x), expected, rtol=1e-9)
 
 
 def test_higher_orders_of_a_square_at_zero(harness):
@@ -101,7 +118,7 @@ def test_body_that_cannot_be_recorded(harness, name, words):
 @pytest.mark.parametrize(
     ("text", "inputs", "error", "words"),
     [
-        (HEADER + "input 0\nzeta 0\n", [1.0], NotImplementedError, "'zeta'.*newer than this"),
+        (HEADER + "input 0\nairy 0\n", [1.0], NotImplementedError, "'airy'.*newer than this"),
         ("jo-expression 2\n", [1.0], NotImplementedError, "newer than this"),
         ("", [1.0], ValueError, "starts with"),
         (HEADER + "input 0\nadd 0 1\n", [1.0], ValueError, "Line 1 .* malformed"),

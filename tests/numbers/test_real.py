@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from .bodies import REAL
 
 forms = pytest.mark.parametrize("form", ["vec", "plain", "sym"])
-POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "pow"}
+POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "pow", "polygamma", "zeta"}
 WITHIN_ONE = {"asin", "acos", "atanh", "erfinv", "log1p"}
 
 
@@ -23,6 +23,7 @@ def test_value_and_partials(harness, name, form):
     x, y, z = np.random.default_rng(0).uniform(-3, 3, (3, 16))
     x = abs(x) if name in POSITIVE else x / 3 if name in WITHIN_ONE else x
     x = 1 + abs(x) if name == "acosh" else x
+    x = -abs(x) if name == "exp_nonpositive" else x
     expected = by_jax(name, x, y, z)
     assert np.isfinite(expected).all()
     assert_allclose(harness.real(name, form, x, y, z), expected, rtol=1e-12, atol=1e-15)
@@ -40,6 +41,8 @@ def test_value_and_partials(harness, name, form):
         ("clamp", [(0, 0, 1), (1, 0, 1), (0, 0, 0), (0, 2, 1)]),
         ("pow", [(0, 1, 1), (0, 2, 1), (0, 0.5, 1), (-2, 2, 1), (2, 0, 1)]),
         ("copysign", [(0, -1, 1), (-0.0, 1, 1), (2, -0.0, 1)]),
+        ("i0e", [(0, 1, 1)]),
+        ("i1e", [(0, 1, 1)]),
         ("sqrt", [(0, 1, 1)]),
         ("softplus", [(0, 1, 1), (1000, 1, 1), (-1000, 1, 1)]),
     ],

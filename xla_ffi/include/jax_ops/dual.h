@@ -1,6 +1,6 @@
 // Dual numbers: a value with its partial derivatives, so that running a generic body on them
-// differentiates it. Ties and edge values follow jax.numpy. jax_ops/_expression.py holds the same
-// rules for higher orders: change both together.
+// differentiates it. Ties and edge values follow jax.numpy. jax_ops/_core/expression.py holds the
+// same rules for higher orders: change both together.
 #pragma once
 
 #include "jax_ops/config.h"
@@ -155,6 +155,13 @@ JO_FN V one_if_zero(const V& x) {
   return jo::select(x == V(0), V(1), x);
 }
 
+template <class S>
+JO_FN void require_plain_order() {
+  static_assert(is_scalar<S>,
+                "jo::polygamma and jo::zeta have no derivative by their first argument: make it a "
+                "constant or an attribute, or turn automatic derivatives off and write a rule");
+}
+
 // The partials of a or b, whichever wins; their mean at a tie; 0 if either is NaN.
 template <class V, int K, class M>
 JO_FN Dual<V, K> extremum(const V& value, const M& a_wins, const Dual<V, K>& a, const M& b_wins,
@@ -181,6 +188,7 @@ JO_DUAL_UNARY(sqrt, V(0.5) / y)
 JO_DUAL_UNARY(rsqrt, V(-0.5) * y * y * y)
 JO_DUAL_UNARY(cbrt, V(1.0 / 3) / (y * y))
 JO_DUAL_UNARY(exp, y)
+JO_DUAL_UNARY(exp_nonpositive, y)
 JO_DUAL_UNARY(exp2, V(0.6931471805599453) * y)
 JO_DUAL_UNARY(expm1, y + 1)
 JO_DUAL_UNARY(log, 1 / x)
@@ -202,6 +210,10 @@ JO_DUAL_UNARY(atanh, 1 / ((1 - x) * (1 + x)))
 JO_DUAL_UNARY(erf, V(1.1283791670955126) * jo::exp(-x * x))
 JO_DUAL_UNARY(erfc, V(-1.1283791670955126) * jo::exp(-x * x))
 JO_DUAL_UNARY(erfinv, V(0.886226925452758) * jo::exp(y * y))
+JO_DUAL_UNARY(lgamma, jo::digamma(x))
+JO_DUAL_UNARY(digamma, jo::zeta(V(2), x))
+JO_DUAL_UNARY(i0e, jo::i1e(x) - jo::sign(x) * y)
+JO_DUAL_UNARY(i1e, jo::select(jo::abs(x) < V(0x1p-60), V(0.5), jo::i0e(x) - y * jo::sign(x) - y / x))
 JO_DUAL_UNARY(sigmoid, y * (1 - y))
 JO_DUAL_UNARY(softplus, jo::sigmoid(x))
 // clang-format on
@@ -293,6 +305,20 @@ JO_FN detail::DualOf<A, B> fmod(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
   const auto y = jo::fmod(a.value, b.value);
   return a.chain(y, a, 1, b, jo::round((y - a.value) / b.value));
+}
+
+template <class S, class X>
+JO_FN detail::DualOf<S, X> polygamma(const S& n, const X& x) {
+  detail::require_plain_order<S>();
+  using V = decltype(+x.value);
+  return x.chain(jo::polygamma(V(n), x.value), x, jo::polygamma(V(n) + 1, x.value));
+}
+
+template <class S, class X>
+JO_FN detail::DualOf<S, X> zeta(const S& s, const X& q) {
+  detail::require_plain_order<S>();
+  using V = decltype(+q.value);
+  return q.chain(jo::zeta(V(s), q.value), q, -V(s) * jo::zeta(V(s) + 1, q.value));
 }
 
 }  // namespace jo

@@ -5,6 +5,8 @@
 #pragma once
 
 #include "jax_ops/math/basic.h"
+#include "jax_ops/math/bessel.h"
+#include "jax_ops/math/gamma.h"
 
 #if defined(JO_SIMD_DEVICE)
 #include "jax_ops/math/cuda.h"
@@ -90,6 +92,10 @@ JO_UNARY(atanh, Real)
 JO_UNARY(erf, Real)
 JO_UNARY(erfc, Real)
 JO_UNARY(erfinv, Real)
+JO_UNARY(lgamma, Real)
+JO_UNARY(digamma, Real)
+JO_UNARY(i0e, Real)
+JO_UNARY(i1e, Real)
 JO_UNARY(sigmoid, Real)
 JO_UNARY(softplus, Real)
 JO_PREDICATE(isnan)
@@ -103,6 +109,8 @@ JO_BINARY(hypot, Real)
 JO_BINARY(pow, Real)
 JO_BINARY(atan2, Real)
 JO_BINARY(fmod, Real)
+JO_BINARY(polygamma, Real)
+JO_BINARY(zeta, Real)
 #undef JO_UNARY
 #undef JO_PREDICATE
 #undef JO_BINARY

@@ -1,5 +1,6 @@
 // jo::Sym, a number that writes down what is done to it. A generic body run on Sym leaves a text
-// from which jax_ops/_expression.py rebuilds the body in JAX. Recording happens on the host only.
+// from which jax_ops/_core/expression.py rebuilds the body in JAX. Recording happens on the host
+// only.
 //
 // Later releases must read the text of libraries built today, so operations may be added but
 // never changed. The first line is "jo-expression 1". Each later line is an operation and its
@@ -277,6 +278,10 @@ JO_SYM_UNARY(Sym, atanh)
 JO_SYM_UNARY(Sym, erf)
 JO_SYM_UNARY(Sym, erfc)
 JO_SYM_UNARY(Sym, erfinv)
+JO_SYM_UNARY(Sym, lgamma)
+JO_SYM_UNARY(Sym, digamma)
+JO_SYM_UNARY(Sym, i0e)
+JO_SYM_UNARY(Sym, i1e)
 JO_SYM_UNARY(Sym, sigmoid)
 JO_SYM_UNARY(Sym, softplus)
 JO_SYM_UNARY(Sym::Mask, isnan)
@@ -290,8 +295,15 @@ JO_SYM_BINARY(hypot)
 JO_SYM_BINARY(pow)
 JO_SYM_BINARY(atan2)
 JO_SYM_BINARY(fmod)
+JO_SYM_BINARY(polygamma)
+JO_SYM_BINARY(zeta)
 #undef JO_SYM_UNARY
 #undef JO_SYM_BINARY
+
+template <class X, class = detail::SymOf<X>>
+JO_FN Sym exp_nonpositive(const X& x) {
+  return exp(x);
+}
 
 JO_FN bool any(Sym::Mask mask) { return mask.any(); }
 JO_FN bool all(Sym::Mask mask) { return mask.all(); }
