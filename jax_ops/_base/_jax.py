@@ -1,19 +1,67 @@
 """All that differs between the supported versions of JAX, or is not part of its stable API."""
 
 import importlib.util
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import jax
 import jax.extend.core
 import numpy as np
-from jax._src.core import get_axis_env
-from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.interpreters import ad, mlir
 from jax.sharding import PartitionSpec
 
 Aval = Any  # jax.core.ShapedArray, whose attributes vary.
 Jaxpr = Any
+Equation = Any
+Axis = Any  # What a batching rule is told of the mapped axis.
+Linear = Any  # An operand of a transpose rule: an array, or a placeholder that has its `aval`.
+
+
+class _Moved:
+    """Stands for a name that this version of JAX lacks, and raises when it is used."""
+
+    def __init__(self, path: str, feature: str) -> None:
+        self._problem = (
+            f"{feature} needs {path}, which JAX {jax.__version__} does not have. The rest of "
+            "jax_ops works. Upgrade jax-ops, or install an older JAX"
+        )
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise ImportError(self._problem)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self()
+
+    __instancecheck__ = __getitem__ = __call__
+
+
+def private(paths: str | Sequence[str], feature: str) -> Any:
+    """What the first of these dotted names stands for. If none exists, only `feature` breaks."""
+    paths = [paths] if isinstance(paths, str) else paths
+    for path in paths:
+        with suppress(ImportError, AttributeError):
+            return pkgutil.resolve_name(path)
+    return _Moved(paths[0], feature)
+
+
+def require(*values: object) -> None:
+    """Raises if `private` did not find one of these."""
+    for value in values:
+        if isinstance(value, _Moved):
+            value()
+
+
+_get_axis_env = private("jax._src.core.get_axis_env", "Sharding an op over explicit axes")
+_convert_constvars = private(
+    "jax._src.interpreters.partial_eval.convert_constvars_jaxpr", "Differentiating an op"
+)
+_dce_jaxpr = private("jax.interpreters.partial_eval.dce_jaxpr", "Differentiating an op")
+_apply_primitive = private("jax.interpreters.xla.apply_primitive", "Running an op without jit")
+_batchers = private("jax.interpreters.batching.fancy_primitive_batchers", "jax.vmap of an op")
 
 
 class Traced:
@@ -35,11 +83,11 @@ class Traced:
 
 def _eliminate_dead_code(closed: Jaxpr) -> tuple[Jaxpr, list[bool]]:
     """Returns a jaxpr whose first inputs are the live constants, and which inputs are live."""
-    jaxpr = convert_constvars_jaxpr(closed.jaxpr)
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    jaxpr = _convert_constvars(closed.jaxpr)
+    return _dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[Any]:
+def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
     """Every equation, those inside jit, scan and the like included."""
     for equation in jaxpr.eqns:
         yield equation
@@ -52,7 +100,7 @@ def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Any:
     primitive = jax.extend.core.Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(abstract_eval)
-    primitive.def_impl(lambda *args, **params: xla.apply_primitive(primitive, *args, **params))
+    primitive.def_impl(lambda *args, **params: _apply_primitive(primitive, *args, **params))
     return primitive
 
 
@@ -91,7 +139,8 @@ def def_batching(primitive: Any, rule: Callable[..., Any]) -> None:
         results = primitive.bind(*operands, **params)
         return results, [None] * len(results)
 
-    batching.fancy_primitive_batchers[primitive] = batch
+    if not isinstance(_batchers, _Moved):  # Otherwise vmap reports that it has no rule.
+        _batchers[primitive] = batch
 
 
 def with_mapped_axis(aval: Aval, axis: Any) -> Aval:
@@ -120,7 +169,7 @@ def vary(array: Any, axes: frozenset[Any]) -> Any:
 
 def mesh_axes_of_vmap() -> frozenset[Any]:
     """The explicit mesh axes that enclosing vmaps map over, and so hide from types."""
-    return frozenset(get_axis_env().explicit_mesh_axis_names)
+    return frozenset(_get_axis_env().explicit_mesh_axis_names)
 
 
 def known_size(array: Any) -> float:

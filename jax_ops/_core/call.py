@@ -53,6 +53,11 @@ class Call:
         """The argument that each operand belongs to."""
         return tuple(a for a, count in zip(self.schema.args, self.arg_counts) for _ in range(count))
 
+    @cached_property
+    def smooth(self) -> tuple[bool, ...]:
+        """The results that have derivatives."""
+        return tuple(_dtypes.is_inexact(r.dtype) and not r.spec.saved for r in self.results)
+
     def batch_shape(self, operands: Sequence[Any]) -> Shape:
         axes = zip(*(operand.shape[: self.rank] for operand in operands))
         return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)

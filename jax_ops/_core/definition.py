@@ -1,10 +1,11 @@
-"""Everything known of an op: its schema, its kernels and its rules."""
+"""Everything known of an op: its schema, its kernels and the sources of its derivatives."""
 
 from collections import namedtuple
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 DTypes = tuple[np.dtype, ...]  # One for each dtype variable of the schema.
 Arrays = Sequence[jax.Array]
 Gaps = Sequence[jax.Array | None]  # None stands for zero.
+UserFunction = Callable[..., Any]  # Its parameters and results depend on the schema.
 
 
 class Unavailable(NotImplementedError):
@@ -29,9 +31,60 @@ class Kernel(Protocol):
 
 
 @dataclass(frozen=True)
-class Rule:
-    function: Callable[..., Any]
-    symbolic_zeros: bool = False
+class Point:
+    """Where a derivative is taken."""
+
+    call: "Call"
+    operands: Arrays
+    results: Arrays
+    wanted: Sequence[bool]  # The operands that are perturbed.
+
+
+class Rank(IntEnum):
+    """The order in which sources are tried."""
+
+    FORWARD_PASS = 0
+    RULE = 1
+    LINEAR = 2
+    GENERATED = 3
+    RECORDED = 4
+    REFERENCE = 5
+
+
+class Source:
+    """One way to differentiate an op. A subclass overrides what it can do.
+
+    A method raises Unavailable to leave the work to the next source. Sources of the ranks RULE and
+    LINEAR are the author's own: they may read results, and one mode is transposed to give the
+    other. Later ones may read only operands, and are not called until they are needed.
+    """
+
+    rank: ClassVar[Rank]
+    is_differentiable: ClassVar[bool] = True  # Whether it gives both modes, and the next order.
+    evaluates: ClassVar[bool] = False
+
+    def jvp(self, point: Point, tangents: Gaps) -> Gaps:
+        """From a tangent for each operand to one for each result."""
+        raise Unavailable
+
+    def vjp(self, point: Point, cotangents: Gaps) -> Gaps:
+        """From a cotangent for each result to one for each operand."""
+        raise Unavailable
+
+    def transpose(self, point: Point, cotangents: Gaps) -> Gaps:
+        """As `vjp`, but only if the op is linear in the wanted operands, which hold no values."""
+        raise Unavailable
+
+    def evaluate(self, call: "Call", operands: Arrays) -> Gaps:
+        """With `evaluates`, the results in plain JAX. Saved ones are None."""
+        raise Unavailable
+
+    def instead(self, call: "Call", operands: Arrays, tangents: Gaps) -> tuple[Arrays, Gaps]:
+        """The results and their tangents, so that the op's kernel does not run at all."""
+        raise Unavailable
+
+
+SomeSource = TypeVar("SomeSource", bound=Source)
 
 
 @dataclass(eq=False, repr=False)
@@ -45,19 +98,19 @@ class Definition:
     deterministic: bool = True
     doc: str = ""
 
-    jvp: Rule | None = None
-    vjp: Rule | None = None
-    transposes: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    # Generated derivative kernels. Each takes a call, its operands, and tangents or cotangents.
-    automatic_jvp: Callable[["Call", Arrays, Gaps], Gaps] | None = None
-    automatic_vjp: Callable[["Call", Arrays, Gaps, Sequence[bool]], Gaps] | None = None
-    # The body of an elementwise op, recorded as text for a call's attributes and dtypes.
-    expression: Callable[["Call"], str] | None = None
-    reference: Callable[..., Any] | None = None
-    example: Callable[..., Any] | None = None
+    sources: list[Source] = field(default_factory=list)  # In the order of their ranks.
+    example: UserFunction | None = None
 
     used: bool = False
     derivatives: dict[Any, Any] = field(default_factory=dict, init=False)  # A cache.
+
+    def add(self, source: Source) -> None:
+        """Adds a source, in place of any of its class."""
+        others = [other for other in self.sources if type(other) is not type(source)]
+        self.sources = sorted([*others, source], key=lambda each: each.rank)
+
+    def source(self, kind: type[SomeSource]) -> SomeSource | None:
+        return next((source for source in self.sources if isinstance(source, kind)), None)
 
     @property
     def platforms(self) -> tuple[str, ...]:
@@ -68,8 +121,12 @@ class Definition:
         return tuple(dict.fromkeys(dtypes for _, dtypes in self.kernels))
 
     @property
+    def reference(self) -> UserFunction | None:
+        return getattr(self.sources[-1], "function", None) if self.has_reference else None
+
+    @property
     def has_reference(self) -> bool:
-        return bool(self.reference or self.expression)
+        return any(source.evaluates for source in self.sources)
 
     @cached_property
     def as_result(self) -> Callable[..., Any]:

@@ -10,13 +10,12 @@ from typing import Any, TypeVar, overload
 import jax
 
 from jax_ops._base import _jax
-from jax_ops._core import (
-    arguments,
-    derivatives,  # noqa: F401
-    primitive,
-)
+from jax_ops._core import arguments, primitive
 from jax_ops._core.attrs import Attrs
-from jax_ops._core.definition import Definition, Rule
+from jax_ops._core.definition import Definition
+from jax_ops._core.derivatives.passes import ForwardPass
+from jax_ops._core.derivatives.references import Reference
+from jax_ops._core.derivatives.rules import JvpRule, TransposeRules, VjpRule
 from jax_ops._schema import NO_DEFAULT, Schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -141,7 +140,9 @@ class Op:
         """
         if rule is None:
             return partial(self.def_jvp, symbolic_zeros=symbolic_zeros)
-        self._open("def_jvp", rule, symbolic_zeros=symbolic_zeros).jvp = Rule(rule, symbolic_zeros)
+        self._open("def_jvp", rule, symbolic_zeros=symbolic_zeros).add(
+            JvpRule(rule, symbolic_zeros)
+        )
         return rule
 
     @overload
@@ -156,7 +157,9 @@ class Op:
         """
         if rule is None:
             return partial(self.def_vjp, symbolic_zeros=symbolic_zeros)
-        self._open("def_vjp", rule, symbolic_zeros=symbolic_zeros).vjp = Rule(rule, symbolic_zeros)
+        self._open("def_vjp", rule, symbolic_zeros=symbolic_zeros).add(
+            VjpRule(rule, symbolic_zeros)
+        )
         return rule
 
     @overload
@@ -175,8 +178,27 @@ class Op:
         names = [arg.name for arg in schema.args if not arg.key]
         if not names or linear not in (*names, None):
             raise ValueError(schema.explain(f"linear={linear!r} is no array argument"))
-        self._open("def_transpose", rule, linear=linear).transposes[linear or names[0]] = rule
+        definition = self._open("def_transpose", rule, linear=linear)
+        TransposeRules.extend(definition, linear or names[0], rule)
         return rule
+
+    @overload
+    def def_forward(self, function: Function, *, symbolic_zeros: bool = False) -> Function: ...
+    @overload
+    def def_forward(self, *, symbolic_zeros: bool) -> Callable[[Function], Function]: ...
+    def def_forward(self, function: Any = None, *, symbolic_zeros: bool = False) -> Any:
+        """Sets `function(*inputs, **attrs)`, which JAX differentiates in the op's stead.
+
+            scan.def_forward(lambda a, x: scan_saving(a, x))
+
+        It returns the op's results, or None to leave this call to the op's kernel and rules. With
+        `symbolic_zeros`, the keyword `wanted` holds a bool for each input.
+        """
+        if function is None:
+            return partial(self.def_forward, symbolic_zeros=symbolic_zeros)
+        definition = self._open("def_forward", function, symbolic_zeros=symbolic_zeros)
+        definition.add(ForwardPass(function, symbolic_zeros))
+        return function
 
     def def_reference(self, function: Function) -> Function:
         """Sets `function(*inputs, **attrs)`, which computes one item in plain JAX.
@@ -187,7 +209,7 @@ class Op:
         if schema.is_random:
             problem = "a reference would not draw the kernel's random bits. Give it rules"
             raise ValueError(schema.explain(problem))
-        self._open("def_reference", function).reference = function
+        self._open("def_reference", function).add(Reference(function))
         return function
 
     def def_shape(self, function: Function) -> Function:

@@ -1,6 +1,7 @@
 """The primitive behind every op: abstract evaluation, lowering and batching."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._base import _jax
-from jax_ops._core import arguments, reference, sharding, tiles
+from jax_ops._core import arguments, sharding, tiles
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Definition, Unavailable
@@ -45,7 +46,7 @@ def require_platform(call: Call, platform: str) -> None:
     raise Unavailable(call.schema.explain(problem))
 
 
-def _abstract_eval(*avals: _jax.Aval, call: Call) -> list[_jax.Aval]:
+def result_types(*avals: _jax.Aval, call: Call) -> list[_jax.Aval]:
     shapes = call.result_shapes(avals)
     return [_jax.array_type(avals, shape, r.dtype) for shape, r in zip(shapes, call.results)]
 
@@ -59,9 +60,12 @@ def _expand(platform: str, devices: int, *operands: jax.Array, call: Call) -> Ar
             problem = "its kernel needs a size that is symbolic. Give the core dimensions numbers"
             raise ValueError(call.schema.explain(problem)) from error
     # No rule reads the saved results of a reference: see `saved_p`.
-    avals = _abstract_eval(*map(jax.typeof, operands), call=call)
-    values = reference.evaluate(call, operands)
-    return [_jax.zeros(aval) if value is None else value for aval, value in zip(avals, values)]
+    avals = result_types(*map(jax.typeof, operands), call=call)
+    for source in call.op.sources:
+        with suppress(Unavailable):
+            values = source.evaluate(call, operands)
+            return [_jax.zeros(aval) if y is None else y for aval, y in zip(avals, values)]
+    raise Unavailable(call.schema.explain("it has no reference. Add one with def_reference"))
 
 
 def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Call) -> Any:
@@ -93,6 +97,6 @@ def _loop(call: Call, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
     )
 
 
-call_p = _jax.new_primitive("jax_ops", _abstract_eval)
+call_p = _jax.new_primitive("jax_ops", result_types)
 _jax.lower_as(call_p, _expand)
 _jax.def_batching(call_p, _batch)

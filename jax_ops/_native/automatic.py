@@ -13,7 +13,16 @@ from jax_ops._base.errors import SchemaError
 from jax_ops._core import primitive
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, Definition, DTypes, Gaps, Unavailable
+from jax_ops._core.definition import (
+    Arrays,
+    Definition,
+    DTypes,
+    Gaps,
+    Point,
+    Rank,
+    Source,
+    Unavailable,
+)
 from jax_ops._schema import Array, Attribute, DTypeSpec, Schema, Size
 
 
@@ -22,7 +31,29 @@ def _require(derived: Definition, call: Call) -> None:
         raise Unavailable("it has no generated derivative kernel for these dtypes")
 
 
-class ElementwiseDerivative:
+class ElementwiseDerivative(Source):
+    """The fused kernel for the first derivatives of an elementwise body."""
+
+    rank = Rank.GENERATED
+    is_differentiable = False
+
+    def __init__(self, schema: Schema) -> None:
+        self.modes = _Mode(schema, reverse=False), _Mode(schema, reverse=True)
+
+    def jvp(self, point: Point, tangents: Gaps) -> Gaps:
+        call = point.call
+        given = [t for spec, t in zip(call.specs, tangents) if not spec.key]
+        inexact = [_dtypes.is_inexact(r.dtype) for r in call.results]
+        return self.modes[0].run(call, point.operands, given, inexact)
+
+    def vjp(self, point: Point, cotangents: Gaps) -> Gaps:
+        call = point.call
+        numbers = [want for spec, want in zip(call.specs, point.wanted) if not spec.key]
+        pulled = iter(self.modes[1].run(call, point.operands, cotangents, numbers))
+        return [None if spec.key else next(pulled) for spec in call.specs]
+
+
+class _Mode:
     """One mode of the fused derivative kernel, as an op of its own."""
 
     def __init__(self, schema: Schema, reverse: bool) -> None:
@@ -53,16 +84,7 @@ class ElementwiseDerivative:
         schema = self.definition.schema
         return [np.dtype(np.uint32) if a.key else dtype for a in (*schema.args, *schema.results)]
 
-    def jvp(self, call: Call, operands: Arrays, tangents: Gaps) -> Gaps:
-        given = [t for spec, t in zip(call.specs, tangents) if not spec.key]
-        return self._run(call, operands, given, [_dtypes.is_inexact(r.dtype) for r in call.results])
-
-    def vjp(self, call: Call, operands: Arrays, cotangents: Gaps, wanted: Sequence[bool]) -> Gaps:
-        numbers = [want for spec, want in zip(call.specs, wanted) if not spec.key]
-        pulled = iter(self._run(call, operands, cotangents, numbers))
-        return [None if spec.key else next(pulled) for spec in call.specs]
-
-    def _run(self, call: Call, operands: Arrays, linear: Gaps, wanted: Sequence[bool]) -> Gaps:
+    def run(self, call: Call, operands: Arrays, linear: Gaps, wanted: Sequence[bool]) -> Gaps:
         _require(self.definition, call)
         attrs = Attrs(
             self.definition, {**call.attrs, "d.wanted": wanted, "d.reverse": self.reverse}
@@ -71,8 +93,11 @@ class ElementwiseDerivative:
         return derived.grouped(results)
 
 
-class EachDerivative:
+class EachDerivative(Source):
     """An `.each` body on dual numbers. Its arrays are packed as JO_PURPOSE_DERIVATIVE describes."""
+
+    rank = Rank.GENERATED
+    is_differentiable = False
 
     def __init__(self, schema: Schema) -> None:
         if any(result.like for result in schema.results):
@@ -102,7 +127,8 @@ class EachDerivative:
             )
         return self._by_dtypes[dtypes]
 
-    def jvp(self, call: Call, operands: Arrays, tangents: Gaps) -> Gaps:
+    def jvp(self, point: Point, tangents: Gaps) -> Gaps:
+        call, operands = point.call, point.operands
         if call.dtypes not in self._by_dtypes:
             raise Unavailable("it has no generated derivative kernel for these dtypes")
         derived = self._by_dtypes[call.dtypes]

@@ -13,6 +13,8 @@ from jax_ops._base.errors import SchemaError
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Definition, DTypes, Unavailable
+from jax_ops._core.derivatives.references import RecordedBody
+from jax_ops._core.derivatives.rules import TransposeRules
 from jax_ops._core.results import Items
 from jax_ops._native import abi, named_rules
 from jax_ops._native.abi import Form, Purpose
@@ -112,15 +114,16 @@ class _Builder:
             return named_rules.overload_for(self.schema, method, ops[name])
 
         for name in self.properties["jvp"]:
-            self.op.jvp = named_rules.jvp(self.op, find("jvp", name))
+            self.op.add(named_rules.jvp(self.op, find("jvp", name)))
         for name in self.properties["vjp"]:
-            self.op.vjp = named_rules.vjp(self.op, find("vjp", name))
+            self.op.add(named_rules.vjp(self.op, find("vjp", name)))
+        for name in self.properties["forward"]:
+            self.op.add(named_rules.forward(self.op, find("forward", name)))
         for text in self.properties["transpose"]:
             linear, _, name = text.partition(" ")
             linear = storage.values_of(self.schema, linear)
-            self.op.transposes[linear] = named_rules.transpose(
-                self.op, linear, find("transpose", name)
-            )
+            rule = named_rules.transpose(self.op, linear, find("transpose", name))
+            TransposeRules.extend(self.op, linear, rule)
 
     def _checked(self, kernel: _bridge.Kernel) -> Signature:
         signature = Signature(self.schema, kernel)
@@ -152,12 +155,12 @@ class _Builder:
             duals = duals or EachDerivative(self.schema)
             derived = duals.definition(signature.listed, signature.slot_dtypes())
             self._install(derived, (), kernel, signature.slot_dtypes())
-            self.op.automatic_jvp = duals.jvp
+            self.op.add(duals)
 
     def _add_elementwise(self, kernels: Sequence[_bridge.Kernel]) -> None:
         signatures = [self._checked(kernel) for kernel in kernels]
         listed = list(dict.fromkeys(signature.listed[0] for signature in signatures))
-        forward, reverse = (ElementwiseDerivative(self.schema, mode) for mode in (False, True))
+        derivative = ElementwiseDerivative(self.schema)
         recorders = {}
         for dtypes, common in elementwise_dtypes(self.schema, listed).items():
             for kernel, signature in zip(kernels, signatures):
@@ -168,13 +171,13 @@ class _Builder:
                 elif kernel.purpose == Purpose.EXPRESSION:
                     recorders[dtypes] = kernel
                 else:
-                    for mode in (forward, reverse):
+                    for mode in derivative.modes:
                         slots = mode.slot_dtypes(signature.slot_dtypes()[-1])
                         self._install(mode.definition, dtypes, kernel, slots)
-        if forward.definition.kernels:
-            self.op.automatic_jvp, self.op.automatic_vjp = forward.jvp, reverse.vjp
+        if derivative.modes[0].definition.kernels:
+            self.op.add(derivative)
         if recorders:
-            self.op.expression = _expression(self.schema, recorders)
+            self.op.add(RecordedBody(_expression(self.schema, recorders)))
 
 
 def _check_parallel(schema: Schema, name: str) -> None:

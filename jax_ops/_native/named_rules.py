@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax_ops._base.errors import SchemaError
 from jax_ops._core import primitive
 from jax_ops._core.attrs import Attrs
-from jax_ops._core.definition import Definition, Rule, Unavailable
+from jax_ops._core.definition import Definition, Rank, Unavailable, UserFunction
+from jax_ops._core.derivatives.passes import ForwardPass
+from jax_ops._core.derivatives.rules import JvpRule, VjpRule
 from jax_ops._schema import NO_DEFAULT, Array, Schema
 
 
@@ -163,7 +165,29 @@ def _inputs(schema: Schema, values: Sequence[Any]) -> dict[str, Any]:
     return dict(zip((arg.name for arg in schema.args), values))
 
 
-def jvp(op: Definition, rule: Definition) -> Rule:
+def forward(op: Definition, other: Definition) -> ForwardPass:
+    def face(schema: Schema) -> tuple[object, ...]:
+        args = [(arg.name, arg.type) for arg in schema.args]
+        return args, [(a.name, a.type) for a in schema.attrs], [y.type for y in _public(schema)]
+
+    if face(op.schema) != face(other.schema) or other is op:
+        problem = (
+            f"its .forward op {other.schema} must be another op with the same arguments, "
+            "attributes and results, and may add only saved results"
+        )
+        raise SchemaError(op.schema.explain(problem))
+
+    def function(*inputs: object, **attrs: object) -> object:
+        # A rule that the op is given itself comes first.
+        if any(source.rank == Rank.RULE for source in op.sources):
+            return None
+        call, results = primitive.apply(other, inputs, Attrs(other, attrs))
+        return call.result(results)
+
+    return ForwardPass(function)
+
+
+def jvp(op: Definition, rule: Definition) -> JvpRule:
     schema, public = op.schema, _public(op.schema)
     wiring = _Wiring(schema, rule, "jvp", (*schema.args, *schema.outputs), schema.args, public)
 
@@ -177,10 +201,10 @@ def jvp(op: Definition, rule: Definition) -> Rule:
         found = wiring.run({**results, **primals}, _inputs(schema, tangents), primals, attrs)
         return op.as_result(*(found.get(spec.name) for spec in public))
 
-    return Rule(function, symbolic_zeros=True)
+    return JvpRule(function, symbolic_zeros=True)
 
 
-def vjp(op: Definition, rule: Definition) -> Rule:
+def vjp(op: Definition, rule: Definition) -> VjpRule:
     schema, public = op.schema, _public(op.schema)
     wiring = _Wiring(schema, rule, "vjp", (*schema.args, *schema.outputs), public, schema.args)
 
@@ -194,10 +218,10 @@ def vjp(op: Definition, rule: Definition) -> Rule:
         found = wiring.run({**results, **primals}, _by_name(public, cotangents), results, attrs)
         return tuple(found.get(arg.name) for arg in schema.args)
 
-    return Rule(function, symbolic_zeros=True)
+    return VjpRule(function, symbolic_zeros=True)
 
 
-def transpose(op: Definition, linear: str, rule: Definition) -> Any:
+def transpose(op: Definition, linear: str, rule: Definition) -> UserFunction:
     schema, public = op.schema, _public(op.schema)
     own = [arg for arg in schema.args if arg.name == linear]
     if not own:

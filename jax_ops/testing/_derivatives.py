@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jax_ops._base import _dtypes
+from jax_ops._core.derivatives.rules import JvpRule, TransposeRules, VjpRule
 from jax_ops._schema import Array
 from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Skip, Values, compiled
 from jax_ops.testing._compare import coarsest, largest, tolerance, widen
@@ -225,7 +226,9 @@ def smooth_part(case: Case) -> Smooth:
 def first_order(smooth: Smooth, reverse: bool) -> None:
     op = smooth.case.op
     check, name, rule = (
-        (smooth.reverse, "vjp", op.vjp) if reverse else (smooth.forward, "jvp", op.jvp)
+        (smooth.reverse, "vjp", op.source(VjpRule))
+        if reverse
+        else (smooth.forward, "jvp", op.source(JvpRule))
     )
     check(name)
     # Such a rule has other branches for arguments that are left out.
@@ -245,10 +248,11 @@ def second_order(smooth: Smooth, reverse: bool) -> None:
 
 def transposes(smooth: Smooth) -> None:
     """For an op that is linear in x, c . f(x) = transposed(c) . x."""
-    if not smooth.case.op.transposes:
+    rules = smooth.case.op.source(TransposeRules)
+    if not rules:
         raise Skip("it has no transpose rule")
     rng = np.random.default_rng(3)
-    for name in smooth.case.op.transposes:
+    for name in rules.by_argument:
         chosen = [k for k, other in enumerate(smooth.inputs) if other == name]
         xs = [smooth.point[k] for k in chosen]
 

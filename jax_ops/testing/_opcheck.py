@@ -11,6 +11,7 @@ import numpy as np
 from jax_ops._base import _dtypes, _jax
 from jax_ops._core import arguments
 from jax_ops._core.definition import Definition, DTypes
+from jax_ops._core.derivatives.rules import JvpRule, VjpRule
 from jax_ops._core.op import Op, _positional
 from jax_ops._frontends.python.in_place import InPlaceKernel
 from jax_ops._schema import Schema
@@ -277,11 +278,12 @@ class _Session:
         # A transpose rule serves both modes, so its own check comes first and names the fault.
         self.check("transpose", inputs, lambda x: _derivatives.transposes(smooth(x)))
         # Likewise a lone vjp rule.
-        for reverse in (True, False) if self.op.vjp and not self.op.jvp else (False, True):
+        rules = {False: self.op.source(JvpRule), True: self.op.source(VjpRule)}
+        for reverse in (True, False) if rules[True] and not rules[False] else (False, True):
             name = "vjp" if reverse else "jvp"
             self.check(name, inputs, lambda x, r=reverse: _derivatives.first_order(smooth(x), r))
         self.skipped.setdefault("second order", "it has no jvp or vjp rule")
-        for reverse in [False] * bool(self.op.jvp) + [True] * bool(self.op.vjp):
+        for reverse in (mode for mode, rule in rules.items() if rule):
             self.check(
                 "second order", inputs, lambda x, r=reverse: _derivatives.second_order(smooth(x), r)
             )

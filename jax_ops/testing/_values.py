@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jax_ops._base import _dtypes, _jax
-from jax_ops._core import reference
 from jax_ops._core.definition import Unavailable
 from jax_ops.testing._case import Case, Fault, Skip, Values, compiled
 from jax_ops.testing._compare import require_equal, tolerance
@@ -44,7 +43,7 @@ def memory(case: Case) -> Values:
 def against_reference(case: Case, results: Values) -> None:
     if not case.op.has_reference:
         raise Skip("it has none. Add one with def_reference")
-    evaluate = reference.from_function if case.op.reference else reference.from_expression
+    evaluate = [source for source in case.op.sources if source.evaluates][-1].evaluate
 
     def expected(*arrays: jax.Array) -> Any:
         call, operands, finish = case.prepare(*arrays)

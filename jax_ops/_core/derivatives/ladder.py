@@ -1,27 +1,22 @@
-"""The JVP and transpose rules of the primitive: which sources a derivative has, and what they keep.
+"""The JVP and transpose rules of the primitive, which try an op's sources in their order.
 
-In each mode the order is the author's rule, the other mode's rule transposed, a generated
-derivative kernel, and a reference.
+Between the author's own rules and the later sources come the other mode's rules, transposed.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
 
 import jax
 from jax.interpreters import ad
 
 from jax_ops._base import _dtypes, _jax
-from jax_ops._core import reference
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, Definition, Gaps, Unavailable
-from jax_ops._core.derivatives import rules
+from jax_ops._core.definition import Arrays, Definition, Gaps, Point, Rank, Source, Unavailable
 from jax_ops._core.derivatives.linear import (
     Linear,
-    Source,
+    Way,
     attempt,
-    differentiate,
     instantiate,
     saved_p,
     select,
@@ -29,8 +24,10 @@ from jax_ops._core.derivatives.linear import (
     with_zeros,
     without_zeros,
 )
-from jax_ops._core.derivatives.rules import Map, Point
 from jax_ops._core.primitive import call_p
+
+# Takes tangents of the operands and returns those of the results, or the reverse for cotangents.
+Map = Callable[[Point, Gaps], Gaps]
 
 # The rules that are being transposed. A rule may call its own op, whose derivative must then not
 # be sought from the same transposition.
@@ -60,24 +57,19 @@ class _Ladder:
     def build(self, chain: Chain) -> tuple[Linear, list[bool]]:
         """Returns the derivative, and which operands and results are its residuals."""
         op = self.call.op
-        is_linear = all(s.name in op.transposes for s in select(self.wanted, self.call.specs))
-        own: dict[bool, list[Map]] = {
-            False: select([bool(op.jvp), is_linear], [rules.jvp_rule, rules.linear_jvp]),
-            True: select([bool(op.vjp), is_linear], [rules.vjp_rule, rules.transpose_rules]),
-        }
-        kept = self._residuals(own)
+        rules = [source for source in op.sources if source.rank in (Rank.RULE, Rank.LINEAR)]
+        later = [source for source in op.sources if source.rank > Rank.LINEAR]
+        kept = self._residuals(rules, bool(later))
 
-        def sources(reverse: bool) -> tuple[Source, ...]:
-            maps = list(own[reverse])
+        def ways(reverse: bool) -> tuple[Way, ...]:
+            maps = _maps(rules, reverse)
             if (op, reverse) not in chain:
                 longer = chain | {(op, reverse)}
-                maps += [_transposed(rule, reverse, longer) for rule in own[not reverse]]
-            maps += _fallbacks(self.call, reverse)
-            return tuple(self._source(function, reverse, kept) for function in maps)
+                maps += [_transposed(rule, reverse, longer) for rule in _maps(rules, not reverse)]
+            maps += _maps(later, reverse)
+            return tuple(self._way(function, reverse, kept) for function in maps)
 
-        linear = Linear(
-            self.call.schema, self._types(False), self._types(True), sources(False), sources(True)
-        )
+        linear = Linear(op.schema, self._types(False), self._types(True), ways(False), ways(True))
         return linear, kept
 
     def _types(self, reverse: bool) -> tuple[_jax.Aval, ...]:
@@ -97,26 +89,25 @@ class _Ladder:
 
         return _jax.Traced(run, [*self.avals, *select(present, self._types(reverse))])
 
-    def _residuals(self, own: dict[bool, list[Map]]) -> list[bool]:
+    def _residuals(self, rules: Sequence[Source], has_fallback: bool) -> list[bool]:
         """What the author's rules read, and the operands if a fallback may yet need them."""
         kept = [False] * len(self.avals)
         traces = []
-        for reverse, maps in own.items():
-            for function in maps:
+        for reverse in (False, True):
+            for function in _maps(rules, reverse):
                 with suppress(Unavailable):
                     present = [True] * len(self._types(reverse))
                     traces.append(self._trace(function, reverse, present))
                     kept = [a or b for a, b in zip(kept, traces[-1].reads)]
-        op = self.call.op
         suffice = all(_is_differentiable(e) for t in traces for e in _jax.equations(t.jaxpr))
         # With no rule to say what the derivative depends on, it must depend on every operand, or
         # the next order would take it for a constant.
-        if not traces or (not suffice and (op.has_reference or op.automatic_jvp)):
+        if not traces or (has_fallback and not suffice):
             kept[: self.count] = [True] * self.count
         return kept
 
-    def _source(self, function: Map, reverse: bool, kept: Sequence[bool]) -> Source:
-        def source(residuals: Arrays, linear: Gaps) -> Gaps:
+    def _way(self, function: Map, reverse: bool, kept: Sequence[bool]) -> Way:
+        def way(residuals: Arrays, linear: Gaps) -> Gaps:
             # Told of zeros, a rule may read what it otherwise does not. It then gets real zeros.
             for fill in (False, True):
                 given = instantiate(linear, self._types(reverse)) if fill else linear
@@ -126,7 +117,15 @@ class _Ladder:
                     return traced(*spread(kept, residuals), *select(present, given))
             raise Unavailable("the arguments were not kept, since its own rules do not read them")
 
-        return source
+        return way
+
+
+def _maps(sources: Sequence[Source], reverse: bool) -> list[Map]:
+    """The methods for one mode, of the sources that have one."""
+    name = "vjp" if reverse else "jvp"
+    return [
+        getattr(s, name) for s in sources if getattr(type(s), name) is not getattr(Source, name)
+    ]
 
 
 def _apply(function: Map, reverse: bool, point: Point, linear: Gaps) -> Gaps:
@@ -160,10 +159,9 @@ def _conform(point: Point, reverse: bool, values: Gaps) -> Gaps:
     ]
 
 
-def _is_differentiable(equation: Any) -> bool:
+def _is_differentiable(equation: _jax.Equation) -> bool:
     if equation.primitive is call_p:
-        op = equation.params["call"].op
-        return bool(op.has_reference or op.jvp or op.vjp or op.transposes)
+        return any(source.is_differentiable for source in equation.params["call"].op.sources)
     return equation.primitive is not saved_p and equation.primitive.name not in _OPAQUE
 
 
@@ -171,7 +169,7 @@ def _transposed(rule: Map, reverse: bool, chain: Chain) -> Map:
     """The other mode's rule is linear in its (co)tangents, so its own vjp there is this mode's."""
 
     def function(point: Point, linear: Gaps) -> Gaps:
-        results = [_dtypes.is_inexact(r.dtype) and not r.spec.saved for r in point.call.results]
+        results = point.call.smooth
         mask, arrays = (point.wanted, point.operands) if reverse else (results, point.results)
         targets = point.results if reverse else point.operands
         present = [x is not None for x in linear]
@@ -192,31 +190,6 @@ def _transposed(rule: Map, reverse: bool, chain: Chain) -> Map:
     return function
 
 
-def _fallbacks(call: Call, reverse: bool) -> list[Map]:
-    jvp, vjp = call.op.automatic_jvp, call.op.automatic_vjp
-    maps: list[Map] = []
-    if reverse and vjp:
-        maps.append(lambda at, cotangents: vjp(at.call, at.operands, cotangents, at.wanted))
-    if not reverse and jvp:
-        maps.append(lambda at, tangents: jvp(at.call, at.operands, tangents))
-    return maps + [_through(function, reverse) for function in reference.references(call)]
-
-
-def _through(evaluate: reference.Reference, reverse: bool) -> Map:
-    def function(point: Point, linear: Gaps) -> Gaps:
-        call = point.call
-        smooth = [_dtypes.is_inexact(r.dtype) and not r.spec.saved for r in call.results]
-        mask = point.wanted if reverse else [x is not None for x in linear]
-        forward, backward = differentiate(
-            lambda *xs: select(smooth, evaluate(call, xs)), mask, "its reference"
-        )
-        if reverse:
-            return spread(mask, backward(point.operands, select(smooth, linear)))
-        return spread(smooth, forward(point.operands, select(mask, linear)))
-
-    return function
-
-
 def _derivative(
     call: Call, avals: tuple[_jax.Aval, ...], wanted: tuple[bool, ...]
 ) -> tuple[Linear, list[bool]]:
@@ -233,10 +206,14 @@ def _derivative(
     return found
 
 
-def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> Any:
-    results = call_p.bind(*operands, call=call)
+def _jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arrays]:
     dots = without_zeros(tangents)
     wanted = tuple(dot is not None for dot in dots)
+    for source in call.op.sources if any(wanted) else ():
+        with suppress(Unavailable):
+            results, pushed = source.instead(call, operands, dots)
+            return results, with_zeros(pushed, results)
+    results = call_p.bind(*operands, call=call)
     inexact = [_dtypes.is_inexact(result.dtype) for result in call.results]
     if not any(wanted) or not any(inexact):
         return results, with_zeros([None] * len(results), results)
@@ -247,42 +224,21 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> Any:
     return results, with_zeros(spread(inexact, pushed), results)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Gaps:
+def _transpose(cotangents: Sequence[_jax.Linear], *operands: _jax.Linear, call: Call) -> Gaps:
     wanted = [ad.is_undefined_primal(x) for x in operands]
     arrays = [_jax.zeros(x.aval) if linear else x for x, linear in zip(operands, wanted)]
     given = without_zeros(cotangents)
     names = list(dict.fromkeys(spec.name for spec in select(wanted, call.specs)))
     results = [_jax.zeros(c.aval if type(c) is ad.Zero else jax.typeof(c)) for c in cotangents]
     point = Point(call, arrays, results, wanted)
-    if len(names) == 1 and names[0] in call.op.transposes:
-        return _apply(rules.transpose_rules, True, point, given)
-    plain = lambda call, xs: reference.from_expression(call, xs, plain=True)  # noqa: E731
-    for evaluate in [plain] * bool(call.op.expression) + [reference.from_function] * bool(
-        call.op.reference
-    ):
-        try:
-            return _apply(_linear_reference(evaluate), True, point, given)
-        except Unavailable:
-            continue
+    for source in call.op.sources:
+        with suppress(Unavailable):
+            return _apply(source.transpose, True, point, given)
     problem = (
         f"it is not known to be linear in {' and '.join(names)}, so it has no transpose "
         f"(linear_transpose). If it is, add def_transpose(rule, linear={names[0]!r})"
     )
     raise NotImplementedError(call.schema.explain(problem))
-
-
-def _linear_reference(evaluate: Callable[..., Gaps]) -> Map:
-    def function(point: Point, cotangents: Gaps) -> Gaps:
-        present = [cotangent is not None for cotangent in cotangents]
-
-        def linear(*xs: jax.Array) -> Gaps:
-            return select(present, evaluate(point.call, spread(point.wanted, xs, point.operands)))
-
-        with attempt("transposing its reference"):
-            transposed = jax.linear_transpose(linear, *select(point.wanted, point.operands))
-            return spread(point.wanted, transposed(select(present, cotangents)))
-
-    return function
 
 
 ad.primitive_jvps[call_p] = _jvp

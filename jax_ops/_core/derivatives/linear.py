@@ -2,9 +2,9 @@
 
 JAX builds reverse mode by transposing the JVP, so at the time of the JVP rule nobody knows which
 mode is wanted, nor to what order. The rule therefore binds `derivative_p`, which only records the
-*sources* that could compute the map, forward and backward. Transposing swaps the two lists.
+*ways* that could compute the map, forward and backward. Transposing swaps the two lists.
 Batching and differentiating map over them, so every order has the whole ladder to fall back on.
-Lowering runs the first source that can be traced and that has kernels for the platform.
+Lowering runs the first way that can be traced and that has kernels for the platform.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Gaps, Unavailable
 from jax_ops._schema import Schema
 
-Source = Callable[[Arrays, Gaps], Gaps]  # Takes the residuals and the linear inputs.
+Way = Callable[[Arrays, Gaps], Gaps]  # Takes the residuals and the linear inputs.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,8 +30,8 @@ class Linear:
     schema: Schema
     inputs: tuple[_jax.Aval, ...]
     outputs: tuple[_jax.Aval, ...]
-    forward: tuple[Source, ...]
-    backward: tuple[Source, ...]
+    forward: tuple[Way, ...]
+    backward: tuple[Way, ...]
     reverse: bool = False  # Whether `forward` computes cotangents.
     order: int = 1
     _resolved: dict[str, _jax.Traced] = field(default_factory=dict, init=False)
@@ -55,11 +55,11 @@ class Linear:
         )
 
     def _restricted(self, present: Sequence[bool]) -> "Linear":
-        def forward(source: Source) -> Source:
-            return lambda residuals, xs: source(residuals, spread(present, xs))
+        def forward(way: Way) -> Way:
+            return lambda residuals, xs: way(residuals, spread(present, xs))
 
-        def backward(source: Source) -> Source:
-            return lambda residuals, ys: select(present, source(residuals, ys))
+        def backward(way: Way) -> Way:
+            return lambda residuals, ys: select(present, way(residuals, ys))
 
         return replace(
             self,
@@ -73,14 +73,14 @@ class Linear:
         count = len(operands) - len(self.inputs)
         return list(operands[:count]), list(operands[count:])
 
-    def run(self, source: Source, *operands: jax.Array) -> list[jax.Array]:
-        return instantiate(source(*self.split(operands)), self.outputs)
+    def run(self, way: Way, *operands: jax.Array) -> list[jax.Array]:
+        return instantiate(way(*self.split(operands)), self.outputs)
 
     def resolve(self, avals: Sequence[_jax.Aval], platform: str) -> _jax.Traced:
         reasons = []
-        for source in self.forward if platform not in self._resolved else ():
+        for way in self.forward if platform not in self._resolved else ():
             try:
-                traced = _jax.Traced(lambda *xs, source=source: self.run(source, *xs), avals)
+                traced = _jax.Traced(lambda *xs, way=way: self.run(way, *xs), avals)
                 _require_platform(traced.jaxpr, platform)
             except Unavailable as reason:
                 reasons.append(str(reason))
@@ -102,7 +102,9 @@ class Linear:
             what = "forward-mode derivative (jvp, jacfwd, linearize)"
             fix = "Add a rule with def_jvp or .jvp in C++, or a reference with def_reference"
         lines = [self.schema.explain(f"it has no {what}. {fix}")]
-        lines += ["  " + reason.replace("\n", "\n  ") for reason in dict.fromkeys(reasons)]
+        lines += [
+            "  " + reason.replace("\n", "\n  ") for reason in dict.fromkeys(reasons) if reason
+        ]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -137,7 +139,7 @@ def with_zeros(tangents: Gaps, primals: Sequence[Any]) -> list[Any]:
 
 @contextmanager
 def attempt(what: str) -> Iterator[None]:
-    """Marks code in which JAX's refusal to differentiate only rules a source out."""
+    """Marks code in which JAX's refusal to differentiate only rules one way out."""
     try:
         yield
     except Unavailable:
@@ -148,8 +150,8 @@ def attempt(what: str) -> Iterator[None]:
 
 def differentiate(
     function: Callable[..., Arrays], mask: Sequence[bool], what: str
-) -> tuple[Source, Source]:
-    """The forward and backward sources for `function(*residuals)`, in the masked residuals."""
+) -> tuple[Way, Way]:
+    """The forward and backward ways for `function(*residuals)`, in the masked residuals."""
 
     def partial(residuals: Arrays) -> Callable[..., Arrays]:
         traced = _jax.Traced(function, [jax.typeof(x) for x in residuals])
@@ -181,8 +183,8 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, linear: Linear) -> Any:
     if any(mask):
         what = f"the derivative of {linear.schema.name}"
         pairs = [
-            differentiate(lambda *xs, source=source: linear.run(source, *xs), mask, what)
-            for source in linear.forward
+            differentiate(lambda *xs, way=way: linear.run(way, *xs), mask, what)
+            for way in linear.forward
         ]
         dots = select(mask, residual_dots)
         second = Linear(
@@ -212,17 +214,17 @@ def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, linear: L
     residual_dims, input_dims = linear.split(dims)
     output_dims = [0] * len(linear.outputs)
 
-    def mapped(source: Source, in_dims: Sequence[int | None], residuals: Arrays, xs: Gaps) -> Gaps:
+    def mapped(way: Way, in_dims: Sequence[int | None], residuals: Arrays, xs: Gaps) -> Gaps:
         in_axes = residual_dims, [None if x is None else dim for x, dim in zip(xs, in_dims)]
-        run = jax.vmap(lambda *args: list(source(*args)), in_axes, axis_size=axis.size)
+        run = jax.vmap(lambda *args: list(way(*args)), in_axes, axis_size=axis.size)
         return run(list(residuals), list(xs))
 
-    def forward(source: Source) -> Source:
-        return lambda residuals, xs: mapped(source, input_dims, residuals, xs)
+    def forward(way: Way) -> Way:
+        return lambda residuals, xs: mapped(way, input_dims, residuals, xs)
 
-    def backward(source: Source) -> Source:
+    def backward(way: Way) -> Way:
         def run(residuals: Arrays, ys: Gaps) -> Gaps:
-            pairs = zip(mapped(source, output_dims, residuals, ys), input_dims)
+            pairs = zip(mapped(way, output_dims, residuals, ys), input_dims)
             return [
                 x if x is None else x.sum(0) if d is None else jnp.moveaxis(x, 0, d)
                 for x, d in pairs
@@ -267,7 +269,7 @@ ad.primitive_transposes[derivative_p] = _transpose
 
 
 # A saved result's tangent is a placeholder, and a reference leaves the result itself unset. So a
-# rule reads it through this identity, which rules the source out wherever either would matter.
+# rule reads it through this identity, which rules that way out wherever either would matter.
 def _saved_jvp(*_: Any, call: Call, name: str) -> Any:
     raise Unavailable(f"its rule reads the saved result {name}, whose derivative is unknown")
 
