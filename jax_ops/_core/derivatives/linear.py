@@ -10,7 +10,7 @@ Lowering runs the first way that can be traced and that has kernels for the plat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,21 @@ from jax_ops._base import _jax
 from jax_ops._core import primitive
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Gaps, Unavailable
-from jax_ops._schema import Schema
 
 Way = Callable[[Arrays, Gaps], Gaps]  # Takes the residuals and the linear inputs.
 
 
+class Subject(Protocol):
+    """What is differentiated, as errors name it. For an op, its schema."""
+
+    @property
+    def name(self) -> str: ...
+    def explain(self, problem: str) -> str: ...
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear:
-    schema: Schema
+    subject: Subject
     inputs: tuple[_jax.Aval, ...]
     outputs: tuple[_jax.Aval, ...]
     forward: tuple[Way, ...]
@@ -45,7 +52,7 @@ class Linear:
 
     def transposed(self) -> "Linear":
         return Linear(
-            self.schema,
+            self.subject,
             self.outputs,
             self.inputs,
             self.backward,
@@ -101,14 +108,14 @@ class Linear:
         else:
             what = "forward-mode derivative (jvp, jacfwd, linearize)"
             fix = "Add a rule with def_jvp or .jvp in C++, or a reference with def_reference"
-        lines = [self.schema.explain(f"it has no {what}. {fix}")]
+        lines = [self.subject.explain(f"it has no {what}. {fix}")]
         lines += [
             "  " + reason.replace("\n", "\n  ") for reason in dict.fromkeys(reasons) if reason
         ]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
-        return f"{self.schema.name}.{'vjp' if self.reverse else 'jvp'}{self.order}"
+        return f"{self.subject.name}.{'vjp' if self.reverse else 'jvp'}{self.order}"
 
 
 def select(mask: Sequence[bool], values: Sequence[Any]) -> list[Any]:
@@ -181,14 +188,14 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, linear: Linear) -> Any:
     total = linear(residuals, input_dots)
     mask = [dot is not None for dot in residual_dots] + [False] * len(input_dots)
     if any(mask):
-        what = f"the derivative of {linear.schema.name}"
+        what = f"the derivative of {linear.subject.name}"
         pairs = [
             differentiate(lambda *xs, way=way: linear.run(way, *xs), mask, what)
             for way in linear.forward
         ]
         dots = select(mask, residual_dots)
         second = Linear(
-            linear.schema,
+            linear.subject,
             tuple(map(jax.typeof, dots)),
             linear.outputs,
             tuple(forward for forward, _ in pairs),
@@ -204,7 +211,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: Linear) -> lis
     residuals, inputs = linear.split(operands)
     if any(map(ad.is_undefined_primal, residuals)):
         problem = "its derivative is not linear in the point where it is taken, so has no transpose"
-        raise NotImplementedError(linear.schema.explain(problem))
+        raise NotImplementedError(linear.subject.explain(problem))
     pulled = linear.transposed()(residuals, without_zeros(cotangents))
     wanted = [y if ad.is_undefined_primal(x) else None for x, y in zip(inputs, pulled)]
     return [None] * len(residuals) + wanted
@@ -255,6 +262,8 @@ def _require_platform(jaxpr: _jax.Jaxpr, platform: str) -> None:
             equation.params["linear"].resolve([var.aval for var in equation.invars], platform)
         elif equation.primitive is primitive.call_p:
             primitive.require_platform(equation.params["call"], platform)
+        elif equation.primitive.name == "custom_lin":
+            raise Unavailable("a jax.custom_vjp function has no forward mode")
         elif equation.primitive is saved_p:
             call = equation.params["call"]
             if not primitive.has_kernel(call, platform):
