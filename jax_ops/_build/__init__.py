@@ -4,8 +4,11 @@ from jax_ops._build.builder import build
 from jax_ops._build.cpu import best_variant, cpu_features
 from jax_ops._build.cuda import find_nvcc
 from jax_ops._build.folders import cache_dir, cmake_dir, include_dir, stage
+from jax_ops._build.process import BuildTimeoutError, NoCompilerError
 
 __all__ = [
+    "BuildTimeoutError",
+    "NoCompilerError",
     "best_variant",
     "build",
     "cache_dir",

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jax_ops._base.errors import BuildError
-from jax_ops._build.process import Command, run
+from jax_ops._build.process import Command, Deadline, NoCompilerError, run
 
 _SYSTEM_TOOLKIT = Path("/usr/local/cuda")
 _DEFAULT_ARCHS = ("75", "80", "90")
@@ -35,10 +35,10 @@ _HOST_OPTION = re.compile(r"(-[DUI])(.*)|(-isystem|-include|-ccbin|--compiler-bi
 def find_nvcc() -> Path | None:
     """The CUDA compiler, or None where there is none."""
     if chosen := os.environ.get("CUDACXX"):
-        if program := shutil.which(chosen):
+        if program := shutil.which(os.path.expanduser(chosen)):
             return Path(program).absolute()
-        raise BuildError(f"CUDACXX is {chosen!r}, which is no program. Set it to nvcc's path.")
-    homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
+        raise NoCompilerError(f"CUDACXX is {chosen!r}, which is no program. Set it to nvcc's path.")
+    homes = map(os.path.expanduser, filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))))
     for candidate in (*(f"{h}/bin/nvcc" for h in homes), "nvcc", f"{_SYSTEM_TOOLKIT}/bin/nvcc"):
         if program := shutil.which(candidate):
             return Path(program).absolute()
@@ -107,7 +107,7 @@ class Nvcc:
     ) -> "Nvcc":
         program = find_nvcc()
         if program is None:
-            raise BuildError(
+            raise NoCompilerError(
                 "CUDA sources need nvcc, and none was found. Install the CUDA toolkit, or run "
                 "`pip install 'cuda-toolkit[nvcc,cudart,cccl]'`, or set CUDACXX to nvcc's path."
             )
@@ -152,28 +152,43 @@ class Nvcc:
 
     def command(self, source: Path, folder: Path) -> Command:
         """Compiles `source` to `folder`/unit.o, and lists what it read in `folder`/*.d."""
-        stub, script = folder / f"{folder.name}.cu", folder / "host-c++"
-        lines = [_include_line(path) for path in (*self.forced_includes, str(source))]
+        start, stub = self._prepare(source, folder)
         # For the same bytes every time: nvcc makes private names from the stub's path and one
         # external symbol (else the time), and only kept files have no process id in their names.
-        lines.append(f"void jax_ops_{folder.name}() {{}}\n")
         stable = [f"-X{tool}=--orig_src_path_name=/{stub.name}" for tool in ("cudafe", "cicc")]
         stable += ["--keep", "--keep-dir", str(folder)]
+        words = [*start, *self._arch_flags(folder), *self.flags]
+        words += [*stable, "-c", str(stub), "-o", str(folder / "unit.o")]
+        return Command(f"compile {source}", words, folder)
+
+    def preprocessor(self, source: Path, folder: Path) -> list[str]:
+        """The words that preprocess `source`, which nvcc does for one architecture only."""
+        start, stub = self._prepare(source, folder)
+        own = [
+            flag
+            for flag, before in zip(self.flags, ["", *self.flags])
+            if not flag.startswith(_ARCH_OPTIONS) and before not in _ARCH_OPTIONS
+        ]
+        return [*start, *own, "-E", str(stub)]
+
+    def _prepare(self, source: Path, folder: Path) -> tuple[list[str], Path]:
+        """Writes the stub and the script, and returns the words that start nvcc, and the stub."""
+        stub, script = folder / f"{folder.name}.cu", folder / "host-c++"
+        lines = [_include_line(path) for path in (*self.forced_includes, str(source))]
+        lines.append(f"void jax_ops_{folder.name}() {{}}\n")
         stub.write_bytes(os.fsencode("".join(lines)))
         host = shlex.join([*self.host_compiler, *self.host_flags])
         script.write_bytes(
             os.fsencode(f'#!/bin/sh\nexec {host} -MD -MT unit -MF {folder}/$$.d "$@"\n')
         )
         script.chmod(0o700)
-        words = [self.program, "-ccbin", str(script), *self._arch_flags(folder), *self.flags]
-        words += [*stable, "-c", str(stub), "-o", str(folder / "unit.o")]
-        return Command(f"compile {source}", words, folder)
+        return [self.program, "-ccbin", str(script)], stub
 
-    def runtime_flags(self, folder: Path) -> list[str]:
+    def runtime_flags(self, folder: Path, deadline: Deadline) -> list[str]:
         """Links the CUDA runtime statically, so that the library loads with no driver."""
         script = next(folder.glob("*/host-c++"))
         words = [self.program, "-ccbin", str(script), "--dryrun", "-E", "-x", "cu", os.devnull]
-        (settings,) = run([Command("find the CUDA runtime", words, folder)])
+        (settings,) = run([Command("find the CUDA runtime", words, folder)], deadline=deadline)
         # The program may be a wrapper, so only nvcc itself knows where its toolkit is.
         folders = re.findall(r'"-L([^"]+)"', settings)
         for here in re.findall(r"^#\$ _HERE_=(.*)", settings, re.M):
@@ -199,16 +214,21 @@ class Nvcc:
 
 def plain_folder(scratch: Path) -> Path:
     """A folder whose path a shell reads as it is, and which is removed along with `scratch`."""
-
-    def is_plain(path: str) -> bool:
-        return re.fullmatch(r"[\w/.+-]+", path, re.ASCII) is not None
-
-    if is_plain(real := os.path.realpath(scratch)):
+    if _is_plain(real := os.path.realpath(scratch)):
         return Path(real)
-    parent = os.path.realpath(tempfile.gettempdir())
-    outside = tempfile.mkdtemp(prefix=scratch.name, dir=parent if is_plain(parent) else "/tmp")
-    (scratch / scratch.name).symlink_to(outside)
-    return Path(outside)
+    link = scratch / scratch.name
+    if not link.is_symlink():
+        link.symlink_to(tempfile.mkdtemp(prefix=scratch.name, dir=plain_temporary_folder()))
+    return link.readlink()
+
+
+def plain_temporary_folder() -> str:
+    folder = os.path.realpath(tempfile.gettempdir())
+    return folder if _is_plain(folder) else "/tmp"
+
+
+def _is_plain(path: str) -> bool:
+    return re.fullmatch(r"[\w/.+-]+", path, re.ASCII) is not None
 
 
 def _include_line(path: str) -> str:
@@ -219,9 +239,9 @@ def _include_line(path: str) -> str:
     raise BuildError(f'nvcc cannot compile {path}, whose path has both " and >. Rename it.')
 
 
-def cuda_setting() -> bool | None:
-    """What JAX_OPS_CUDA asks for."""
-    text = os.environ.get("JAX_OPS_CUDA", "")
+def cuda_setting(variable: str = "JAX_OPS_CUDA") -> bool | None:
+    """Whether the variable asks for CUDA, or None where it is unset."""
+    text = os.environ.get(variable, "")
     if text not in ("", "0", "1"):
-        raise ValueError(f"JAX_OPS_CUDA is {text!r}, but must be 0, 1 or unset")
+        raise ValueError(f"{variable} is {text!r}, but must be 0, 1 or unset")
     return text == "1" if text else None

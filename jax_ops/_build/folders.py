@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jax_ops._base.errors import BuildError
+from jax_ops._build import space
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -22,6 +23,11 @@ def include_dir() -> str:
 def cmake_dir() -> str:
     """The folder that holds `jax_ops-config.cmake`, for `find_package(jax_ops)`."""
     return _data_folder(installed="cmake", checkout="cmake")
+
+
+def sources_dir() -> Path:
+    """The folder that holds the built-in ops' sources, in `xla_ffi/kernels` and `cuda`."""
+    return Path(_data_folder(installed="_sources", checkout=""))
 
 
 def _data_folder(installed: str, checkout: str) -> str:
@@ -70,6 +76,7 @@ def stage(text: str, suffix: str, name: str) -> Path:
     content = text.encode()
     folder = cache_location() / "inline" / hashlib.sha256(content).hexdigest()[:24]
     path = folder / f"{plain_name(name)}.{suffix.removeprefix('.')}"
+    space.claim(cache_location(), folder)
     with suppress(OSError):
         if path.read_bytes() == content:
             return path

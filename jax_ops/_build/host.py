@@ -1,4 +1,4 @@
-"""The host compiler, its flags, and the files that it reads."""
+"""The host compiler, its flags, and the files that they name."""
 
 import os
 import re
@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from jax_ops._base.errors import BuildError
 from jax_ops._build.cpu import native_flags
+from jax_ops._build.process import NoCompilerError
 
 # cmake/jax_ops-config.cmake has the same flags. Naming -ftree-vectorize lifts GCC's -O2 from the
 # cost model that skips every loop of unknown length.
@@ -34,21 +34,21 @@ FAST_MATH = frozenset(
 
 def find_compiler() -> list[str]:
     """The words that start the C++ compiler."""
-    if chosen := os.environ.get("CXX", "").strip():
+    if chosen := os.path.expanduser(os.environ.get("CXX", "").strip()):
         try:
             words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
         except ValueError as error:
-            raise BuildError(f"CXX is {chosen!r}, which is not a command: {error}.") from None
+            raise NoCompilerError(f"CXX is {chosen!r}, which is no command: {error}.") from None
         if program := shutil.which(words[0]):
             return [os.path.abspath(program), *words[1:]]
-        raise BuildError(
+        raise NoCompilerError(
             f"CXX is {chosen!r}, but there is no program {words[0]!r}. "
             "Set CXX to a C++17 compiler, or unset it."
         )
     for name in ("c++", "g++", "clang++"):
         if program := shutil.which(name):
             return [os.path.abspath(program)]
-    raise BuildError(
+    raise NoCompilerError(
         "No C++ compiler found: none of c++, g++ and clang++ is on PATH. Install one "
         "(`apt install g++`, `dnf install gcc-c++`, `xcode-select --install`), or set CXX."
     )
@@ -67,10 +67,14 @@ def program_identity(words: Iterable[str]) -> list[object]:
 
 def default_flags(compiler: Sequence[str], cflags: Sequence[str]) -> list[str]:
     has_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in (*compiler, *cflags))
-    # Judged by name, to start no process. A compiler behind a wrapper gets the common flags.
+    gcc_flags = _GCC_FLAGS if is_gcc(compiler) else ()
+    return [*_FLAGS, *gcc_flags, *([] if has_target else native_flags())]
+
+
+def is_gcc(compiler: Sequence[str]) -> bool:
+    """Judged by name, to start no process. A compiler behind a wrapper gets the common flags."""
     names = (Path(path).resolve().name for path in map(shutil.which, compiler) if path)
-    is_gcc = sys.platform != "darwin" and any(re.search(r"(^|-)g\+\+", name) for name in names)
-    return [*_FLAGS, *(_GCC_FLAGS if is_gcc else ()), *([] if has_target else native_flags())]
+    return sys.platform != "darwin" and any(re.search(r"(^|-)g\+\+", name) for name in names)
 
 
 def link_flags(user_flags: Iterable[str]) -> list[str]:
@@ -113,15 +117,3 @@ def named_files(flags: Sequence[str]) -> set[str]:
         forms = [name[1:]] if name[:1] == ":" else [f"lib{name}.{e}" for e in ("a", "so", "dylib")]
         files.update(os.path.join(folder, form) for folder in folders for form in forms)
     return files
-
-
-def read_depfile(path: Path) -> set[str]:
-    """The prerequisites of the one Make rule that `-MD` writes."""
-    rule = os.fsdecode(path.read_bytes()).replace("\\\n", " ").partition("\n")[0]
-    words = re.findall(r"(?:\\.|[^ \t])+", rule.partition(": ")[2])
-
-    def unescape(match: re.Match[str]) -> str:
-        # Backslashes are doubled only where they come before a blank.
-        return "\\" * (len(match[0]) // 2 - 1) + match[0][-1]
-
-    return {re.sub(r"\\+[ \t]|\\[#:]|\$\$", unescape, word) for word in words}

@@ -1,5 +1,6 @@
 """Runs compilers side by side, and leaves none running."""
 
+import math
 import os
 import shlex
 import signal
@@ -8,14 +9,39 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from jax_ops._base.errors import BuildError
 from jax_ops._build import diagnostics
+
+
+class NoCompilerError(BuildError):
+    """The compiler is missing or does not start, so nothing is known about the sources."""
+
+
+class BuildTimeoutError(BuildError):
+    """A build ran past its time limit, and was ended."""
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A time limit in seconds, counted from when this is made."""
+
+    limit: float
+    start: float = field(default_factory=time.monotonic)
+
+    def seconds_left(self) -> float:
+        return max(self.start + self.limit - time.monotonic(), 0)
+
+    def missed(self, purpose: str) -> BuildTimeoutError:
+        return BuildTimeoutError(f"Could not {purpose} within the time limit of {self.limit:g} s.")
+
+
+UNLIMITED = Deadline(math.inf)
 
 
 @dataclass(frozen=True)
@@ -25,12 +51,14 @@ class Command:
     temporary_folder: Path
 
 
-def run(commands: Sequence[Command], verbose: bool = False) -> list[str]:
+def run(
+    commands: Sequence[Command], verbose: bool = False, deadline: Deadline = UNLIMITED
+) -> list[str]:
     """Runs the commands, one a core, and returns what each printed. The first failure ends all."""
     outputs = [""] * len(commands)
     waiting = deque(enumerate(commands))
     running: dict[int, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, _process_group() as group:
         while waiting or running:
             while waiting and len(running) < _cores():
                 index, command = waiting.popleft()
@@ -39,12 +67,12 @@ def run(commands: Sequence[Command], verbose: bool = False) -> list[str]:
                 log: IO[bytes] = cleanup.enter_context(
                     tempfile.TemporaryFile(dir=command.temporary_folder)
                 )
-                process = _start(command, log)
-                cleanup.callback(_end, process)
-                running[index] = process, log
+                running[index] = cleanup.enter_context(_start(command, log, group)), log
             time.sleep(0.002)
             for index, (process, log) in list(running.items()):
                 if process.poll() is None:
+                    if not deadline.seconds_left():
+                        raise deadline.missed(commands[index].purpose)
                     continue
                 del running[index]
                 log.seek(0)
@@ -62,28 +90,38 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
-def _start(command: Command, log: IO[bytes]) -> subprocess.Popen[bytes]:
+@contextmanager
+def _process_group() -> Iterator[int]:
+    """A group whose members are killed at the end of the block, or of Python.
+
+    Its leader is a shell that waits on a pipe from Python. However Python ends, even by SIGKILL,
+    the pipe closes, and the shell kills the group. So no signal handler is needed.
+    """
+    words = ["/bin/sh", "-c", "read nothing; kill -s KILL 0"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, process_group=0) as leader:
+        try:
+            yield leader.pid
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(leader.pid, signal.SIGKILL)
+
+
+def _start(command: Command, log: IO[bytes], group: int) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
             command.words,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={**os.environ, "TMPDIR": str(command.temporary_folder)},
-            start_new_session=True,  # So that one signal reaches the driver and its children.
+            # What a compiler says is parsed, so it must not be translated.
+            env={**os.environ, "TMPDIR": str(command.temporary_folder), "LANGUAGE": "C"},
+            process_group=group,
         )
     except OSError as error:
-        raise BuildError(
+        raise NoCompilerError(
             f"Could not start {command.words[0]}: {error.strerror}. "
             "Set CXX (or CUDACXX, for nvcc) to a working compiler."
         ) from None
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def _failure(command: Command, status: int, output: str, verbose: bool) -> BuildError:

@@ -1,21 +1,24 @@
 """Turns a request for a library into compiler commands."""
 
+import hashlib
 import os
+import re
+import tempfile
 from collections.abc import Iterable
 from dataclasses import astuple
 from pathlib import Path
 
 from jax_ops._base.errors import BuildError
-from jax_ops._build import host
+from jax_ops._build import headers, host
 from jax_ops._build.cpu import cpu_identity
-from jax_ops._build.cuda import Nvcc, named_host_compiler, plain_folder
+from jax_ops._build.cuda import Nvcc, named_host_compiler, plain_folder, plain_temporary_folder
 from jax_ops._build.folders import include_dir
-from jax_ops._build.process import Command, run
+from jax_ops._build.process import Command, Deadline, run
 
 Words = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_CXX_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".C")
-_SUFFIXES = (*_CXX_SUFFIXES, ".cu", ".c")
+# Case counts only where it tells C from C++.
+_LANGUAGES = dict.fromkeys((".cc", ".cpp", ".cxx", ".c++", ".C"), "c++") | {".cu": "cu", ".c": "c"}
 
 # Variables that change what a compiler reads or writes.
 _ENVIRONMENT = (
@@ -34,7 +37,7 @@ _ENVIRONMENT = (
 
 
 class Recipe:
-    """The checked arguments of a build. Only `make` starts a process."""
+    """The checked arguments of a build. Making it, and its `key`, start no process."""
 
     def __init__(
         self,
@@ -52,8 +55,8 @@ class Recipe:
         cuda_cflags = _words("cuda_cflags", cuda_cflags)
         folders = [Path(folder).absolute() for folder in _words("include_dirs", include_dirs)]
 
-        self._cuda_suffixes = (".cu", *_CXX_SUFFIXES) if cuda else (".cu",)
-        needs_nvcc = any(source.suffix in self._cuda_suffixes for source in self.sources)
+        self._nvcc_languages = ("cu", "c++") if cuda else ("cu",)
+        needs_nvcc = any(_language(source) in self._nvcc_languages for source in self.sources)
         self._compiler = (needs_nvcc and named_host_compiler(cuda_cflags)) or host.find_compiler()
         self._flags = host.default_flags(self._compiler, cflags)
         self._flags += [f"-I{folder}" for folder in (*folders, include_dir())] + cflags
@@ -76,37 +79,34 @@ class Recipe:
         ]
         if self._nvcc:
             programs = host.program_identity([self._nvcc.program])
-            key += [self._cuda_suffixes, astuple(self._nvcc), programs]
+            key += [self._nvcc_languages, astuple(self._nvcc), programs]
         return key
 
-    def other_inputs(self, headers: Iterable[str]) -> set[str]:
-        """Files that flags name, and paths where a new file would hide one of `headers`."""
-        searched = host.option_values([*self._flags, *self._user_flags], "-I")
-        searched += [str(source.parent) for source in self.sources]
-        folders = {os.path.join(folder, "") for folder in searched}
-        names = {h.removeprefix(f) for h in headers for f in folders if h.startswith(f)}
-        rivals = {folder + name for folder in folders for name in names}
-        return rivals | host.named_files(self._user_flags)
+    def named_files(self) -> set[str]:
+        """Files that flags name, such as objects and libraries to link."""
+        return host.named_files(self._user_flags)
 
-    def make(self, library: Path, verbose: bool) -> set[str]:
+    def make(self, library: Path, verbose: bool, deadline: Deadline) -> set[str]:
         """Builds `library` in its own empty folder, and returns the files the compilers read."""
-        work = plain_folder(library.parent) if self._nvcc else library.parent
-        units = {source: work / f"unit{index}" for index, source in enumerate(self.sources)}
-        for folder in units.values():
-            folder.mkdir()
+        work = self._work_folder(library.parent)
+        units = {source: _new(work / f"unit{index}") for index, source in enumerate(self.sources)}
         output = ["-o", str(library), *self._ldflags]
         link = [*self._compiler, *self._flags, *(str(f / "unit.o") for f in units.values())]
 
         if len(units) == 1 and not self._nvcc and host.FAST_MATH.isdisjoint(link + output):
             ((source, folder),) = units.items()
             words = [*self._host_words(source, folder), "-x", "none", *output]
-            run([Command(f"build {source}", words, folder)], verbose)
+            run([Command(f"build {source}", words, folder)], verbose, deadline)
         else:
-            run([self._compile(source, folder) for source, folder in units.items()], verbose)
-            link += output + (self._nvcc.runtime_flags(work) if self._nvcc else [])
+            run(
+                [self._compile(source, folder) for source, folder in units.items()],
+                verbose,
+                deadline,
+            )
+            link += output + (self._nvcc.runtime_flags(work, deadline) if self._nvcc else [])
             words = [word for word in link if word not in host.FAST_MATH]
             names = ", ".join(source.name for source in units)
-            run([Command(f"link {names}", words, work)], verbose)
+            run([Command(f"link {names}", words, work)], verbose, deadline)
 
         depfiles = [list(folder.glob("*.d")) for folder in units.values()]
         if not (library.is_file() and all(depfiles)):
@@ -114,22 +114,61 @@ class Recipe:
                 f"{self._compiler[0]} ran without writing a library and its dependency file. Set "
                 "CXX to GCC or Clang, and leave -o, -c, -E and -M options out of the flags."
             )
-        read = {file for paths in depfiles for path in paths for file in host.read_depfile(path)}
+        read = {file for paths in depfiles for path in paths for file in headers.read_depfile(path)}
         return {file for file in read if not file.startswith(str(work))}
 
+    def search(self, read: set[str], scratch: Path, deadline: Deadline) -> headers.Search:
+        """Where the compilers may have looked for a header, in a build that read `read`."""
+        work = self._work_folder(scratch)
+        commands: list[Command] = []
+        for suffix, language in {s.suffix: _language(s) for s in self.sources}.items():
+            folder = _new(work / f"search{len(commands)}")
+            (empty := folder / f"empty{suffix}").touch()
+            option = "-Xcompiler=-v" if language in self._nvcc_languages else "-v"
+            commands.append(self._preprocess(empty, folder, option))
+        folders = set().union(*map(headers.search_folders, run(commands, deadline=deadline)))
+        found = headers.search(read, folders, self._user_flags)
+        # These are first looked for in the working folder.
+        for option in ("-include", "-imacros"):
+            found.places.update(host.option_values(self._user_flags, option))
+        return found
+
+    def preprocessed(self, deadline: Deadline) -> list[str]:
+        """A digest of each source, as the preprocessor gives it now."""
+        with tempfile.TemporaryDirectory(dir=plain_temporary_folder()) as work:
+            units = [_new(Path(work, f"unit{index}")) for index in range(len(self.sources))]
+            run(list(map(self._preprocess, self.sources, units)), deadline=deadline)
+            texts = [(folder / "unit.i").read_bytes() for folder in units]
+        return [hashlib.sha256(t.replace(os.fsencode(work), b"")).hexdigest() for t in texts]
+
+    def _work_folder(self, scratch: Path) -> Path:
+        return plain_folder(scratch) if self._nvcc else scratch
+
+    def _preprocess(self, source: Path, folder: Path, *options: str) -> Command:
+        if self._nvcc and _language(source) in self._nvcc_languages:
+            words = self._nvcc.preprocessor(source, folder)
+        else:
+            words = [*self._host_words(source, folder), "-E"]
+        words += [*options, "-o", str(folder / "unit.i")]
+        return Command(f"preprocess {source}", words, folder)
+
     def _compile(self, source: Path, folder: Path) -> Command:
-        if self._nvcc and source.suffix in self._cuda_suffixes:
+        if self._nvcc and _language(source) in self._nvcc_languages:
             return self._nvcc.command(source, folder)
         words = [*self._host_words(source, folder), "-c", "-o", str(folder / "unit.o")]
         return Command(f"compile {source}", words, folder)
 
     def _host_words(self, source: Path, folder: Path) -> list[str]:
         flags = [*host.CXX_FLAGS, *self._flags]
-        if source.suffix == ".c":
+        if _language(source) == "c":
             flags = [f for f in self._flags if not f.startswith(("-std=c++", "-std=gnu++"))]
-            flags += ["-x", "c"]
         depfile = ["-MD", "-MT", "unit", "-MF", str(folder / "unit.d")]
-        return [*self._compiler, *flags, *depfile, str(source)]
+        return [*self._compiler, *flags, *depfile, "-x", _language(source), str(source)]
+
+
+def _new(folder: Path) -> Path:
+    folder.mkdir()
+    return folder
 
 
 def _words(argument: str, value: Words) -> list[str]:
@@ -140,7 +179,16 @@ def _words(argument: str, value: Words) -> list[str]:
         if not isinstance(item, str | os.PathLike):
             raise TypeError(f"{argument} must hold strings or paths, but it has {item!r}.")
         words.append(os.fspath(item))
-    return [word for word in words if word]
+    return [_expand_home(word) for word in words if word]
+
+
+def _expand_home(word: str) -> str:
+    """`~/x`, alone or after -I or -L, as the path that it stands for."""
+    return re.sub(r"^(-[IL])?(~.*)", lambda m: (m[1] or "") + os.path.expanduser(m[2]), word)
+
+
+def _language(source: Path) -> str:
+    return _LANGUAGES.get(source.suffix) or _LANGUAGES.get(source.suffix.lower(), "")
 
 
 def _source(name: str) -> Path:
@@ -149,9 +197,9 @@ def _source(name: str) -> Path:
         raise FileNotFoundError(f"There is no source file {path}.")
     if path.is_dir():
         raise BuildError(f"{path} is a folder. Name the source files in it.")
-    if path.suffix not in _SUFFIXES:
+    if not _language(path):
         raise BuildError(
-            f"Cannot compile {path}: a source's suffix must be one of {', '.join(_SUFFIXES)}. "
+            f"Cannot compile {path}: a source's suffix must be one of {', '.join(_LANGUAGES)}. "
             "Headers are found through include_dirs; objects and libraries go in ldflags."
         )
     return path

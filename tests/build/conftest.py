@@ -19,12 +19,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.modules["jax_ops"] = types.ModuleType("jax_ops")
 sys.modules["jax_ops"].__path__ = [sys.argv[1]]
 from jax_ops._build import build
-print(build([sys.argv[2]], name="f"))
+print(build([sys.argv[2]], name="f"), flush=True)
+sys.stdin.read()
 """
 
 
 class Project:
-    """A folder of tiny sources, with its own cache and a compiler that logs its runs."""
+    """A folder of tiny sources, with its own cache and a compiler that logs its builds."""
 
     def __init__(self, folder, monkeypatch):
         self.folder = folder
@@ -39,7 +40,9 @@ class Project:
 
     def wrap_compiler(self, before="", after=""):
         log = f'echo "$*" >> {shlex.quote(str(self._log))}'
-        script = f'#!/bin/sh\n{log}\n{before}\n{self.real_compiler} "$@" || exit\n{after}\n'
+        real = f'{self.real_compiler} "$@"'
+        only_preprocesses = f'case " $* " in *" -E "*) exec {real};; esac'
+        script = f"#!/bin/sh\n{only_preprocesses}\n{log}\n{before}\n{real} || exit\n{after}\n"
         self.write("wrapper", script).chmod(0o755)
 
     @property
@@ -66,9 +69,11 @@ class Project:
     def call(library):
         return ctypes.CDLL(str(library)).f()
 
-    def build_in_child(self):
-        words = [sys.executable, "-c", CHILD, Path(_build.__file__).parents[1], "f.cc"]
-        return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    def build_in_child(self, source="f.cc"):
+        """The child prints the library's path, and lives until its input is closed."""
+        words = [sys.executable, "-c", CHILD, Path(_build.__file__).parents[1], source]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen(words, text=True, **pipes)
 
 
 @pytest.fixture

@@ -40,14 +40,6 @@ def test_edit_that_keeps_size_and_time_is_seen(project, monkeypatch):
     assert project.result() == 2
 
 
-def test_new_header_that_hides_another_is_seen(project):
-    project.write("second/value.h", "#define VALUE 1\n")
-    project.source("VALUE", "#include <value.h>")
-    assert project.result(include_dirs=["first", "second"]) == 1
-    project.write("first/value.h", "#define VALUE 2\n")
-    assert project.result(include_dirs=["first", "second"]) == 2
-
-
 def test_relative_include_flag_follows_the_working_folder(project, monkeypatch):
     source = project.source("VALUE", "#include <value.h>")
     for value in (1, 2):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jax_ops._base.errors import BuildError
-from jax_ops._build import builder
+from jax_ops._build import NoCompilerError, builder
 
 LOOPS = """
 void scale(float* y, const float* x, long n) { for (long i = 0; i < n; ++i) y[i] = 2 * x[i]; }
@@ -36,6 +36,20 @@ def test_c_source_is_compiled_as_c(project):
     project.source("g()", 'extern "C" int g();')
     project.write("g.c", "int g(void) { int class = 6; return class; }")
     assert project.result(["f.cc", "g.c"], cflags=["-std=c++20"]) == 6
+
+
+@pytest.mark.parametrize("name", ["OPS.CC", "ops.Cpp", "OPS.CXX", "ops.C"])
+def test_a_suffix_may_have_any_case(project, name):
+    assert project.result([project.source("sizeof('a')", name=name)]) == 1  # In C it is 4.
+
+
+def test_a_tilde_is_the_home_folder(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project.folder))
+    monkeypatch.setenv("CXX", "~/wrapper")
+    project.write("a/a.h", "#define A 1\n")
+    project.write("b/b.h", "#define B 2\n")
+    project.source("A + B", "#include <a.h>\n#include <b.h>")
+    assert project.result("~/f.cc", include_dirs=["~/a"], cflags=["-I~/b"]) == 3
 
 
 def test_bare_string_is_one_flag(project):
@@ -103,22 +117,23 @@ def test_sanitized_build_may_leave_symbols_to_the_runtime(project):
     ],
 )
 def test_errors_quote_the_compiler_and_give_the_fix(project, prelude, ldflags, message):
-    with pytest.raises(BuildError, match=f"(?s){message}"):
+    with pytest.raises(BuildError, match=f"(?s){message}") as caught:
         project.build([project.source("g(1)", prelude)], ldflags=ldflags)
+    assert caught.type is BuildError
     assert not os.listdir(project.cache / "scratch")
 
 
 def test_missing_compiler(project, monkeypatch):
     project.source(1)
     monkeypatch.setenv("CXX", "no-such-compiler -O1")
-    with pytest.raises(BuildError, match="no program 'no-such-compiler'"):
+    with pytest.raises(NoCompilerError, match="no program 'no-such-compiler'"):
         project.build()
     monkeypatch.setenv("CXX", "true")
     with pytest.raises(BuildError, match="without writing a library"):
         project.build()
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("PATH", str(project.folder))
-    with pytest.raises(BuildError, match=r"No C\+\+ compiler found.*Install"):
+    with pytest.raises(NoCompilerError, match=r"No C\+\+ compiler found.*Install"):
         project.build()
 
 

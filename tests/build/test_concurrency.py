@@ -4,10 +4,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from jax_ops._build import process
+import pytest
+
+from jax_ops._build import BuildTimeoutError, process
 
 # On its first run the compiler starts a child that hangs, holding the pipe `alive` open.
-HANG_ONCE = "if [ ! -e pid ]; then echo $$ > pid; sleep 60 > alive; exit 1; fi"
+HANG_ONCE = "if [ ! -e pid ]; then touch pid; sleep 60 > alive; exit 1; fi"
 
 
 def start_hanging_build(project):
@@ -15,6 +17,13 @@ def start_hanging_build(project):
     project.wrap_compiler(before=HANG_ONCE)
     os.mkfifo("alive")
     return project.build_in_child()
+
+
+def assert_closes(pipe):
+    reader = threading.Thread(target=pipe.read)
+    reader.start()
+    reader.join(20)
+    assert not reader.is_alive()
 
 
 def test_threads_compile_once(project):
@@ -30,12 +39,9 @@ def test_processes_compile_once_after_a_killed_build(project):
     with open("alive"):
         victim.kill()
         victim.communicate()
-        try:
-            assert os.listdir(project.cache / "scratch")
-            children = [project.build_in_child() for _ in range(8)]
-            libraries = {child.communicate(timeout=50)[0].strip() for child in children}
-        finally:
-            os.killpg(int((project.folder / "pid").read_text()), signal.SIGKILL)
+    assert os.listdir(project.cache / "scratch")
+    children = [project.build_in_child() for _ in range(8)]
+    libraries = {child.communicate(timeout=50)[0].strip() for child in children}
     assert [project.call(library) for library in libraries] == [5]
     assert len(project.runs) == 2
     assert not os.listdir(project.cache / "scratch")
@@ -47,12 +53,34 @@ def test_interrupt_ends_the_compiler_and_its_children(project):
         time.sleep(0.05)
         child.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in child.communicate(timeout=30)[1]
-        reader = threading.Thread(target=alive.read)
-        reader.start()
-        reader.join(20)
-        assert not reader.is_alive()
+        assert_closes(alive)
     assert not os.listdir(project.cache / "scratch")
     assert project.result() == 5
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_the_compiler_ends_with_python(project, ending):
+    child = start_hanging_build(project)
+    with open("alive") as alive:
+        child.send_signal(ending)
+        child.communicate(timeout=30)
+        assert child.returncode == -ending
+        assert_closes(alive)
+
+
+def test_time_limit_ends_the_compiler(project):
+    project.source(5)
+    project.wrap_compiler(before=HANG_ONCE)
+    os.mkfifo("alive")
+    with ThreadPoolExecutor(1) as pool:
+        late = pool.submit(project.build, timeout=2)
+        with open("alive") as alive:
+            with pytest.raises(BuildTimeoutError, match=r"wait for another build.*0\.1 s"):
+                project.build(timeout=0.1)
+            with pytest.raises(BuildTimeoutError, match=r"f\.cc within the time limit of 2 s"):
+                late.result(30)
+            assert_closes(alive)
+    assert project.result(timeout=600) == 5
 
 
 def test_sources_compile_side_by_side(project, monkeypatch):
