@@ -104,6 +104,11 @@ def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Any:
     return primitive
 
 
+# While it is true, a program for the CPU gets the CUDA kernels, under targets whose names end in
+# "_simulated". The tests' GPU simulator serves those. It is part of the keys of JAX's caches.
+simulating_cuda = jax.make_user_context(False)
+
+
 def lower_as(primitive: Any, expand: Callable[..., Any]) -> None:
     """Lowers to the JAX code `expand(platform, devices, *operands, **params)`.
 
@@ -113,7 +118,8 @@ def lower_as(primitive: Any, expand: Callable[..., Any]) -> None:
     def rule_for(platform: str) -> Callable[..., Any]:
         def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
             devices = _automatic_devices(ctx.module_context.axis_context)
-            function = lambda *arrays: expand(platform, devices, *arrays, **params)  # noqa: E731
+            chosen = "cuda" if platform == "cpu" and simulating_cuda.value else platform
+            function = lambda *arrays: expand(chosen, devices, *arrays, **params)  # noqa: E731
             return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
         return rule

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops import _bridge
-from jax_ops._base import _dtypes
+from jax_ops._base import _dtypes, _jax
 from jax_ops._core import keys, results
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays
@@ -96,6 +96,8 @@ class BridgeKernel:
             "attrs": self._attrs(call),
         }
         target = TILED_TARGET if tile_axes else TARGET
+        if not self._on_cpu and _jax.simulating_cuda.value:
+            target += "_simulated"
         values = custom_call(
             target,
             arrays,

@@ -54,20 +54,20 @@ def test_parameters_bind_by_name_and_items_broadcast(cuda):
     assert (total.dtype, total[0]) == (np.float16, 3.5)
 
 
-def test_items_share_launches_up_to_the_limit_of_z(mock):
+def test_items_share_launches_up_to_the_limit_of_z(simulator):
     x = normal(65540, 2)
     assert_close(axpy(grid=1, block=1)(x, a=2), 2 * x)
-    assert mock.launches() == [((1, 1, 65535), (1, 1, 1), 0), ((1, 1, 5), (1, 1, 1), 0)]
+    assert [launch.grid for launch in simulator.activity().launches] == [(1, 1, 65535), (1, 1, 5)]
 
 
-def test_a_function_that_uses_z_gets_a_launch_for_each_item(mock):
+def test_a_function_that_uses_z_gets_a_launch_for_each_item(simulator):
     source = """__global__ void flip(jo::In<float, 2> x, jo::Out<float, 2> out) {
       out(threadIdx.y, blockIdx.z) = x(blockIdx.z, threadIdx.y);
     }"""
     schema = "flip(x: float32[m, n]) -> float32[n, m]"
     flip, x = jo.cuda_kernel(schema, source, grid=(1, 1, "m"), block=(1, "n")), normal(2, 3, 5)
     assert_close(flip(x), x.swapaxes(1, 2))
-    assert mock.launches() == [((1, 1, 3), (1, 5, 1), 0)] * 2
+    assert [launch[1:] for launch in simulator.activity().launches] == [((1, 1, 3), (1, 5, 1))] * 2
 
 
 def test_shared_memory(cuda):
@@ -164,7 +164,7 @@ def test_without_nvrtc_the_error_says_how_to_get_it(monkeypatch):
         lowered(axpy(), normal(3), platform="cuda")
 
 
-def test_a_missing_driver_and_code_for_another_gpu(mock, monkeypatch, tmp_path):
+def test_a_missing_driver_and_code_for_another_gpu(simulator, monkeypatch, tmp_path):
     monkeypatch.setattr(nvrtc, "compile_cuda", lambda *_: (b"an image for another GPU",))
     with pytest.raises(jax.errors.JaxRuntimeError, match="axpy: the GPU takes none of the"):
         axpy()(normal(3)).block_until_ready()

@@ -1,0 +1,166 @@
+"""Runs CUDA kernels in tests: on a GPU if there is one, and otherwise on a simulated one.
+
+    def test_swish(gpu):
+        swish = jo.load("swish.cc").swish
+        assert_close(swish(x), x * jax.nn.sigmoid(x))
+
+The simulator is a library that stands in for CUDA's driver and runtime, and interprets the PTX
+that nvcc and NVRTC write. XLA's own operations run on the CPU. docs/gpu.md says what it checks.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import filelock
+import jax
+import pytest
+
+from jax_ops import _bridge, _build
+from jax_ops._base import _jax
+from jax_ops._native import kernel
+
+HERE = Path(__file__).parent
+
+# It writes plain PTX alone, and says that the CUDA runtime lies beside it.
+NVCC = """#!/bin/sh
+for word; do
+  shift
+  case $word in
+    --dryrun) echo "\\"-L$(dirname "$0")\\""; exit ;;
+    -gencode=*) ;;
+    *) set -- "$@" "$word" ;;
+  esac
+done
+exec {nvcc} -gencode=arch=compute_80,code=compute_80 -Xfatbin=-compress=false "$@"
+"""
+
+
+class Launch(NamedTuple):
+    kernel: str
+    grid: tuple
+    block: tuple
+
+
+class Activity(NamedTuple):
+    launches: list
+    waits: int  # For the stream.
+    allocations: int
+    registered: set  # The kernels of the libraries that were loaded.
+
+
+class Simulator:
+    def __init__(self):
+        # As one file it builds in a third of the time.
+        text = "".join(f'#include "{path.name}"\n' for path in sorted(HERE.glob("*.cc")))
+        path = _build.build(
+            _build.stage(text, ".cc", "simulator"),
+            name="simulator",
+            cflags=["-std=c++20", "-frounding-math", "-ffp-contract=off", "-fno-unswitch-loops"],
+            include_dirs=[HERE, jax.ffi.include_dir()],
+            # Under this name it is what the bridge finds when it opens the driver.
+            ldflags=["-Wl,-soname,libcuda.so.1"],
+        )
+        self._library = ctypes.CDLL(str(path))
+        self._library.simulator_take_log.restype = ctypes.c_char_p
+        self._register_targets()
+        self.environment = {"JAX_OPS_CUDA": "1", "JAX_OPS_CUDA_ARCHS": ""}
+        if nvcc := _build.find_nvcc():
+            self.environment["CUDACXX"] = str(_toolkit(nvcc, path))
+
+    def _register_targets(self):
+        handlers = _bridge.handlers(2)
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(handlers["execute"], None)
+        self._library.simulator_attach(ctypes.c_void_p(address))
+        handlers["execute"] = jax.ffi.pycapsule(self._library.simulator_execute)
+        for target in (kernel.TARGET, kernel.TILED_TARGET):
+            jax.ffi.register_ffi_target(f"{target}_simulated", handlers, platform="cpu")
+        jax.ffi.register_ffi_target_as_batch_partitionable(f"{kernel.TILED_TARGET}_simulated")
+
+    def activity(self):
+        """What the device has done since the last call. Wait for a result before asking."""
+        events = [line.split() for line in self._library.simulator_take_log().decode().splitlines()]
+        launches = [
+            Launch(words[1], tuple(map(int, words[2:5])), tuple(map(int, words[5:])))
+            for words in events
+            if words[0] == "launch"
+        ]
+        registered = {words[1] for words in events if words[0] == "register"}
+        return Activity(launches, events.count(["wait"]), events.count(["allocate"]), registered)
+
+    @contextlib.contextmanager
+    def backwards(self):
+        """Runs blocks and threads in the opposite order. Wait for results inside."""
+        self._library.simulator_run_backwards(True)
+        try:
+            yield
+        finally:
+            self._library.simulator_run_backwards(False)
+
+
+def _toolkit(nvcc, library):
+    """The path of an nvcc whose libraries call the simulator. It outlasts edits to that."""
+    folder = Path(_build.cache_dir(), "simulated-toolkit")
+    folder.mkdir(exist_ok=True)
+    files = {
+        "nvcc": NVCC.format(nvcc=shlex.quote(str(nvcc))),
+        "libcudart_static.a": f'INPUT("{library}")\n',  # A linker script.
+    }
+    with filelock.FileLock(folder / "lock"):
+        for name, text in files.items():
+            if not (folder / name).exists() or (folder / name).read_text() != text:
+                (folder / "next").write_text(text)
+                (folder / "next").chmod(0o700)
+                (folder / "next").replace(folder / name)
+    return folder / "nvcc"
+
+
+_simulator = functools.cache(Simulator)
+
+
+@contextlib.contextmanager
+def simulated():
+    """Ops that are made inside get CUDA kernels, and calls inside run those on the simulator."""
+    if sys.platform != "linux" or _jax.has_cuda_device():
+        pytest.skip("the simulator needs Linux, and a process with no CUDA driver")
+    device = _simulator()
+    with mock.patch.dict(os.environ, device.environment), _jax.simulating_cuda(True):
+        device.activity()
+        yield device
+
+
+@contextlib.contextmanager
+def on_gpu():
+    """As `simulated`, but on a real GPU if there is one."""
+    if not _jax.has_cuda_device():
+        with simulated():
+            yield
+        return
+    with mock.patch.dict(os.environ, JAX_OPS_CUDA="1"), jax.default_device(jax.devices("cuda")[0]):
+        yield
+
+
+@contextlib.contextmanager
+def on_cpu():
+    """Inside `on_gpu`, goes back to the CPU's kernels."""
+    with _jax.simulating_cuda(False), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def gpu():
+    with on_gpu():
+        yield
+
+
+@pytest.fixture
+def simulator():
+    with simulated() as device:
+        yield device

@@ -1,0 +1,126 @@
+// Stands between XLA's CPU back end and the bridge's CUDA handler, to which it gives a stream, an
+// allocator and arrays on the simulated device.
+#include "device.h"
+#include "xla/ffi/api/c_api.h"
+
+namespace sim {
+namespace {
+
+XLA_FFI_Handler* bridge_handler;
+
+u64 bytes_of(const XLA_FFI_Buffer& buffer) {
+  u64 bytes = 1;
+  switch (buffer.dtype) {
+    case XLA_FFI_DataType_C128: bytes = 16; break;
+    case XLA_FFI_DataType_S64:
+    case XLA_FFI_DataType_U64:
+    case XLA_FFI_DataType_F64:
+    case XLA_FFI_DataType_C64: bytes = 8; break;
+    case XLA_FFI_DataType_S32:
+    case XLA_FFI_DataType_U32:
+    case XLA_FFI_DataType_F32: bytes = 4; break;
+    case XLA_FFI_DataType_S16:
+    case XLA_FFI_DataType_U16:
+    case XLA_FFI_DataType_F16:
+    case XLA_FFI_DataType_BF16: bytes = 2; break;
+    default: break;
+  }
+  for (int64_t axis = 0; axis < buffer.rank; ++axis) bytes *= buffer.dims[axis];
+  return bytes;
+}
+
+// A call's arrays, lent to the device. An operand is read-only unless a result takes its memory.
+class LentArrays {
+ public:
+  explicit LentArrays(const XLA_FFI_CallFrame& frame) {
+    for (int64_t k = 0; k < frame.rets.size; ++k) results.push_back(lend(frame.rets.rets, k, true));
+    for (int64_t k = 0; k < frame.args.size; ++k) {
+      operands.push_back(lend(frame.args.args, k, false));
+    }
+    for (const auto& [data, loan] : loans_) {
+      if (!loan.is_operand) std::memset(data, kUnwritten, global_region(loan.address).size());
+    }
+  }
+  ~LentArrays() {
+    for (const auto& [data, loan] : loans_) release(loan.address);
+  }
+
+  std::vector<void*> operands, results;
+
+ private:
+  struct Loan {
+    u64 address = 0;
+    bool is_operand = false;
+  };
+
+  XLA_FFI_Buffer* lend(void** all, int64_t k, bool is_result) {
+    const auto& original = *static_cast<XLA_FFI_Buffer*>(all[k]);
+    XLA_FFI_Buffer& buffer = *buffers_.emplace_back(std::make_unique<XLA_FFI_Buffer>(original));
+    buffer.data = nullptr;
+    if (const u64 bytes = bytes_of(buffer)) {
+      Loan& loan = loans_[original.data];
+      const std::string name = (is_result ? "result " : "operand ") + std::to_string(k);
+      if (!loan.address) {
+        loan.address = allocate(std::make_unique<Region>(name, original.data, bytes, is_result));
+      }
+      loan.is_operand |= !is_result;
+      buffer.data = reinterpret_cast<void*>(loan.address);
+    }
+    return &buffer;
+  }
+
+  std::map<void*, Loan> loans_;
+  std::vector<std::unique_ptr<XLA_FFI_Buffer>> buffers_;
+};
+
+XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
+  args->stream = &device();
+  return nullptr;
+}
+
+// The memory is aligned as asked, and no better.
+XLA_FFI_Error* allocate_workspace(XLA_FFI_DeviceMemory_Allocate_Args* args) {
+  device().log += "allocate\n";
+  const u64 address =
+      allocate(std::make_unique<Region>("a workspace", args->size, args->alignment));
+  args->data = reinterpret_cast<void*>(address + args->alignment);
+  return nullptr;
+}
+
+XLA_FFI_Error* free_workspace(XLA_FFI_DeviceMemory_Free_Args* args) {
+  release(u64(args->data));
+  return nullptr;
+}
+
+}  // namespace
+
+SIM_EXPORT XLA_FFI_Error* simulator_execute(XLA_FFI_CallFrame* frame) {
+  const XLA_FFI_Extension_Base* extension = frame->extension_start;
+  if (extension && extension->type == XLA_FFI_Extension_Metadata) return bridge_handler(frame);
+
+  std::lock_guard lock(device().mutex);
+  XLA_FFI_Api api = *frame->api;
+  api.XLA_FFI_Stream_Get = get_stream;
+  api.XLA_FFI_DeviceMemory_Allocate = allocate_workspace;
+  api.XLA_FFI_DeviceMemory_Free = free_workspace;
+  LentArrays arrays(*frame);
+  XLA_FFI_CallFrame on_device = *frame;
+  on_device.api = &api;
+  on_device.args.args = arrays.operands.data();
+  on_device.rets.rets = arrays.results.data();
+  return bridge_handler(&on_device);
+}
+
+SIM_EXPORT void simulator_attach(XLA_FFI_Handler* handler) { bridge_handler = handler; }
+
+SIM_EXPORT void simulator_run_backwards(bool backwards) { device().backwards = backwards; }
+
+// The text lasts until the next call.
+SIM_EXPORT const char* simulator_take_log() {
+  static std::string taken;
+  std::lock_guard lock(device().mutex);
+  taken = std::exchange(device().log, {});
+  return taken.c_str();
+}
+
+}  // namespace sim
