@@ -14,6 +14,7 @@ from jax_ops._frontends.strings import cuda_kernel, elementwise
 from jax_ops._native import builtin
 from jax_ops._native.library import Library, load, load_inline
 from jax_ops.graph import optimize_for
+from jax_ops.graph._default import DEFAULT as _DEFAULT
 
 __all__ = [
     "BuildError",
@@ -38,6 +39,7 @@ __all__ = [
 ]
 
 builtin.open_all()
+graph.register_backend(_DEFAULT)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -24,8 +24,9 @@ PLATFORMS = {1: "cpu", 2: "cuda"}
 Role = IntEnum("Role", "IN OUT ACC MUT KEY SCRATCH CONTEXT NUMBER TEXT DTYPE")
 Form = IntEnum("Form", "ELEMENTWISE EACH WHOLE")
 Purpose = IntEnum("Purpose", "VALUE DERIVATIVE EXPRESSION SHAPE")
-Kind = IntEnum("Kind", "NONE INT FLOAT TEXT", start=0)
+Kind = IntEnum("Kind", "NONE INT FLOAT TEXT FUNCTION", start=0)
 Use = IntEnum("Use", "PLAIN ALIASED KEY IN_OUT SUM", start=0)
+_KINDS = {"float": Kind.FLOAT, "str": Kind.TEXT, "function": Kind.FUNCTION}
 
 
 def encode_layout(
@@ -46,7 +47,7 @@ def encode_values(values: Iterable[tuple[str, Any]]) -> str:
             numbers += [Kind.NONE, 0]
             continue
         items = value if isinstance(value, tuple) else (value,)
-        numbers += [{"float": Kind.FLOAT, "str": Kind.TEXT}.get(kind, Kind.INT), len(items)]
+        numbers += [_KINDS.get(kind, Kind.INT), len(items)]
         for item in items:
             if isinstance(item, str):
                 numbers += [len(item.encode()), *item.encode()]

@@ -224,8 +224,11 @@ def _expression(
 def _shape_function(schema: Schema, kernel: _bridge.Kernel) -> Callable[..., dict[str, Any]]:
     results = {result.name: result for result in schema.results}
 
-    def function(items: Items, attrs: Attrs, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    def function(
+        items: Items, attrs: Attrs, sizes: Mapping[str, Any], **functions: int
+    ) -> dict[str, Any]:
         named = {f"size {name}": ("int", size) for name, size in sizes.items()}
+        named |= {f"function {name}": ("function", at) for name, at in functions.items()}
         named |= {f"attribute {a.name}": (a.kind, attrs[a.name]) for a in schema.attrs}
         for arg, group in zip(schema.args, items):
             named[f"argument {arg.name}"] = ("int", len(group))

@@ -52,7 +52,7 @@ Layout::Layout(std::string_view text) {
 
 Values::Values(std::string_view text) {
   for (Reader reader(text); !reader.done();) {
-    JoValue value{int32_t(reader.next(JO_VALUE_NONE, JO_VALUE_TEXT)), reader.length(), nullptr};
+    JoValue value{int32_t(reader.next(JO_VALUE_NONE, JO_VALUE_FUNCTION)), reader.length(), nullptr};
     if (value.kind == JO_VALUE_TEXT) {
       for (JoText& item : texts_.emplace_back(value.count)) {
         std::string& bytes = strings_.emplace_back(reader.length(), '\0');
