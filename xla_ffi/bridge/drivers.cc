@@ -1,7 +1,5 @@
 #include "drivers.h"
 
-#include <cstring>
-
 #include "arena.h"
 #include "elements.h"
 #include "pages.h"
@@ -12,13 +10,6 @@ namespace jo::bridge {
 namespace {
 
 constexpr int64_t kFillGrain = 1 << 16;
-
-void zero(Run& run, void* data, int64_t count, int32_t dtype) {
-  const int64_t size = size_of(dtype);
-  for_ranges(run, 0, count, kFillGrain, [&](int64_t begin, int64_t end) {
-    std::memset(static_cast<char*>(data) + begin * size, 0, (end - begin) * size);
-  });
-}
 
 // The kernel does all, but for giving `like` results zeroed memory of their compute type.
 void drive_whole(const Kernel& kernel, Run& run, Frame& frame) {
@@ -37,7 +28,7 @@ void drive_whole(const Kernel& kernel, Run& run, Frame& frame) {
       array.dtype = JO_FLOAT32;
       for (int64_t& stride : array.strides) stride *= 2;
     }
-    zero(run, array.data, operand.size, array.dtype);
+    zero(run, array.data, operand.size * size_of(array.dtype));
   }
   call_kernel(kernel, run, frame);
   for (const Widened& sum : widened) {
@@ -65,7 +56,7 @@ void drive(const Kernel& kernel, Run& run, Frame& frame) {
   if (frame.items == 0) {
     for (size_t k = 0; k < frame.arrays.size(); ++k) {
       if (frame.operands[k].use != Use::kSum) continue;
-      zero(run, frame.arrays[k].data, frame.operands[k].size, frame.arrays[k].dtype);
+      zero(run, frame.arrays[k].data, frame.operands[k].size * size_of(frame.arrays[k].dtype));
     }
   } else if (kernel.platform != JO_PLATFORM_CPU) {
     call_kernel(kernel, run, frame);

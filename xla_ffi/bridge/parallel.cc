@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
+#include <cstring>
 #include <memory>
 
 #include "arena.h"
@@ -18,6 +19,7 @@ using Clock = std::chrono::steady_clock;
 
 // Enough ranges that a thread which wakes late, or runs slowly, leaves little for the end.
 constexpr int64_t kRangesPerThread = 16;
+constexpr int64_t kZeroGrain = 256 << 10;
 constexpr auto kWorthAThread = std::chrono::microseconds(15);
 constexpr auto kSpin = std::chrono::microseconds(200);
 
@@ -31,6 +33,7 @@ struct Job {
   Run& run;
   RangeFunction body;
   int64_t begin, size, ranges;
+  Gate* gate = Gate::current();
   std::atomic<int64_t> claimed{0}, finished{0};
   std::mutex mutex;
   std::condition_variable all_finished;
@@ -44,6 +47,7 @@ struct Job {
 
   void work() {
     for (int64_t range; (range = claimed.fetch_add(1, std::memory_order_relaxed)) < ranges;) {
+      const Gate::Use use(gate);
       run_range(run, body, bound(range), bound(range + 1));
       if (finished.fetch_add(1, std::memory_order_acq_rel) + 1 < ranges) continue;
       std::lock_guard lock(mutex);
@@ -90,6 +94,12 @@ void for_ranges_of_unknown_cost(Run& run, int64_t n, int64_t plenty, RangeFuncti
   run_range(run, body, 0, 1);
   const auto cost = std::max(Clock::now() - start, Clock::duration(1));
   for_ranges(run, 1, n, kWorthAThread / cost + 1, body);
+}
+
+void zero(Run& run, void* data, int64_t bytes) {
+  for_ranges(run, 0, bytes, kZeroGrain, [&](int64_t begin, int64_t end) {
+    std::memset(static_cast<char*>(data) + begin, 0, end - begin);
+  });
 }
 
 }  // namespace jo::bridge

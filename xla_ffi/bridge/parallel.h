@@ -30,4 +30,6 @@ void for_ranges(Run& run, int64_t begin, int64_t end, int64_t grain, RangeFuncti
 // for their size alone. With fewer it times the first one, and shares out only slow work.
 void for_ranges_of_unknown_cost(Run& run, int64_t n, int64_t plenty, RangeFunction body);
 
+void zero(Run& run, void* data, int64_t bytes);
+
 }  // namespace jo::bridge

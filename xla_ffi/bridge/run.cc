@@ -60,7 +60,7 @@ constexpr JoHost kHost{sizeof(JoHost), fail,    num_threads, parallel_for, alloc
 
 Run::~Run() {
   // A kernel that failed may have left its state half changed.
-  if (states_ && !failed()) pool_.give_back(device_, std::move(*states_));
+  if (states_ && !failed()) pool_.give_back(device_, std::move(states_));
 }
 
 JoCall Run::empty_call() {
@@ -78,18 +78,27 @@ void Run::fail(const std::string& message) {
 
 void* Run::state(int device, const void* tag, void* (*make)(void*), void* arg,
                  void (*destroy)(void*)) {
-  const States::value_type* last = last_state_.load(std::memory_order_acquire);
-  if (last && last->first == tag) return last->second.get();
-  std::lock_guard lock(state_mutex_);
-  if (!states_) states_ = pool_.take(device_ = device);
-  auto found = states_->find(tag);
-  if (found == states_->end()) {
-    States::mapped_type made(failed() ? nullptr : make(arg), destroy);
-    if (!made) return nullptr;
-    found = states_->emplace(tag, std::move(made)).first;
+  auto find = [&] {
+    std::lock_guard lock(state_mutex_);
+    if (!states_) states_ = pool_.take(device_ = device);
+    return states_->find(tag);
+  };
+  const States::Entry* found = last_state_.load(std::memory_order_acquire);
+  if (found && found->first == tag) return found->second;
+  if (!(found = find())) {
+    std::lock_guard turn(*Gate::current());
+    // Another thread of this run may have made it meanwhile.
+    if (!(found = find())) {
+      Gate nested;
+      Gate::Use use(&nested);
+      void* object = failed() ? nullptr : make(arg);
+      if (!object) return nullptr;
+      std::lock_guard lock(state_mutex_);
+      found = states_->add(tag, {object, destroy});
+    }
   }
-  last_state_.store(&*found, std::memory_order_release);
-  return found->second.get();
+  last_state_.store(found, std::memory_order_release);
+  return found->second;
 }
 
 }  // namespace jo::bridge

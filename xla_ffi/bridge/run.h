@@ -9,7 +9,6 @@
 #include <functional>
 #include <mutex>
 #include <new>
-#include <optional>
 #include <string>
 
 #include "runtime.h"
@@ -55,11 +54,11 @@ class Run {
   std::string error_;
 
   StatePool& pool_;
-  std::recursive_mutex state_mutex_;  // One state's constructor may ask for another.
-  std::optional<States> states_;
+  std::mutex state_mutex_;
+  std::unique_ptr<States> states_;
   int device_ = 0;
   // An `.each` kernel asks once an item, from every thread; this answers without the lock.
-  std::atomic<const States::value_type*> last_state_{nullptr};
+  std::atomic<const States::Entry*> last_state_{nullptr};
 };
 
 }  // namespace jo::bridge
