@@ -340,6 +340,18 @@ class List<V, decltype(void(detail::extents_of(V())))> {
   JO_FN int64_t size() const { return batches_.size(); }
   JO_FN V operator[](int64_t k) const { return batches_[k][item_]; }
 
+  struct Iterator {
+    const Batch<V>* batch;
+    int64_t item;
+
+    JO_FN V operator*() const { return (*batch)[item]; }
+    JO_FN Iterator& operator++() { return ++batch, *this; }
+    JO_FN bool operator==(const Iterator& other) const { return batch == other.batch; }
+    JO_FN bool operator!=(const Iterator& other) const { return batch != other.batch; }
+  };
+  JO_FN Iterator begin() const { return {batches_.begin(), item_}; }
+  JO_FN Iterator end() const { return {batches_.end(), item_}; }
+
  private:
   List<Batch<V>> batches_;
   int64_t item_;
