@@ -29,8 +29,10 @@ struct AffineGrad {
 struct Running {
   template <class T>
   JO_FN void operator()(jo::List<In<T, 1>> xs, jo::List<Out<T, 1>> sums) const {
-    for (int64_t k = 0; k < xs.size(); ++k) {
-      for (int64_t i = 0; i < xs[k].size(); ++i) sums[k][i] = xs[k][i] + (k ? sums[k - 1][i] : 0);
+    int64_t k = 0;
+    for (auto x : xs) {
+      for (int64_t i = 0; i < x.size(); ++i) sums[k][i] = x[i] + (k ? sums[k - 1][i] : 0);
+      ++k;
     }
   }
 };
@@ -151,6 +153,11 @@ struct Scaled {
 struct Count {
   JO_FN void operator()(In<float>, In<float> w, Acc<float> total) const { *total += *w; }
 };
+struct Paint {
+  JO_FN void operator()(In<float, 1>, In<int32_t> cell, In<float> ink, Acc<float, 1> out) const {
+    out[*cell] += *ink;
+  }
+};
 struct Copy {
   JO_FN void operator()(In<float> x, Out<float> y) const { *y = *x; }
 };
@@ -208,6 +215,7 @@ JO_LIBRARY(m) {
   m.op("noise_row_grad(key: Key, dout: T[d]) -> (dx: T[d])").each<float>(NoiseRow{});
   m.op("scaled(x: T, scale: float32) -> T").each<float>(Scaled{}).autodiff();
   m.op("count(x: T, w: T) -> like w").each(Count{}).vjp("count_grad");
+  m.op("paint(grid: float32[n], cell: int32, ink: float32) -> like grid").each(Paint{});
   m.op("count_grad(dout: T) -> (dw: T)").each(Copy{});
   m.op("noise_item(key: Key, shape: T) -> T").each(NoiseItem{});
   m.op("words(key: Key, shape: float32, *, n: int, w: int) -> uint32[n, w]").each(Words{});

@@ -46,6 +46,13 @@ def test_a_sum_is_the_same_in_every_run():
     assert len({np.asarray(ops.affine_grad(x, w, None, x).dw).tobytes() for _ in range(30)}) == 1
 
 
+@pytest.mark.parametrize(("cells", "groups"), [(3, 1), (5000, 1), (5000, 2), (1 << 21, 1)])
+def test_a_scatter_is_summed_accurately_at_any_size(cells, groups):
+    where = np.random.default_rng(0).integers(0, cells, (groups, 400_000), np.int32)
+    painted = ops.paint(np.zeros((groups, 1, cells), np.float32), where, 0.1)
+    assert_close(painted[:, 0], 0.1 * np.array([np.bincount(w, minlength=cells) for w in where]))
+
+
 def test_an_absent_argument_has_an_absent_like_result():
     x = normal(2, 3)
     assert_close(ops.affine(x, x), x * x)

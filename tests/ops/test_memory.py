@@ -66,3 +66,23 @@ print(*growth(lambda: run(load()), {rounds}), *growth(lambda: run(jnp.multiply),
     # One leaked op is hundreds of objects.
     assert heap < plain_heap + 2000 * rounds + ARENAS
     assert objects < plain_objects + 10 * rounds + 1000
+
+
+@pytest.mark.parametrize(("megabytes", "most_copies"), [(64, 4), (320, 0)])
+@pytest.mark.slow
+def test_a_large_like_result_has_few_hidden_copies(megabytes, most_copies):
+    code = """
+    import resource, sys, jax, jax.numpy as jnp, jax_ops
+    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    grid = jnp.zeros(int(sys.argv[2]) << 18).block_until_ready()
+    cells = jnp.arange(0, grid.size, 64)
+    paint = jax.jit(jax_ops.load(sys.argv[1]).paint).lower(grid, cells, 1.0).compile()
+    before = peak()
+    paint(grid, cells, 1.0).block_until_ready()
+    print(peak() - before)
+    """
+    # XLA's pool has a thread for each host device.
+    many = "--xla_force_host_platform_device_count=16"
+    source = ROOT / "tests/kernels/items.cc"
+    grown = float(run_python(code, source, megabytes, XLA_FLAGS=many, JAX_PLATFORMS="cpu"))
+    assert grown < megabytes * (1 + most_copies) + 32
