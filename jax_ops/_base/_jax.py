@@ -95,12 +95,23 @@ def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
             yield from equations(inner)
 
 
-def new_primitive(name: str, abstract_eval: Callable[..., Any]) -> Any:
-    """A primitive with several results, which runs eagerly by compiling itself."""
+def new_primitive(name: str, abstract_eval: Callable[..., Any], subject: str = "") -> Any:
+    """A primitive with several results, which runs eagerly by compiling itself.
+
+    `jax_debug_nans` blames the parameter named `subject`.
+    """
+
+    def run(*arrays: jax.Array, **params: object) -> Sequence[jax.Array]:
+        try:
+            return _apply_primitive(primitive, *arrays, **params)
+        except FloatingPointError as error:
+            blamed = str(error).replace(name, repr(params[subject]) if subject else name, 1)
+            raise FloatingPointError(blamed) from None
+
     primitive = jax.extend.core.Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(abstract_eval)
-    primitive.def_impl(lambda *args, **params: _apply_primitive(primitive, *args, **params))
+    primitive.def_impl(run)
     return primitive
 
 

@@ -77,53 +77,9 @@ class Call:
         """One value for each argument: None if it is absent, and a list for a list."""
         return _group(self.schema.args, self.arg_counts, operands)
 
-    def outputs(self, results: Iterable[Any]) -> Any:
-        """The results as derivative rules see them."""
-        return self.op.as_outputs(*self.grouped(results))
-
-    def result(self, results: Iterable[Any]) -> Any:
-        """The results as the caller sees them."""
-        pairs = zip(self.schema.outputs, self.grouped(results))
-        return self.op.as_result(*(value for spec, value in pairs if not spec.saved))
-
     def grouped(self, results: Iterable[Any]) -> tuple[Any, ...]:
+        """Likewise for each output."""
         return _group(self.schema.outputs, self.output_counts, results)
-
-    def flatten_inputs(self, values: Any, source: str) -> list[Any]:
-        """The inverse of `inputs`, for what the user's function `source` returned."""
-        if len(self.schema.args) == 1 and not isinstance(values, tuple):
-            values = (values,)
-        return self._flatten(self.schema.args, self.arg_counts, values, source, "argument")
-
-    def flatten_result(self, value: Any, source: str) -> list[Any]:
-        """The inverse of `result`, with None for what is saved. It also takes `outputs`."""
-        outputs = self.schema.outputs
-        public = sum(not spec.saved for spec in outputs)
-        values = (value,) if public == 1 and not isinstance(value, tuple) else value
-        if isinstance(values, tuple | list) and len(values) == public:
-            given = iter(values)
-            values = [None if spec.saved else next(given) for spec in outputs]
-        flat = self._flatten(outputs, self.output_counts, values, source, "result")
-        return [None if result.spec.saved else x for result, x in zip(self.results, flat)]
-
-    def _flatten(
-        self, specs: Sequence[Array], counts: Sequence[int], values: Any, source: str, what: str
-    ) -> list[Any]:
-        if not isinstance(values, tuple | list) or len(values) != len(specs):
-            names = ", ".join(spec.name for spec in specs if not spec.saved)
-            got = f"{len(values)} values" if isinstance(values, tuple | list) else "no tuple"
-            problem = f"{source} returned {got}, but must return one value for each {what}: {names}"
-            raise TypeError(self.schema.explain(problem))
-        flat: list[Any] = []
-        for spec, count, value in zip(specs, counts, values):
-            if not spec.is_list or value is None:
-                flat += [value] * count
-            elif isinstance(value, tuple | list) and len(value) == count:
-                flat += value
-            else:
-                problem = f"{source} must return a list of {count} arrays for {spec.name}"
-                raise TypeError(self.schema.explain(problem))
-        return flat
 
     def per_example(self, function: Callable[..., Any], *trees: Any) -> Any:
         """Returns `function(call, *trees)`, for a call in which mapped axes mean nothing special.

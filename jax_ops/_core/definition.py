@@ -25,7 +25,7 @@ class Unavailable(NotImplementedError):
     """One way to compute something does not apply. Another may."""
 
 
-class Kernel(Protocol):
+class Lowering(Protocol):
     def __call__(self, call: "Call", operands: Arrays, tile_axes: int) -> Arrays:
         """Emits the custom call. The first `tile_axes` axes may be split among devices."""
 
@@ -90,7 +90,7 @@ SomeSource = TypeVar("SomeSource", bound=Source)
 @dataclass(eq=False, repr=False)
 class Definition:
     schema: Schema
-    kernels: dict[tuple[str, DTypes], Kernel] = field(default_factory=dict)  # By platform.
+    kernels: dict[tuple[str, DTypes], Lowering] = field(default_factory=dict)  # By platform.
     # The bounds of int attributes that a kernel takes as a narrower type.
     limits: dict[str, tuple[int, int]] = field(default_factory=dict)
     shape_functions: list[Callable[..., Any]] = field(default_factory=list)
@@ -131,13 +131,13 @@ class Definition:
     @cached_property
     def as_result(self) -> Callable[..., Any]:
         """Builds what the caller gets, from one value for each output that is not saved."""
-        return self._builder([output for output in self.schema.outputs if not output.saved])
+        return self._builder(self.schema.declared.public)
 
     @cached_property
     def as_outputs(self) -> Callable[..., Any]:
         """Builds what derivative rules get, which has the saved results too."""
         has_saved = any(output.saved for output in self.schema.outputs)
-        return self._builder(self.schema.outputs) if has_saved else self.as_result
+        return self._builder(self.schema.declared.outputs) if has_saved else self.as_result
 
     def _builder(self, outputs: Sequence[Array]) -> Callable[..., Any]:
         if len(outputs) == 1:

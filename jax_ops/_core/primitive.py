@@ -97,6 +97,6 @@ def _loop(call: Call, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
     )
 
 
-call_p = _jax.new_primitive("jax_ops", result_types)
+call_p = _jax.new_primitive("jax_ops", result_types, "call")
 _jax.lower_as(call_p, _expand)
 _jax.def_batching(call_p, _batch)

@@ -19,11 +19,11 @@ import jax.numpy as jnp
 from jax_ops._base import _dtypes
 from jax_ops._core import keys, splits
 from jax_ops._core.call import Call, Shape
-from jax_ops._core.definition import Arrays, Kernel
+from jax_ops._core.definition import Arrays, Lowering
 from jax_ops._schema.checks import MAX_RANK
 
 
-def run(kernel: Kernel, call: Call, operands: Arrays, devices: int) -> Arrays:
+def run(kernel: Lowering, call: Call, operands: Arrays, devices: int) -> Arrays:
     # A sharding rule cannot state a symbolic size, so such a call stays whole.
     if devices == 1 or any(jax.export.is_symbolic_dim(n) for x in operands for n in x.shape):
         return kernel(call, operands, 0)

@@ -10,9 +10,14 @@ from jax_ops._native.kernel import TARGET, TILED_TARGET
 
 
 def export(
-    jitted: Any, *, disabled_checks: Sequence[jax.export.DisabledSafetyCheck] = (), **options: Any
+    jitted: jax.stages.Wrapped,
+    *,
+    disabled_checks: Sequence[jax.export.DisabledSafetyCheck] = (),
+    **options: Any,
 ) -> Callable[..., jax.export.Exported]:
     """`jax.export.export`, with the custom calls of ops allowed.
+
+        stored = jo.export(jax.jit(model))(x).serialize()
 
     The program names its libraries, so a process that runs it must have loaded them.
     """

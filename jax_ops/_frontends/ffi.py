@@ -1,15 +1,19 @@
 """Makes an op of XLA FFI handlers that know nothing of jax_ops."""
 
+import ctypes
 import hashlib
+import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from math import prod
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_ops._base import _dtypes
 from jax_ops._base.errors import SchemaError
@@ -18,6 +22,7 @@ from jax_ops._core.call import Call, Shape
 from jax_ops._core.definition import Arrays, Definition
 from jax_ops._core.op import Op
 from jax_ops._frontends.served import combinations
+from jax_ops._native import registry
 from jax_ops._native.custom_call import custom_call
 from jax_ops._schema import Schema, parse
 
@@ -28,6 +33,10 @@ _DEFAULT_TYPES = {"bool": np.dtype(bool), "int": np.dtype(np.int64), "float": np
 # The custom call targets of all adopted handlers, for export to allow.
 TARGETS: list[str] = []
 
+Handler = object  # A PyCapsule, or a dict of them by stage or by dtype.
+
+_addresses: dict[str, list[int]] = {}  # Of the stages behind each target.
+_registered: set[str] = set()
 _namesakes: Counter[str] = Counter()
 _lock = threading.Lock()
 
@@ -35,19 +44,24 @@ _lock = threading.Lock()
 def from_ffi(
     schema: str,
     *,
-    cpu: Any = None,
-    cuda: Any = None,
+    cpu: Handler = None,
+    cuda: Handler = None,
     batched: bool = False,
-    dtypes: Iterable[Any] | None = None,
-    attr_types: Mapping[str, Any] | None = None,
+    dtypes: Iterable[DTypeLike | tuple[DTypeLike, ...]] | None = None,
+    attr_types: Mapping[str, DTypeLike | None] | None = None,
+    version: str | None = None,
 ) -> Op:
     """Gives existing XLA FFI handlers a schema, and with it checks, batching and rules.
+
+        dot = jo.from_ffi("dot(x: T[d], w: T[d]) -> T", cpu=jax.ffi.pycapsule(library.Dot))
 
     `cpu` and `cuda` each take what `jax.ffi.register_ffi_target` does, or a dict of those by dtype.
     A handler sees one item of core shape. With `batched`, it sees all of them behind one leading
     axis, which has the same length in every array. `dtypes` lists what a lone handler serves, by
     default the floats. `attr_types` gives the dtype in which the handler reads a number, if that is
     not 64 bits wide, or None for an attribute that it does not take.
+
+    An exported program accepts only the same build of a handler, unless both have one `version`.
     """
     parsed = parse(schema)
     if cpu is None and cuda is None:
@@ -73,14 +87,25 @@ def from_ffi(
             raise TypeError(
                 parsed.explain(f"it has no dtype variable, so {platform}= is one handler")
             )
-        for listed, handler in given.items() if by_dtype else [(None, given)]:
+        for listed, handler in (
+            given.items() if by_dtype and isinstance(given, Mapping) else [(None, given)]
+        ):
             served = combinations(parsed, [listed] if by_dtype else dtypes, _dtypes.FLOATS)
-            kernel = _Handler(parsed, platform, handler, batched, types)
+            kernel = _Handler(
+                parsed,
+                platform,
+                handler,
+                batched,
+                types,
+                version and (version, str(listed and served)),
+            )
             op.kernels |= {(platform, combination): kernel for combination in served}
     return Op(op)
 
 
-def _attribute_types(schema: Schema, given: Mapping[str, Any]) -> dict[str, np.dtype | None]:
+def _attribute_types(
+    schema: Schema, given: Mapping[str, DTypeLike | None]
+) -> dict[str, np.dtype | None]:
     """The attributes that the handler takes, with the dtype of those that are numbers."""
     kinds = {attr.name: attr.kind for attr in schema.attrs}
     types = {name: _DEFAULT_TYPES.get(kind) for name, kind in kinds.items() if kind != "dtype"}
@@ -103,9 +128,10 @@ class _Handler:
         self,
         schema: Schema,
         platform: str,
-        handler: Any,
+        handler: Handler,
         batched: bool,
         types: Mapping[str, np.dtype | None],
+        version: object,
     ) -> None:
         stages = handler if isinstance(handler, Mapping) else {"execute": handler}
         are_capsules = all(type(stage).__name__ == "PyCapsule" for stage in stages.values())
@@ -116,28 +142,33 @@ class _Handler:
             )
             raise TypeError(schema.explain(problem))
         self._platform, self._batched, self._types = platform, batched, types
-        self.stages, self._registered = dict(stages), False
-        # A cached program finds its handler by this name, so no two of a process may share one.
+        self.stages = dict(stages)
+        addresses = [_address(stages[stage]) for stage in sorted(stages)]
+        # XLA's error for a handler that is missing holds this name, which so says what to load.
+        file, code = ("version", version) if version else _code_at(addresses)
+        digest = registry.digest(str(schema), batched, code)[:16]
+        self._target = f"jax_ops_ffi_{schema.name}_from_{file}_{digest}_{platform}"
+        # Programs of release 0.1.0 know a handler only by its place among its namesakes.
         stem = f"{schema.name}_{hashlib.sha256(str(schema).encode()).hexdigest()[:8]}_{platform}"
         with _lock:
+            while _addresses.setdefault(self._target, addresses) != addresses:
+                self._target += "_again"
             _namesakes[stem] += 1
-            self._target = f"jax_ops_ffi_{stem}_{_namesakes[stem]}"
-            TARGETS.extend([self._target, f"{self._target}_tiled"][: 1 + batched])
+            self._names = [self._target, f"jax_ops_ffi_{stem}_{_namesakes[stem]}"]
+            self._names += [f"{name}_tiled" for name in self._names if batched]
+            TARGETS.extend(self._names)
         # A handler with state breaks jax.devices() if it is registered before the back end starts.
         if "instantiate" not in stages:
             self._register()
 
     def _register(self) -> None:
+        platform = "CUDA" if self._platform == "cuda" else "cpu"
         with _lock:
-            if self._registered:
-                return
-            platform = "CUDA" if self._platform == "cuda" else "cpu"
-            jax.ffi.register_ffi_target(self._target, self.stages, platform=platform)
-            if self._batched:
-                tiled = f"{self._target}_tiled"
-                jax.ffi.register_ffi_target(tiled, self.stages, platform=platform)
-                jax.ffi.register_ffi_target_as_batch_partitionable(tiled)
-            self._registered = True
+            for name in set(self._names) - _registered:
+                jax.ffi.register_ffi_target(name, self.stages, platform=platform)
+                if name.endswith("_tiled"):
+                    jax.ffi.register_ffi_target_as_batch_partitionable(name)
+                _registered.add(name)
 
     def __call__(self, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
         self._register()
@@ -151,7 +182,7 @@ class _Handler:
             core = x.shape[call.rank :]
             return jnp.broadcast_to(x, (*batch, *core)).reshape(count, *core)
 
-        def item(at: Any) -> Arrays:
+        def item(at: jax.Array) -> Arrays:
             index = jnp.unravel_index(at, batch)
             picks = [tuple(0 if n == 1 else i for i, n in zip(index, x.shape)) for x in arrays]
             return self._emit(call, [x[pick] for x, pick in zip(arrays, picks)], (), False)
@@ -188,6 +219,35 @@ class _Handler:
             tile_axes=int(tiled),
             attributes=attributes,
         )
+
+
+def _address(capsule: object) -> int:
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+        ("PyCapsule_GetName", ctypes.pythonapi)
+    )
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name(capsule))
+
+
+def _code_at(addresses: list[int]) -> tuple[str, list[object]]:
+    """The name of the file that holds some functions, and what tells them from any others."""
+    file, code = "memory", list[object]()
+    for address in addresses:
+        info = (ctypes.c_void_p * 4)()  # Dl_info: the file's name and base, and the symbol's.
+        ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), info)
+        path = os.fsdecode(ctypes.string_at(info[0])) if info[0] else ""
+        if os.path.isfile(path):
+            file = re.sub(r"\W", "_", os.path.basename(path), flags=re.ASCII)
+            code.append((_hash_of(path, info[1]), address - (info[1] or 0)))
+        else:
+            code.append(os.urandom(16))
+    return file, code
+
+
+@cache
+def _hash_of(path: str, base: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _item_keys(call: Call, key: jax.Array, batch: Shape) -> jax.Array:

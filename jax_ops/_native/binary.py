@@ -66,10 +66,7 @@ def _open(path: Path, contents: bytes, immutable: bool) -> list[_bridge.Declarat
     if immutable:
         return _bridge.open_library(os.fsencode(path))
     if b"$ORIGIN" in contents or b"@loader_path" in contents:
-        # It finds its dependencies from its own folder. The loader knows a library by the spelling
-        # of its path, so each version gets a new one.
-        version = _opened_in_place[path] = _opened_in_place.get(path, -1) + 1
-        return _bridge.open_library(os.fsencode(f"{path.parent}/{'./' * version}{path.name}"))
+        return _open_in_place(path)  # It finds its dependencies from its own folder.
     # A private copy lets the user rebuild or overwrite the file while compiled functions use it.
     with tempfile.TemporaryDirectory(prefix="jax_ops-") as folder:
         copy = Path(folder, path.name)
@@ -78,7 +75,13 @@ def _open(path: Path, contents: bytes, immutable: bool) -> list[_bridge.Declarat
             return _bridge.open_library(os.fsencode(copy))
         except RuntimeError:
             # The temporary folder may forbid running code.
-            return _open(path, b"$ORIGIN", immutable)
+            return _open_in_place(path)
+
+
+def _open_in_place(path: Path) -> list[_bridge.Declaration]:
+    # The loader knows a library by the spelling of its path, so each version gets a new one.
+    version = _opened_in_place[path] = _opened_in_place.get(path, -1) + 1
+    return _bridge.open_library(os.fsencode(f"{path.parent}/{'./' * version}{path.name}"))
 
 
 def _demangle(message: str) -> str:

@@ -19,7 +19,8 @@ from jax_ops._core.results import Items
 from jax_ops._native import abi, named_rules
 from jax_ops._native.abi import Form, Purpose
 from jax_ops._native.automatic import EachDerivative, ElementwiseDerivative
-from jax_ops._native.kernel import BridgeKernel, Origin
+from jax_ops._native.kernel import BridgeKernel
+from jax_ops._native.registry import Origin
 from jax_ops._native.signature import Signature, elementwise_dtypes, storage_key
 from jax_ops._schema import Schema, Size, parse, parse_size, storage
 

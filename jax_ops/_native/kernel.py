@@ -1,7 +1,6 @@
 """A kernel that the bridge runs, and the custom call that reaches it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ from jax_ops import _bridge
 from jax_ops._base import _dtypes, _jax
 from jax_ops._core import keys, results
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays
-from jax_ops._native import abi
+from jax_ops._core.definition import Arrays, DTypes
+from jax_ops._native import abi, registry
 from jax_ops._native.abi import Form, Use
 from jax_ops._native.custom_call import custom_call
+from jax_ops._native.registry import Origin
 from jax_ops._schema import Array, Schema, Size
 
 TARGET = "jax_ops"
@@ -27,18 +27,18 @@ for _code, _platform in ((1, "cpu"), (2, "CUDA")):
 jax.ffi.register_ffi_target_as_batch_partitionable(TILED_TARGET)
 
 
-@dataclass(frozen=True)
-class Origin:
-    """What names a library in a compiled program."""
-
-    library: str
-    hash: str
+def buffer_dtypes(schema: Schema, dtypes: DTypes) -> list[np.dtype]:
+    """Of each argument and then each output. A `like` result adds up in float32 at least."""
+    variables = dict(zip(schema.variables, dtypes))
+    pairs = ((spec, spec.dtype.resolve(variables)) for spec in (*schema.args, *schema.outputs))
+    return [_dtypes.compute(dtype) if spec.like else dtype for spec, dtype in pairs]
 
 
 class BridgeKernel:
     """The kernel for one value of each of the schema's dtype `variables`.
 
-    `dtypes` is what it takes for each argument of `schema`, and then each output.
+    `dtypes` is what it takes for each argument of `schema`, and then each output. After the
+    attributes it gets the lengths of its `scratch`, and then an int for each name of `extras`.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class BridgeKernel:
         kernel: _bridge.Kernel,
         dtypes: Sequence[np.dtype],
         scratch: Sequence[Size] = (),
+        extras: Sequence[str] = (),
     ) -> None:
         self._on_cpu = abi.PLATFORMS[kernel.platform] == "cpu"
         self._form = Form(kernel.form)
@@ -57,18 +58,21 @@ class BridgeKernel:
         variant = ", ".join(f"{name}={dtype}" for name, dtype in zip(schema.variables, variables))
         # A stored program may run another build's kernel only if that takes the same call.
         variant += "; elementwise" * (self._form == Form.ELEMENTWISE)
-        variant += "".join(f"; scratch {size}" for size in scratch)
+        # Stored programs have this spelling for both.
+        variant += "".join(f"; scratch {name}" for name in (*scratch, *extras))
         self._names = {
             "library": origin.library,
             "op": schema.name,
             "schema": str(schema),
             "variant": variant,
-            "hash": origin.hash,
+            "hash": origin.version,
         }
         codes = [_dtypes.CODES[dtype] for dtype in dtypes]
-        _bridge.register_kernel(origin.library, str(schema), variant, origin.hash, kernel, codes)
+        registry.register(origin, str(schema), variant, kernel, codes)
 
-    def __call__(self, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
+    def __call__(
+        self, call: Call, operands: Arrays, tile_axes: int, extras: Sequence[int] = ()
+    ) -> Arrays:
         schema = call.schema
         takes = dict(zip((arg.name for arg in schema.args), self._dtypes))
         gives = dict(zip((out.name for out in schema.outputs), self._dtypes[len(schema.args) :]))
@@ -93,7 +97,7 @@ class BridgeKernel:
         attributes = {
             **self._names,
             "layout": self._layout(call, operands),
-            "attrs": self._attrs(call),
+            "attrs": self._attrs(call, extras),
         }
         target = TILED_TARGET if tile_axes else TARGET
         if not self._on_cpu and _jax.simulating_cuda.value:
@@ -137,7 +141,7 @@ class BridgeKernel:
             [] if key is None else keys.index_strides(call, key),
         )
 
-    def _attrs(self, call: Call) -> str:
+    def _attrs(self, call: Call, extras: Sequence[int]) -> str:
         scratch = results.evaluate(call.schema, "its scratch", self._scratch, dict(call.sizes))
         values = [(attr.kind, call.attrs[attr.name]) for attr in call.schema.attrs]
-        return abi.encode_values([*values, *(("int", size) for size in scratch)])
+        return abi.encode_values([*values, *(("int", size) for size in (*scratch, *extras))])

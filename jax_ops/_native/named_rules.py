@@ -5,7 +5,7 @@ the (co)tangents that it computes. Those of a sparse array have its structure.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax_ops._base.errors import SchemaError
 from jax_ops._core import primitive
 from jax_ops._core.attrs import Attrs
-from jax_ops._core.definition import Definition, Rank, Unavailable, UserFunction
+from jax_ops._core.definition import Definition, Rank, Unavailable
 from jax_ops._core.derivatives.passes import ForwardPass
-from jax_ops._core.derivatives.rules import JvpRule, VjpRule
+from jax_ops._core.derivatives.rules import JvpRule, Rule, VjpRule
+from jax_ops._core.storage import Value
 from jax_ops._schema import NO_DEFAULT, Array, Schema
 
 
@@ -71,11 +72,11 @@ class _Wiring:
 
     def run(
         self,
-        values: Mapping[str, Any],
-        dots: Mapping[str, Any],
-        shapes: Mapping[str, Any],
-        attrs: Mapping[str, Any],
-    ) -> dict[str, Any]:
+        values: Mapping[str, Value],
+        dots: Mapping[str, Value],
+        shapes: Mapping[str, Value],
+        attrs: Mapping[str, Value],
+    ) -> dict[str, Value]:
         """Returns what the rule computes, by the name of the array that it belongs to."""
         for name, dot in dots.items():
             if jax.tree.leaves(dot):
@@ -97,10 +98,10 @@ class _Wiring:
         pairs = zip(self.rule.schema.outputs, call.grouped(results))
         return {self.targets[spec.name]: value for spec, value in pairs if not spec.saved}
 
-    def _with_every_item(self, values: Mapping[str, Any], args: list[Any]) -> list[Any]:
+    def _with_every_item(self, values: Mapping[str, Value], args: list[Value]) -> list[Value]:
         """Sums and random bits depend on the batch, which a rule that skips an input may lack."""
 
-        def leading(specs: Sequence[Array], arrays: Sequence[Any]) -> tuple[Any, ...]:
+        def leading(specs: Sequence[Array], arrays: Sequence[Value]) -> tuple[Value, ...]:
             pairs = ((s, x) for s, tree in zip(specs, arrays) for x in jax.tree.leaves(tree))
             shapes = [x.shape[: x.ndim - len(s.dims)] for s, x in pairs if s.dims is not None]
             return jnp.broadcast_shapes(*shapes)
@@ -148,27 +149,18 @@ def overload_for(schema: Schema, method: str, rules: Sequence[Definition]) -> De
     raise SchemaError(schema.explain(problem))
 
 
-def _or_zeros(dot: Any, like: Any) -> Any:
+def _or_zeros(dot: Value, like: Value) -> Value:
     return jnp.zeros_like(like) if dot is None and like is not None else dot
 
 
-def _by_name(specs: Sequence[Array], values: Any) -> dict[str, Any]:
-    """Takes a result as the op returns it: bare if it is the only one."""
-    return dict(zip((spec.name for spec in specs), (values,) if len(specs) == 1 else values))
-
-
-def _public(schema: Schema) -> list[Array]:
-    return [output for output in schema.outputs if not output.saved]
-
-
-def _inputs(schema: Schema, values: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip((arg.name for arg in schema.args), values))
+def _by_name(specs: Sequence[Array], values: Sequence[Value]) -> dict[str, Value]:
+    return dict(zip((spec.name for spec in specs), values))
 
 
 def forward(op: Definition, other: Definition) -> ForwardPass:
     def face(schema: Schema) -> tuple[object, ...]:
         args = [(arg.name, arg.type) for arg in schema.args]
-        return args, [(a.name, a.type) for a in schema.attrs], [y.type for y in _public(schema)]
+        return args, [(a.name, a.type) for a in schema.attrs], [y.type for y in schema.public]
 
     if face(op.schema) != face(other.schema) or other is op:
         problem = (
@@ -182,56 +174,58 @@ def forward(op: Definition, other: Definition) -> ForwardPass:
         if any(source.rank == Rank.RULE for source in op.sources):
             return None
         call, results = primitive.apply(other, inputs, Attrs(other, attrs))
-        return call.result(results)
+        return tuple(
+            y for spec, y in zip(other.schema.outputs, call.grouped(results)) if not spec.saved
+        )
 
-    return ForwardPass(function)
+    return ForwardPass(function, on_parts=True)
 
 
 def jvp(op: Definition, rule: Definition) -> JvpRule:
-    schema, public = op.schema, _public(op.schema)
+    schema, public = op.schema, op.schema.public
     wiring = _Wiring(schema, rule, "jvp", (*schema.args, *schema.outputs), schema.args, public)
 
-    def function(inputs: Any, outputs: Any, tangents: Any, /, **attrs: Any) -> Any:
-        primals, results = _inputs(schema, inputs), _by_name(schema.outputs, outputs)
+    def function(inputs: Value, outputs: Value, tangents: Value, /, **attrs: Value) -> Value:
+        primals, results = _by_name(schema.args, inputs), _by_name(schema.outputs, outputs)
         for spec in public:
             if any(
                 jnp.issubdtype(y.dtype, jnp.inexact) for y in jax.tree.leaves(results[spec.name])
             ):
                 wiring.require(spec.name, "return")
-        found = wiring.run({**results, **primals}, _inputs(schema, tangents), primals, attrs)
-        return op.as_result(*(found.get(spec.name) for spec in public))
+        found = wiring.run({**results, **primals}, _by_name(schema.args, tangents), primals, attrs)
+        return tuple(found.get(spec.name) for spec in public)
 
-    return JvpRule(function, symbolic_zeros=True)
+    return JvpRule(function, symbolic_zeros=True, on_parts=True)
 
 
 def vjp(op: Definition, rule: Definition) -> VjpRule:
-    schema, public = op.schema, _public(op.schema)
+    schema, public = op.schema, op.schema.public
     wiring = _Wiring(schema, rule, "vjp", (*schema.args, *schema.outputs), public, schema.args)
 
     def function(
-        inputs: Any, outputs: Any, cotangents: Any, /, *, wanted: Any, **attrs: Any
-    ) -> Any:
-        primals, results = _inputs(schema, inputs), _by_name(schema.outputs, outputs)
-        for name, flags in _inputs(schema, wanted).items():
+        inputs: Value, outputs: Value, cotangents: Value, /, *, wanted: Value, **attrs: Value
+    ) -> Value:
+        primals, results = _by_name(schema.args, inputs), _by_name(schema.outputs, outputs)
+        for name, flags in _by_name(schema.args, wanted).items():
             if any(jax.tree.leaves(flags)):
                 wiring.require(name, "return")
         found = wiring.run({**results, **primals}, _by_name(public, cotangents), results, attrs)
         return tuple(found.get(arg.name) for arg in schema.args)
 
-    return VjpRule(function, symbolic_zeros=True)
+    return VjpRule(function, symbolic_zeros=True, on_parts=True)
 
 
-def transpose(op: Definition, linear: str, rule: Definition) -> UserFunction:
-    schema, public = op.schema, _public(op.schema)
+def transpose(op: Definition, linear: str, rule: Definition) -> Rule:
+    schema, public = op.schema, op.schema.public
     own = [arg for arg in schema.args if arg.name == linear]
     if not own:
         raise SchemaError(schema.explain(f".transpose names {linear}, which is no argument"))
     wiring = _Wiring(schema, rule, "transpose", schema.args, public, own)
 
-    def function(inputs: Any, cotangents: Any, /, **attrs: Any) -> Any:
-        primals, dots = _inputs(schema, inputs), _by_name(public, cotangents)
+    def function(inputs: Value, cotangents: Value, /, **attrs: Value) -> Value:
+        primals, dots = _by_name(schema.args, inputs), _by_name(public, cotangents)
         # A rule may take the linear argument for its shape. It then gets zeros.
         primals[linear] = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), primals[linear])
         return wiring.run(primals, dots, dots, attrs)[linear]
 
-    return function
+    return Rule(function, on_parts=True)

@@ -120,6 +120,11 @@ class Schema:
         return (*updated, *self.results)
 
     @cached_property
+    def public(self) -> tuple[Array, ...]:
+        """The outputs that the caller gets."""
+        return tuple(output for output in self.outputs if not output.saved)
+
+    @cached_property
     def variables(self) -> tuple[str, ...]:
         """The dtype variables, in the order of a kernel's template parameters."""
         names = (array.dtype.variable for array in (*self.args, *self.results))

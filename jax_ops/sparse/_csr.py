@@ -1,7 +1,8 @@
 """Matrices in compressed sparse row format."""
 
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 import jax
@@ -31,6 +32,7 @@ class CSR(Matrix):
     """
 
     __module__ = "jax_ops.sparse"
+    _storage = "csr"
     _fields = ("data", "indices", "indptr")
     _ranks = (1, 1, 1)
 
@@ -152,7 +154,11 @@ def take(array: jax.Array, *indices: jax.Array) -> jax.Array:
     """`array[indices]`, with zeros for indices past the end."""
     if 0 in array.shape[: len(indices)]:
         return jnp.zeros((*indices[0].shape, *array.shape[len(indices) :]), array.dtype)
-    return array.at[indices].get(mode="fill", fill_value=array.dtype.type(0).item())
+    # Not by a fill value: JAX's caches take 0j for 0.0, and then reuse a gather of the other dtype.
+    values = array.at[indices].get(mode="clip")
+    inside = reduce(operator.and_, (index < size for index, size in zip(indices, array.shape)))
+    inside = inside.reshape(inside.shape + (1,) * (values.ndim - inside.ndim))
+    return jnp.where(inside, values, jnp.zeros((), array.dtype))
 
 
 def add_at(shape: tuple[int, ...], places: Any, values: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._base import _dtypes
+from jax_ops._core import storage
 from jax_ops.sparse import _indices, _kernels
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Matrix(ABC):
     Its arrays may have leading dimensions, which broadcast and make it a batch of matrices.
     """
 
+    _storage: ClassVar[str]  # Its word in a schema.
     _fields: ClassVar[tuple[str, str, str]]
     _ranks: ClassVar[tuple[int, int, int]]  # Of those arrays, for one matrix.
     __array_ufunc__ = None  # So that NumPy leaves `array @ matrix` to us.
@@ -99,6 +101,13 @@ class Matrix(ABC):
 
     def _with(self, data: Any) -> Self:
         return self.tree_unflatten(self.shape, (data, *self._leaves[1:]))
+
+    def _fits(self, dtype: np.dtype) -> bool:
+        return _indices.fits(dtype, *self.shape, self.capacity)
+
+    def _narrowed(self) -> Self:
+        structure = (_indices.convert(x, _indices.INT32) for x in self._leaves[1:])
+        return self.tree_unflatten(self.shape, (self.data, *structure))
 
     def with_data(self, data: Any) -> Self:
         """The matrix of this structure with other values. Use it to take gradients, or to vmap."""
@@ -245,7 +254,8 @@ Kind = TypeVar("Kind", bound=type[Matrix])
 
 
 def registered(kind: Kind) -> Kind:
-    """Makes it a pytree, also for the arguments and results of exported programs."""
+    """Makes it a storage of ops, and a pytree, also in exported programs."""
+    storage.TYPES[kind._storage] = kind
     jax.tree_util.register_pytree_with_keys_class(kind)
     jax.export.register_pytree_node_serialization(
         kind,

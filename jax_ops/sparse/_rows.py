@@ -31,6 +31,7 @@ class RowSparse(Matrix):
     """
 
     __module__ = "jax_ops.sparse"
+    _storage = "rows"
     _fields = ("data", "indices", "count")
     _ranks = (2, 1, 0)
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import jax
 
 from jax_ops._core.op import Op
-from jax_ops._native.library import BACKENDS, Library, load
+from jax_ops._frontends.files import load
+from jax_ops._native.library import BACKENDS, Library
 from jax_ops.testing._opcheck import OpCheckError, opcheck
 
 
@@ -21,10 +22,14 @@ def check_file(path: str | os.PathLike[str]) -> int:
     """
     with suppress(RuntimeError):  # The back end has started, and keeps its devices.
         jax.config.update("jax_num_cpu_devices", 2)
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
     ops = ops_of(path)
     if not ops:
-        what = "global that is an op or a library of ops" if path.suffix == ".py" else "op to check"
+        what = (
+            "global that is an op or a library of ops"
+            if path.suffix.lower() == ".py"
+            else "op to check"
+        )
         print(f"{path} has no {what}", file=sys.stderr)
         return 1
     failures = 0
@@ -42,7 +47,7 @@ def check_file(path: str | os.PathLike[str]) -> int:
 
 def ops_of(path: Path) -> list[Op]:
     """Less the ops behind graph back ends, which take nothing but the partitioner's subgraphs."""
-    found = dict.fromkeys(_defined_in(path) if path.suffix == ".py" else load(path))
+    found = dict.fromkeys(_defined_in(path) if path.suffix.lower() == ".py" else load(path))
     return [op for op in found if op not in BACKENDS.values()]
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_ops._base import _dtypes, _jax
-from jax_ops._core import arguments, keys
+from jax_ops._core import arguments, keys, storage
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.definition import Definition, DTypes
 from jax_ops._schema import NO_DEFAULT, Array, Attribute, Size
@@ -223,9 +223,8 @@ class Given:
     def of(cls, op: Definition, args: Sequence[Any], attrs: Mapping[str, Any]) -> Self:
         """Raises as the op does for bad arguments."""
         schema = op.schema
-        args = jax.tree.map(
-            lambda x: x[...] if _jax.is_ref(x) else x, arguments.padded(schema, args)
-        )
+        parts = storage.split_inputs(schema, arguments.padded(schema.declared, args))
+        args = jax.tree.map(lambda x: x[...] if _jax.is_ref(x) else x, tuple(parts))
         call, _, _ = arguments.prepare(op, args, Attrs(op, attrs))
         flat = [
             np.asarray(keys.words(schema, spec.name, jax.numpy.asarray(x)) if spec.key else x)

@@ -9,15 +9,14 @@ import jax
 import numpy as np
 
 from jax_ops._base import _dtypes, _jax
-from jax_ops._core import arguments
 from jax_ops._core.definition import Definition, DTypes
 from jax_ops._core.derivatives.rules import JvpRule, VjpRule
-from jax_ops._core.op import Op, _positional
+from jax_ops._core.op import Op, positional
+from jax_ops._core.overloads import Overloaded
+from jax_ops._core.storage import kind_of
 from jax_ops._frontends.python.in_place import InPlaceKernel
 from jax_ops._schema import Schema
-from jax_ops.sparse._op import TYPES, SparseOp
-from jax_ops.sparse._overloads import Overloaded
-from jax_ops.testing import _batching, _derivatives, _inputs, _values
+from jax_ops.testing import _batching, _differences, _inputs, _values
 from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Leeway, Skip, Values
 from jax_ops.testing._inputs import Generated, Given, Inputs
 
@@ -77,7 +76,7 @@ def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
         raise TypeError(f"opcheck takes a jax_ops.Op, not {op!r:.60}")
     if isinstance(op, Overloaded):
         if args:
-            return opcheck(op.overload(*map(_storage, args)), *args, **attrs)
+            return opcheck(op.overload(*(kind_of(x) or "dense" for x in args)), *args, **attrs)
         return _joined([opcheck(one, **attrs) for one in op._ops.values()])
     definition, schema = op._definition, op._definition.schema.declared
     names = {arg.name for arg in schema.args} | {attr.name for attr in schema.attrs}
@@ -85,13 +84,11 @@ def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
     if unknown := sorted(attrs.keys() - names):
         raise TypeError(schema.explain(f"it has no argument or attribute named {unknown[0]}"))
     if any(arg.name in attrs for arg in schema.args):
-        args, attrs = _positional(schema, args, attrs)
+        args, attrs = positional(schema, args, attrs)
 
     if "cpu" not in definition.platforms and not _jax.has_cuda_device():
         return Report(op.name, [], dict.fromkeys(_CHECKS, "it has only a CUDA kernel, and no GPU"))
     session = _Session(definition, leeway)
-    if args and isinstance(op, SparseOp):
-        args = tuple(op._split_inputs(arguments.padded(schema, args)))
     if args:
         session.run(Given.of(definition, args, attrs))
     elif definition.example:
@@ -99,10 +96,6 @@ def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
     else:
         session.run(session.generate(attrs))
     return session.report()
-
-
-def _storage(value: Any) -> str:
-    return next((kind for kind, cls in TYPES.items() if isinstance(value, cls)), "dense")
 
 
 def _leeway(schema: Schema, options: Mapping[str, Any]) -> Leeway:
@@ -267,25 +260,25 @@ class _Session:
         _batching.against_loop(case, items)
 
     def _derivatives(self, inputs: Inputs) -> None:
-        made: dict[Case, _derivatives.Smooth] = {}
+        made: dict[Case, _differences.Smooth] = {}
 
-        def smooth(inputs: Inputs) -> _derivatives.Smooth:
+        def smooth(inputs: Inputs) -> _differences.Smooth:
             case = self.case(inputs)
             if case not in made:
-                made[case] = _derivatives.smooth_part(case)
+                made[case] = _differences.smooth_part(case)
             return made[case]
 
         # A transpose rule serves both modes, so its own check comes first and names the fault.
-        self.check("transpose", inputs, lambda x: _derivatives.transposes(smooth(x)))
+        self.check("transpose", inputs, lambda x: _differences.transposes(smooth(x)))
         # Likewise a lone vjp rule.
         rules = {False: self.op.source(JvpRule), True: self.op.source(VjpRule)}
         for reverse in (True, False) if rules[True] and not rules[False] else (False, True):
             name = "vjp" if reverse else "jvp"
-            self.check(name, inputs, lambda x, r=reverse: _derivatives.first_order(smooth(x), r))
+            self.check(name, inputs, lambda x, r=reverse: _differences.first_order(smooth(x), r))
         self.skipped.setdefault("second order", "it has no jvp or vjp rule")
         for reverse in (mode for mode, rule in rules.items() if rule):
             self.check(
-                "second order", inputs, lambda x, r=reverse: _derivatives.second_order(smooth(x), r)
+                "second order", inputs, lambda x, r=reverse: _differences.second_order(smooth(x), r)
             )
 
     def check(self, name: str, inputs: Inputs, function: Callable[..., Any]) -> None:

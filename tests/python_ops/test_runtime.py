@@ -68,9 +68,8 @@ def test_the_persistent_cache_hits_and_runs_this_processs_function(tmp_path):
         hits = []
         jax.monitoring.register_event_listener(lambda e, **_: hits.append("cache_hits" in e))
         def make(name):
-            return jo.op("f(x: T) -> T")(lambda x: x * FACTORS[name.pop()])
-        FACTORS = dict(enumerate(map(float, sys.argv[1:])))
-        print([make([k])(1.0).item() for k in FACTORS], sum(hits))
+            return jo.op("f(x: T) -> T")(lambda x: x * float(sys.argv[name]))
+        print([make(k)(1.0).item() for k in (1, 2)], sum(hits))
     """
     env = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

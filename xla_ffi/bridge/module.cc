@@ -92,6 +92,7 @@ NB_MODULE(_bridge, m) {
       .def_ro("dtypes", &Kernel::dtypes)
       .def_ro("params", &Kernel::params);
   nb::class_<Declaration>(m, "Declaration")
+      .def(nb::init<std::string, std::vector<Kernel>>())
       .def_ro("schema", &Declaration::schema)
       .def_ro("kernels", &Declaration::kernels)
       .def_ro("properties", &Declaration::properties);

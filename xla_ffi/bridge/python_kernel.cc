@@ -1,5 +1,8 @@
-// A kernel that calls a Python function, and the gate that keeps it out of a dying interpreter.
+// Calls into Python, to run a kernel or to find one, and the gate that keeps them out of a dying
+// interpreter.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 
 #include <unistd.h>
 
@@ -165,7 +168,27 @@ int run(const void* function, const JoCall* call) {
   return 0;
 }
 
+nb::handle resolver;
+
+KernelName resolve(const KernelName& wanted, int32_t platform) {
+  const Gate::Pass pass(gate);
+  if (!pass.is_valid()) throw std::runtime_error("Python is exiting");
+  try {
+    auto [library, hash] = nb::cast<std::pair<std::string, std::string>>(
+        resolver(wanted.library, wanted.schema, wanted.variant, wanted.hash, platform));
+    return {library, wanted.schema, wanted.variant, hash};
+  } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    const bool is_refusal = error.type().is(nb::handle(PyExc_LookupError));
+    throw std::runtime_error(is_refusal ? nb::str(error.value()).c_str() : error.what());
+  }
+}
+
 const Extension extension([](nb::module_& m) {
+  m.def("set_resolver", [](nb::callable function) {
+    resolver = function.release();
+    set_resolver(resolve);
+  });
   // `function(args, results, attrs)` returns None, or its error as bytes. It is kept for good,
   // since compiled programs may outlive their op.
   m.def("python_kernel", [](nb::callable function) {

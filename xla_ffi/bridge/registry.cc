@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -46,12 +45,18 @@ void fail(const JoRegistry* registry, const char* message) noexcept {
   Collector::of(registry).error = std::string("its JO_LIBRARY block threw: ") + message;
 }
 
-using Key = std::tuple<std::string, std::string, std::string, int32_t>;
-using Version = std::pair<std::string, std::shared_ptr<const Entry>>;
+using Key = std::tuple<std::string, std::string, std::string, std::string, int32_t>;
 
 // Never destroyed: XLA's threads may still compile while the process exits.
 std::mutex& table_mutex = *new std::mutex;
-auto& table = *new std::map<Key, std::vector<Version>>;
+auto& table = *new std::map<Key, std::shared_ptr<const Entry>>;
+Resolver resolve = nullptr;
+
+std::shared_ptr<const Entry> registered(const KernelName& name, int32_t platform) {
+  std::lock_guard lock(table_mutex);
+  auto found = table.find({name.library, name.hash, name.schema, name.variant, platform});
+  return found == table.end() ? nullptr : found->second;
+}
 
 }  // namespace
 
@@ -69,25 +74,17 @@ std::vector<Declaration> open_library(const std::string& path) {
 
 void register_kernel(const KernelName& name, Entry entry) {
   std::lock_guard lock(table_mutex);
-  auto& versions = table[{name.library, name.schema, name.variant, entry.kernel.platform}];
-  auto same = [&](const Version& version) { return version.first == name.hash; };
-  versions.erase(std::remove_if(versions.begin(), versions.end(), same), versions.end());
-  versions.emplace_back(name.hash, std::make_shared<const Entry>(std::move(entry)));
+  const Key key{name.library, name.hash, name.schema, name.variant, entry.kernel.platform};
+  table[key] = std::make_shared<const Entry>(std::move(entry));
 }
 
+void set_resolver(Resolver resolver) { resolve = resolver; }
+
 std::shared_ptr<const Entry> find_kernel(const KernelName& name, int32_t platform) {
-  std::lock_guard lock(table_mutex);
-  auto found = table.find({name.library, name.schema, name.variant, platform});
-  if (found == table.end()) {
-    throw std::runtime_error("the library '" + name.library + "' is not loaded, or has no " +
-                             (platform == JO_PLATFORM_CPU ? "CPU" : "CUDA") + " kernel (" +
-                             name.variant + ") for this op. Open it with jo.load before running " +
-                             "the program. Schema: " + name.schema);
-  }
-  for (const auto& [hash, entry] : found->second) {
-    if (hash == name.hash) return entry;
-  }
-  return found->second.back().second;
+  auto entry = registered(name, platform);
+  if (!entry && resolve) entry = registered(resolve(name, platform), platform);
+  if (!entry) throw std::runtime_error("the library '" + name.library + "' is not loaded");
+  return entry;
 }
 
 }  // namespace jo::bridge

@@ -32,7 +32,7 @@ std::vector<Declaration> open_library(const std::string& path);
 struct KernelName {
   std::string library, schema;
   std::string variant;  // The purpose and dtypes.
-  std::string hash;     // Of the library's contents.
+  std::string hash;     // The version of the library, as _native/registry.py writes it.
 };
 
 struct Entry {
@@ -42,7 +42,11 @@ struct Entry {
 
 void register_kernel(const KernelName& name, Entry entry);
 
-// The kernel of that exact version, else of the version registered last. Throws if there is none.
+// Gives the name of a registered kernel that may serve for one that is not, or throws.
+using Resolver = KernelName (*)(const KernelName& wanted, int32_t platform);
+void set_resolver(Resolver resolver);
+
+// The kernel of that exact version, else the one that the resolver names.
 std::shared_ptr<const Entry> find_kernel(const KernelName& name, int32_t platform);
 
 }  // namespace jo::bridge

@@ -270,7 +270,7 @@ def _require_platform(jaxpr: _jax.Jaxpr, platform: str) -> None:
                 raise Unavailable(f"its rule reads a saved result, and {platform} has no kernel")
 
 
-derivative_p = _jax.new_primitive("jax_ops_derivative", lambda *_, linear: linear.outputs)
+derivative_p = _jax.new_primitive("jax_ops_derivative", lambda *_, linear: linear.outputs, "linear")
 _jax.lower_as(derivative_p, _expand)
 _jax.def_batching(derivative_p, _batch)
 ad.primitive_jvps[derivative_p] = _jvp

@@ -17,6 +17,7 @@ from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Gaps, Rank, Unavailable
 from jax_ops._core.derivatives.linear import instantiate, with_zeros, without_zeros
 from jax_ops._core.derivatives.rules import Rule
+from jax_ops._core.view import View
 
 Function = Callable[..., Arrays]
 Flags = tuple[bool, ...]
@@ -59,18 +60,20 @@ class ForwardPass(Rule):
     rank = Rank.FORWARD_PASS
 
     def instead(self, call: Call, operands: Arrays, tangents: Gaps) -> tuple[Arrays, Gaps]:
-        wanted = call.inputs(t is not None for t in tangents)
-        extra = {"wanted": wanted} if self.symbolic_zeros else {}
-
         def example(call: Call, arrays: Arrays) -> Gaps:
-            returned = self.function(*call.inputs(arrays), **call.attrs, **extra)
+            view, options = View(call, arrays, on_parts=self.on_parts), dict(call.attrs)
+            if self.symbolic_zeros:
+                options["wanted"] = view.flags(t is not None for t in tangents)
+            returned = self.function(*view.inputs, **options)
             if returned is None:
                 raise Unavailable
-            values = call.flatten_result(returned, "its forward pass")
+            values = view.flat_result(returned, "its forward pass")
             return [
                 None
                 if r.spec.saved
-                else call.conform(y, shape, r.dtype, f"its forward pass's {r.spec.name}", False)
+                else call.conform(
+                    y, shape, r.dtype, f"its forward pass's {r.spec.name}", bool(r.spec.whole)
+                )
                 for y, r, shape in zip(values, call.results, call.result_shapes(arrays))
             ]
 
@@ -158,7 +161,7 @@ def _run(*arrays: jax.Array, jaxpr: _jax.Jaxpr, switch: Switch) -> Arrays:
     return jax.extend.core.jaxpr_as_fun(jaxpr)(*arrays)
 
 
-switch_p = _jax.new_primitive("jax_ops_switch", lambda *_, jaxpr, switch: jaxpr.out_avals)
+switch_p = _jax.new_primitive("jax_ops_switch", lambda *_, jaxpr, switch: jaxpr.out_avals, "switch")
 mlir.register_lowering(switch_p, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_jvps[switch_p] = _jvp
 ad.primitive_transposes[switch_p] = _transpose

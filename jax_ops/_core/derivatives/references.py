@@ -11,6 +11,7 @@ from jax_ops._core import expression, keys
 from jax_ops._core.call import Call, map_axis
 from jax_ops._core.definition import Arrays, Gaps, Point, Rank, Source, UserFunction
 from jax_ops._core.derivatives.linear import Way, attempt, differentiate, select, spread
+from jax_ops._core.view import View
 
 
 class _InJax(Source):
@@ -54,8 +55,8 @@ class Reference(_InJax):
 
     def evaluate(self, call: Call, operands: Arrays) -> Gaps:
         def item(*arrays: jax.Array) -> Gaps:
-            returned = self.function(*call.inputs(arrays), **call.attrs)
-            values = call.flatten_result(returned, "the reference")
+            view = View(call, arrays)
+            values = view.flat_result(self.function(*view.inputs, **call.attrs), "the reference")
             for result, value in zip(call.results, values):
                 if not result.spec.saved and (value is None or jnp.shape(value) != result.core):
                     got = "nothing" if value is None else f"shape {jnp.shape(value)}"

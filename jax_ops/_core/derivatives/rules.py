@@ -17,6 +17,8 @@ from jax_ops._core.definition import (
     UserFunction,
 )
 from jax_ops._core.derivatives.linear import saved_p, spread
+from jax_ops._core.view import View
+from jax_ops._schema import storage
 
 
 @dataclass
@@ -24,30 +26,33 @@ class Rule(Source):
     rank = Rank.RULE
     function: UserFunction
     symbolic_zeros: bool = False
+    on_parts: bool = False  # As View has it.
 
 
 class JvpRule(Rule):
     def jvp(self, point: Point, tangents: Gaps) -> Gaps:
-        call = point.call
-        given = call.inputs(tangents if self.symbolic_zeros else _filled(tangents, point.operands))
-        returned = self.function(call.inputs(point.operands), _outputs(point), given, **call.attrs)
+        call, view = point.call, _view(point, self.on_parts)
+        given = tangents if self.symbolic_zeros else _filled(tangents, point.operands)
+        returned = self.function(view.inputs, view.outputs, view.like_inputs(given), **call.attrs)
         if returned is None:
             raise TypeError(call.schema.explain("its jvp rule returned None. Return the tangents"))
-        return call.flatten_result(returned, "its jvp rule")
+        return view.flat_result(returned, "its jvp rule")
 
 
 class VjpRule(Rule):
     def vjp(self, point: Point, cotangents: Gaps) -> Gaps:
-        call = point.call
-        if not self.symbolic_zeros:
-            cotangents = _filled(cotangents, point.results)
-        extra = {"wanted": call.inputs(point.wanted)} if self.symbolic_zeros else {}
-        inputs, given = call.inputs(point.operands), call.result(cotangents)
-        returned = self.function(inputs, _outputs(point), given, **call.attrs, **extra)
+        call, view = point.call, _view(point, self.on_parts)
+        given = cotangents if self.symbolic_zeros else _filled(cotangents, point.results)
+        options = (
+            {**call.attrs, "wanted": view.flags(point.wanted)}
+            if self.symbolic_zeros
+            else call.attrs
+        )
+        returned = self.function(view.inputs, view.outputs, view.like_result(given), **options)
         if returned is None:
             problem = "its vjp rule returned None. Return the cotangents"
             raise TypeError(call.schema.explain(problem))
-        return call.flatten_inputs(returned, "its vjp rule")
+        return view.flat_inputs(returned, "its vjp rule")
 
 
 @dataclass
@@ -55,12 +60,12 @@ class TransposeRules(Source):
     """A rule for each argument that the op is linear in."""
 
     rank = Rank.LINEAR
-    by_argument: dict[str, UserFunction] = field(default_factory=dict)
+    by_argument: dict[str, Rule] = field(default_factory=dict)
 
     @classmethod
-    def extend(cls, op: Definition, argument: str, function: UserFunction) -> None:
+    def extend(cls, op: Definition, argument: str, rule: Rule) -> None:
         rules = op.source(cls) or cls()
-        rules.by_argument[argument] = function
+        rules.by_argument[storage.values_of(op.schema, argument)] = rule
         op.add(rules)
 
     def jvp(self, point: Point, tangents: Gaps) -> Gaps:
@@ -76,19 +81,24 @@ class TransposeRules(Source):
 
     def vjp(self, point: Point, cotangents: Gaps) -> Gaps:
         call = point.call
-        given = call.result(_filled(cotangents, point.results))
         pulled: list[jax.Array | None] = [None] * len(point.operands)
         for name, own in self._arguments(point).items():
-            inputs = call.inputs(
+            rule, spec = self.by_argument[name], call.specs[own[0]]
+            view = View(call, point.operands, point.results, rule.on_parts)
+            inputs = view.like_inputs(
                 jax.ShapeDtypeStruct(x.shape, x.dtype) if k in own else x
                 for k, x in enumerate(point.operands)
             )
-            returned = self.by_argument[name](inputs, given, **call.attrs)
+            given = view.like_result(_filled(cotangents, point.results))
+            returned = rule.function(inputs, given, **call.attrs)
+            linear = name if rule.on_parts else (spec.whole or spec).name
+            source = f"its transpose rule for {linear}"
             if returned is None:
-                problem = f"its transpose rule for {name} returned None. Return the cotangent"
-                raise TypeError(call.schema.explain(problem))
-            values = tuple(returned if arg.name == name else None for arg in call.schema.args)
-            flat = call.flatten_inputs(values, f"its transpose rule for {name}")
+                raise TypeError(
+                    call.schema.explain(f"{source} returned None. Return the cotangent")
+                )
+            values = tuple(returned if arg == linear else None for arg in view.named)
+            flat = view.flat_inputs(values, source)
             for k in own:
                 pulled[k] = flat[k]
         return pulled
@@ -107,12 +117,12 @@ class TransposeRules(Source):
         return {name: [k for k, spec in enumerate(specs) if spec.name == name] for name in names}
 
 
-def _outputs(point: Point) -> object:
-    call = point.call
-    return call.outputs(
-        saved_p.bind(y, call=call, name=result.spec.name)[0] if result.spec.saved else y
-        for result, y in zip(call.results, point.results)
-    )
+def _view(point: Point, on_parts: bool) -> View:
+    results = [
+        saved_p.bind(y, call=point.call, name=result.spec.name)[0] if result.spec.saved else y
+        for result, y in zip(point.call.results, point.results)
+    ]
+    return View(point.call, point.operands, results, on_parts)
 
 
 def _filled(values: Gaps, arrays: Arrays) -> Gaps:

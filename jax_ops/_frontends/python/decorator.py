@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any
+from operator import call
+
+from jax.typing import DTypeLike
 
 from jax_ops._base import _dtypes
 from jax_ops._base.errors import SchemaError
-from jax_ops._core.definition import Definition
+from jax_ops._core.definition import Definition, Lowering, UserFunction
 from jax_ops._core.op import Op
+from jax_ops._core.pickling import Remake
+from jax_ops._frontends.python import matrices
 from jax_ops._frontends.python.body import Body
 from jax_ops._frontends.python.in_place import InPlaceKernel
 from jax_ops._frontends.python.staged import StagedKernel
@@ -17,9 +20,16 @@ from jax_ops._schema import Schema, parse
 
 
 def op(
-    schema: str, *, batched: bool = False, dtypes: Iterable[Any] | None = None
-) -> Callable[[Callable[..., Any]], Op]:
+    schema: str,
+    *,
+    batched: bool = False,
+    dtypes: Iterable[DTypeLike | tuple[DTypeLike, ...]] | None = None,
+) -> Callable[[UserFunction], Op]:
     """Makes an op of a function that takes one item as read-only NumPy arrays.
+
+        @jo.op("median(x: T[n]) -> T")
+        def median(x):
+            return np.median(x)
 
     The function gets attributes by keyword, updates `mut` arguments in place, and returns the
     results. With `batched` it takes all items at once, behind leading axes that broadcast.
@@ -31,19 +41,17 @@ def op(
     dtypes = list(dtypes) if isinstance(dtypes, Iterator) else dtypes
     served = combinations(parsed, dtypes, list(_dtypes.CODES))
 
-    def decorate(function: Callable[..., Any]) -> Op:
+    def decorate(function: UserFunction) -> Op:
         _check_signature(parsed.declared, function)
-        kind, on_arrays = Op, function
-        if parsed.is_sparse:
-            # The sparse package builds on this one.
-            from jax_ops.sparse import _in_python, _op
-
-            kind, on_arrays = _op.SparseOp, _in_python.on_parts(parsed, function, batched)
+        on_arrays = matrices.on_parts(parsed, function, batched) if parsed.is_sparse else function
         body = Body(parsed, on_arrays, batched)
-        kernels = {"cpu": InPlaceKernel(body, served), "cuda": StagedKernel(body)}
-        table: Any = {(name, d): kernel for name, kernel in kernels.items() for d in served}
-        made = kind(Definition(parsed, table))
-        made._remake = partial(_decorate, schema, function, batched=batched, dtypes=dtypes)
+        kernels: dict[str, Lowering] = {
+            "cpu": InPlaceKernel(body, function, served),
+            "cuda": StagedKernel(body),
+        }
+        table = {(name, d): kernel for name, kernel in kernels.items() for d in served}
+        made = Op(Definition(parsed, table))
+        made._pickle_as(Remake(call, Remake(op, schema, batched=batched, dtypes=dtypes), function))
         if inspect.isfunction(function):
             made.__module__, made.__qualname__ = function.__module__, function.__qualname__
             if function.__doc__:
@@ -53,11 +61,7 @@ def op(
     return decorate
 
 
-def _decorate(schema: str, function: Callable[..., Any], **options: Any) -> Op:
-    return op(schema, **options)(function)
-
-
-def _check_signature(schema: Schema, function: Any) -> None:
+def _check_signature(schema: Schema, function: object) -> None:
     if not callable(function):
         raise TypeError(schema.explain(f"jax_ops.op decorates a function, not {function!r:.60}"))
     try:

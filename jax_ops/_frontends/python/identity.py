@@ -1,65 +1,185 @@
-"""Names a Python function in compiled programs.
+"""Names a Python function by what it computes: its code, and the values that it can reach.
 
-A program holds only the name, and looks the function up when it is loaded. So a program from JAX's
-persistent cache runs the function that this process lowered it from, provided that no two functions
-of one process share a name. Beyond that a name should mean the same function in every process, for
-the sake of exported programs and of cache hits.
+Those are its defaults, its closure and the globals that it names, and so on through the user's own
+functions, classes and modules. Other installed packages count by name, as system headers do.
 """
 
+import ast
+import ctypes
 import hashlib
-import threading
+import linecache
+import os
+import sys
+import sysconfig
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType
-from typing import Any
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
 
+import jax
 import numpy as np
 
-from jax_ops._frontends.python.body import Body
-from jax_ops._native.kernel import Origin
+from jax_ops._core.op import Op
+from jax_ops._native.registry import Origin, digest
 
-_DEPTH = 6
+# Past this many values, the function is known only to the process that defined it.
+_MOST_VALUES = 200_000
+_OURS = __name__.partition(".")[0]
 
-_seen: Counter[str] = Counter()
-_lock = threading.Lock()
-
-
-def origin(body: Body) -> Origin:
-    digest = hashlib.sha256(f"{body.schema} {body.batched}".encode())
-    for part in _parts(body.function, _DEPTH):
-        digest.update(ascii(part).encode())
-    text = digest.hexdigest()[:32]
-    with _lock:
-        _seen[text] += 1
-        serial = _seen[text]
-    name = getattr(body.function, "__qualname__", type(body.function).__qualname__)
-    return Origin(f"@jax_ops.op {name}", f"{text}.{serial}")
+_serials: Counter[str] = Counter()
 
 
-def _parts(value: Any, depth: int) -> Iterator[Any]:
-    """What tells a function from others and is the same in each process: code, and plain values."""
-    inner: list[Any] = []
+def library_name(function: object) -> str:
+    return f"@jax_ops.op {getattr(function, '__qualname__', type(function).__qualname__)}"
+
+
+def origin(library: str, function: object, batched: bool) -> Origin:
+    """The caller holds a lock."""
+    # Source text is the same under each version of Python, and bytecode needs no file.
+    by_code, by_text = (hashlib.sha256(bytes([batched])) for _ in range(2))
+    for _, part in zip(range(_MOST_VALUES), parts := _parts(function)):
+        code = _bytecode(part)
+        by_code.update(ascii(code).encode())
+        by_text.update(ascii((isinstance(part, CodeType) and _text(part)) or code).encode())
+    meaning = tuple(dict.fromkeys(hashed.hexdigest()[:32] for hashed in (by_code, by_text)))
+    if next(parts, parts) is not parts:
+        meaning = (os.urandom(16).hex(),)
+    # Equal functions may come to read other values, so each op has a build of its own.
+    _serials[meaning[0]] += 1
+    return Origin(library, digest(meaning[0], _serials[meaning[0]]), meaning)
+
+
+def _parts(function: object) -> Iterator[object]:
+    """Plain values and code objects, in an order that every process finds again."""
+    pending, seen = [function], dict[int, int]()
+    home = (getattr(function, "__module__", None) or "").partition(".")[0]
+    for value in pending:
+        if isinstance(value, int):
+            yield type(value).__name__, hex(value)
+        elif isinstance(value, float | complex | str | bytes | CodeType | np.generic | None):
+            yield value
+        elif id(value) in seen and not isinstance(value, tuple | frozenset):
+            yield "again", seen[id(value)]
+        else:
+            seen.setdefault(id(value), len(seen))
+            inner = _contents(value, home)
+            yield type(value).__name__, len(inner)
+            pending += inner
+
+
+def _contents(value: object, home: str) -> list[object]:
     if isinstance(value, FunctionType):
-        inner = [value.__code__, value.__defaults__, value.__kwdefaults__]
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # The variable is not assigned yet.
-                inner.append(cell.cell_contents)
-    elif isinstance(value, CodeType):
-        yield value.co_code, value.co_names
-        inner = list(value.co_consts)
-    elif isinstance(value, partial):
-        inner = [value.func, value.args, value.keywords]
-    elif isinstance(value, tuple | list | dict):
-        inner = list(value.items() if isinstance(value, dict) else value)[:64]
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield value.shape, value.dtype, value.flat[:1024].tobytes()
-    elif isinstance(value, int):
-        yield hex(value)
-    elif isinstance(value, float | complex | str | bytes | np.generic | np.ufunc | None):
-        yield value
-    else:
-        yield type(value).__qualname__
-    for item in inner if depth else ():
-        yield from _parts(item, depth - 1)
+        return _of_function(value, home)
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, staticmethod | classmethod | property):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    if isinstance(value, ModuleType | np.ufunc):
+        return [value.__name__]
+    if isinstance(value, type):
+        if _is_foreign(value.__module__, home):
+            return [value.__qualname__]
+        own = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("__")}
+        return [value.__bases__, own]
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+        with suppress(TypeError, RuntimeError):  # A key, or an array that was deleted.
+            array = np.asarray(value)
+            if array.dtype.hasobject:
+                return [array.tolist()]
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            return [array.shape, str(array.dtype), hashlib.sha256(data).digest()]
+    if isinstance(value, ctypes.CDLL):
+        path = Path(value._name or "")
+        return [hashlib.sha256(path.read_bytes()).digest() if path.is_file() else path.name]
+    if isinstance(value, Op):
+        return [value.schema]  # A function cannot call one.
+    if type(value) in (tuple, list) and isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if type(value) is dict:
+        return [x for item in list(value.items()) for x in item]
+    # What pickling would store, and for a wrapper such as functools.cache, what it wraps.
+    attributes = getattr(value, "__dict__", {})
+    if "__wrapped__" in attributes:
+        return [type(value), attributes["__wrapped__"]]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            reduced = value.__reduce_ex__(4)
+    except Exception:  # Each class has its own way to refuse.
+        return [type(value), dict(attributes)]
+    if isinstance(reduced, str):
+        return [getattr(value, "__module__", None), reduced]
+    return [list(x) if isinstance(x, Iterator) else x for x in reduced]
+
+
+def _of_function(function: FunctionType, home: str) -> list[object]:
+    found: list[object] = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable is not assigned yet.
+            found.append(cell.cell_contents)
+    if _is_foreign(function.__globals__.get("__name__"), home):
+        return [function.__qualname__, function.__globals__["__name__"], *found]
+    names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
+    scopes: list[Mapping[str, object]] = [function.__globals__]
+    # A module that the function imports itself may not be loaded yet, so it counts by name.
+    values = [*found]
+    for scope in scopes:
+        values += [scope[name] for name in names if name in scope]
+        for module in values:
+            is_own = isinstance(module, ModuleType) and not _is_foreign(module.__name__, home)
+            if is_own and not any(vars(module) is known for known in scopes):
+                scopes.append(vars(module))
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, *values]
+
+
+def _is_foreign(name: str | None, home: str) -> bool:
+    """Whether a module is installed, and outside the package `home`."""
+    module = sys.modules.get(name or "")
+    if module is None or module.__name__.partition(".")[0] in ("__main__", home):
+        return False
+    file = getattr(module, "__file__", None) or ""
+    return (
+        module.__name__.partition(".")[0] in (_OURS, *sys.builtin_module_names)
+        or file.startswith(sysconfig.get_path("stdlib"))
+        or "-packages" + os.sep in file
+    )
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _nested(inner)
+
+
+def _bytecode(value: object) -> object:
+    if isinstance(value, CodeType):
+        arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+        return value.co_code, value.co_names, arguments, list(map(_bytecode, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+def _text(code: CodeType) -> str | None:
+    """The function's source without its layout, if its file still holds that."""
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        tree, codes = _parsed("".join(linecache.getlines(code.co_filename)))
+        nodes = [
+            node
+            for node in ast.walk(tree)
+            if isinstance(node, ast.FunctionDef | ast.Lambda)
+            and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
+        ]
+        if code in codes and len(nodes) == 1:
+            body = nodes[0].body if isinstance(nodes[0].body, list) else [nodes[0].body]
+            return "\n".join(map(ast.unparse, [nodes[0].args, *body]))
+    return None
+
+
+@lru_cache(maxsize=8)
+def _parsed(source: str) -> tuple[ast.Module, list[CodeType]]:
+    tree = ast.parse(source)
+    return tree, list(_nested(compile(tree, "", "exec", dont_inherit=True)))

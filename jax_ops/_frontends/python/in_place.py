@@ -1,47 +1,58 @@
 """The CPU kernel of a Python op: the bridge calls it on views of XLA's own buffers."""
 
-import atexit
 import gc
+import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_ops import _bridge
 from jax_ops._base import _dtypes
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, DTypes
+from jax_ops._core.definition import Arrays, DTypes, UserFunction
 from jax_ops._frontends.python import identity
 from jax_ops._frontends.python.body import Body
-from jax_ops._native.kernel import BridgeKernel
-from jax_ops._schema import Attribute, Size
+from jax_ops._native import registry
+from jax_ops._native.kernel import BridgeKernel, buffer_dtypes
+from jax_ops._schema import Array, Attribute
 from jax_ops._schema.checks import MAX_RANK
 
 Slots = Sequence[Sequence[tuple[memoryview, int, list[int]]]]
 
 # The bridge would merge leading axes, and the function should see those of the call. So the bridge
-# is told of one item, and these two numbers follow the attributes. `mapped` is a bit mask.
-_LAYOUT = (Size("rank"), Size("mapped"))
+# is told of one item, and of these two numbers. `mapped` is a bit mask.
+_LAYOUT = ("rank", "mapped")
+
+_naming = threading.RLock()
+_defined: dict[str, list["InPlaceKernel"]] = {}  # By schema, for stored programs to find.
 
 
 class InPlaceKernel:
-    def __init__(self, body: Body, served: Sequence[DTypes]) -> None:
-        schema, origin = body.schema, identity.origin(body)
-        kernel = _bridge.python_kernel(partial(_serve, body))
-        self._variants = {}
-        for dtypes in served:
-            variables = dict(zip(schema.variables, dtypes))
-            slots = [
-                _dtypes.compute(dtype) if spec.like else dtype
-                for spec in (*schema.args, *schema.outputs)
-                for dtype in [spec.dtype.resolve(variables)]
-            ]
-            self._variants[dtypes] = BridgeKernel(origin, schema, dtypes, kernel, slots, _LAYOUT)
+    """It is named at its first use, when the globals that its function reads have been defined."""
+
+    def __init__(self, body: Body, function: UserFunction, served: Sequence[DTypes]) -> None:
+        self._body, self._function, self._served = body, function, served
+        self._variants: dict[DTypes, BridgeKernel] = {}
+        with _naming:
+            _defined.setdefault(str(body.schema), []).append(self)
+
+    def register(self) -> None:
+        with _naming:
+            if self._variants:
+                return
+            body, schema = self._body, self._body.schema
+            library = identity.library_name(body.function)
+            origin = identity.origin(library, self._function, body.batched)
+            kernel = _bridge.python_kernel(partial(_serve, body))
+            for dtypes in self._served:
+                slots = buffer_dtypes(schema, dtypes)
+                self._variants[dtypes] = BridgeKernel(
+                    origin, schema, dtypes, kernel, slots, extras=_LAYOUT
+                )
 
     def __call__(self, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
         shapes = call.result_shapes(operands)
@@ -52,10 +63,19 @@ class InPlaceKernel:
             call,
             rank=0,
             mapped=(),
-            sizes=(("rank", call.rank), ("mapped", sum(1 << axis for axis in call.mapped))),
             results=tuple(replace(r, core=shape) for r, shape in zip(call.results, shapes)),
         )
-        return self._variants[call.dtypes](whole, operands, tile_axes)
+        self.register()
+        layout = call.rank, sum(1 << axis for axis in call.mapped)
+        return self._variants[call.dtypes](whole, operands, tile_axes, layout)
+
+
+def _find(wanted: registry.Wanted) -> None:
+    for kernel in _defined.get(wanted.schema, ()):
+        kernel.register()
+
+
+registry.FINDERS.append(_find)
 
 
 def _serve(body: Body, args: Slots, outputs: Slots, values: list[Any]) -> bytes | None:
@@ -66,7 +86,7 @@ def _serve(body: Body, args: Slots, outputs: Slots, values: list[Any]) -> bytes 
     # Every view that is derived from one of these arrays holds on to it.
     lent: list[tuple[str, weakref.ref[np.ndarray]]] = []
 
-    def lend(specs: Sequence[Any], slots: Slots) -> list[list[np.ndarray]]:
+    def lend(specs: Sequence[Array], slots: Slots) -> list[list[np.ndarray]]:
         groups = [
             [np.ndarray(shape, _dtypes.BY_CODE[code], memory) for memory, code, shape in slot]
             for slot in slots
@@ -101,13 +121,3 @@ def _kept(lent: Sequence[tuple[str, weakref.ref[np.ndarray]]]) -> str | None:
         if array() is not None:
             return name
     return None
-
-
-@atexit.register
-def _close() -> None:
-    try:
-        # JAX promises to finish programs that print or call back, and they may hold Python ops.
-        with suppress(jax.errors.JaxRuntimeError, ValueError):
-            jax.effects_barrier()
-    finally:
-        _bridge.close_python_kernels()

@@ -1,11 +1,8 @@
 """jo.elementwise: a body becomes a functor, for the host compiler and for NVRTC."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,9 +16,8 @@ from jax_ops._core.op import Op
 from jax_ops._core.pickling import picklable
 from jax_ops._frontends.served import combinations
 from jax_ops._frontends.strings import cxx, device
-from jax_ops._native import binary, declarations
+from jax_ops._native import binary, declarations, registry
 from jax_ops._native.abi import Purpose, Role
-from jax_ops._native.kernel import Origin
 from jax_ops._native.signature import elementwise_dtypes
 from jax_ops._schema import Attribute, Schema, parse
 
@@ -56,7 +52,7 @@ def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = 
     listed = _listed(parsed, dtypes)
     functor = _functor(parsed, body)
 
-    digests, declared = [], list[Any]()
+    digests, declared = [], list[_bridge.Declaration]()
     on_device = device.is_wanted() and all(attr.kind != "str" for attr in parsed.attrs)
     with cxx.pointing_into(parsed, "body", body):
         if not on_device or _has_host_compiler():
@@ -67,8 +63,8 @@ def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = 
         if on_device:
             digest, kernels = _device_kernels(parsed, functor, listed)
             digests.append(digest)
-            declared.append(SimpleNamespace(schema=str(parsed), kernels=kernels, properties=[]))
-    origin = Origin("elementwise", hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32])
+            declared.append(_bridge.Declaration(str(parsed), kernels))
+    origin = registry.Origin("elementwise", registry.digest(*digests), cxx.meaning(body))
     return Op(declarations.define(origin, declared)[parsed.name])
 
 
@@ -89,7 +85,7 @@ def _check(schema: Schema, body: str) -> None:
         raise ValueError(schema.explain(problem))
 
 
-def _listed(schema: Schema, dtypes: Any) -> list[np.dtype]:
+def _listed(schema: Schema, dtypes: Sequence[DTypeLike] | None) -> list[np.dtype]:
     """The dtypes that some call computes in. A schema of fixed dtypes needs just one."""
     rows = combinations(schema, dtypes, _dtypes.FLOATS)
     listed = list(dict.fromkeys(dtype for row in rows for dtype in row)) or list(_dtypes.CODES)

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jax_ops import _build
 from jax_ops._base.errors import BuildError
+from jax_ops._base.source_digest import source_digest
+from jax_ops._native import registry
 from jax_ops._schema import Schema
 
 _SPECIAL = {"bool": "bool", "float16": "jo::half", "float32": "float", "float64": "double"}
@@ -57,3 +60,11 @@ def pointing_into(schema: Schema, what: str, text: str) -> Iterator[None]:
         number = min(int(found[found.lastindex or 1]), len(lines))
         heading = f"{schema.name}: line {number} of its {what} does not compile:"
         raise BuildError(f"{heading}\n\n    {lines[number - 1].strip()}\n\n{message}") from None
+
+
+def meaning(text: str) -> tuple[str, ...]:
+    """What an Origin holds for the user's text. That may include a header of theirs."""
+    if "include" not in text:
+        return (registry.digest(text),)
+    digest = source_digest([_build.stage(text, ".cc", "text")], [])
+    return (digest,) if digest else ()

@@ -12,16 +12,18 @@ from jax_ops._base import _dtypes
 from jax_ops._base.errors import BuildError
 from jax_ops._build import nvrtc
 from jax_ops._build.cuda import cuda_setting
+from jax_ops._core import results
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, Definition, DTypes, Kernel
+from jax_ops._core.definition import Arrays, Definition, DTypes, Lowering
 from jax_ops._core.op import Op
 from jax_ops._core.pickling import picklable
 from jax_ops._frontends.served import combinations
 from jax_ops._frontends.strings import cxx, declaration, device
-from jax_ops._frontends.strings.binding import Binding, buffer_dtype
+from jax_ops._frontends.strings.binding import Binding
 from jax_ops._frontends.strings.geometry import Extent, Extents, Geometry
-from jax_ops._native.kernel import BridgeKernel, Origin
-from jax_ops._schema import Schema, Size, parse
+from jax_ops._native.kernel import BridgeKernel, buffer_dtypes
+from jax_ops._native.registry import Origin
+from jax_ops._schema import Schema, parse
 
 _READS_Z = re.compile(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|this_grid|group_index")
 # Assembly is in strings, and a header of the user's may hold anything.
@@ -39,6 +41,9 @@ def cuda_kernel(
     dtypes: Sequence[DTypeLike | tuple[DTypeLike, ...]] | None = None,
 ) -> Op:
     """Compiles a `__global__` function that computes one item of the schema into an op.
+
+        source = "__global__ void twice(const float* x, float* out) { *out = 2 * *x; }"
+        twice = jo.cuda_kernel("twice(x: float32) -> float32", source, grid=1, block=1)
 
     The function's parameters bind by name to the schema's arrays, attributes and sizes, and its
     template parameters to the dtype variables. `grid`, `block` and `shared_bytes` are for one
@@ -69,14 +74,13 @@ def cuda_kernel(
     with cxx.pointing_into(parsed, "source", source):
         digest, kernels = device.build(parsed.name, text, launches)
 
-    # A stored program holds the values of these sizes, so it must not meet any other source.
-    sizes = [*map(Size, binding.sizes), *geometry.sizes()]
-    identity = hashlib.sha256(repr((source, list(map(str, sizes)))).encode()).hexdigest()[:12]
-    origin = Origin(f"cuda_kernel-{identity}", digest)
+    # The kernel gets the sizes that it names, and then its geometry.
+    extras = [*binding.sizes, *map(str, geometry.sizes())]
+    identity = hashlib.sha256(repr((source, extras)).encode()).hexdigest()[:12]
+    origin = Origin(f"cuda_kernel-{identity}", digest, cxx.meaning(source))
     for dtypes, kernel in zip(served, kernels):
-        variables = dict(zip(parsed.variables, dtypes))
-        slots = [buffer_dtype(s, s.dtype.resolve(variables)) for s in parsed.args + parsed.outputs]
-        emit = BridgeKernel(origin, parsed, dtypes, kernel, slots, sizes)
+        slots = buffer_dtypes(parsed, dtypes)
+        emit = BridgeKernel(origin, parsed, dtypes, kernel, slots, extras=extras)
         op.kernels["cuda", dtypes] = _within_limits(emit, binding, geometry)
     return Op(op)
 
@@ -105,7 +109,7 @@ def _count_elements(schema: Schema) -> Any:
     return count
 
 
-def _within_limits(emit: Kernel, binding: Binding, geometry: Geometry) -> Kernel:
+def _within_limits(emit: BridgeKernel, binding: Binding, geometry: Geometry) -> Lowering:
     """Checks at lowering, which alone knows that the call is for a GPU."""
 
     def kernel(call: Call, operands: Arrays, tile_axes: int) -> Arrays:
@@ -122,7 +126,8 @@ def _within_limits(emit: Kernel, binding: Binding, geometry: Geometry) -> Kernel
                 problem = f"{name} is {sizes[name]}, too large for its parameter. Make it int64_t"
                 raise ValueError(call.schema.explain(problem))
         geometry.check(sizes)
-        return emit(call, operands, tile_axes)
+        launch = results.evaluate(call.schema, "its launch", geometry.sizes(), sizes)
+        return emit(call, operands, tile_axes, [*(sizes[name] for name in binding.sizes), *launch])
 
     return kernel
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from jax_ops._base.errors import SchemaError
+from jax_ops._core.storage import groups
 from jax_ops._frontends.python.returned import Misuse
 from jax_ops._schema import Array, Schema, Size
 from jax_ops.sparse import _scipy
-from jax_ops.sparse._op import groups
 
 _READERS = {"csr": _scipy.from_csr, "rows": _scipy.from_rows}
 _WRITERS = {"csr": _scipy.to_csr, "rows": _scipy.to_rows}

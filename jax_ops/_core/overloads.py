@@ -1,13 +1,14 @@
 """Ops of one name, among which the storage of the arguments chooses."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, NoReturn
+from collections.abc import Iterable, Sequence
+from operator import methodcaller
+from typing import NoReturn
 
-from jax_ops._core.definition import Definition
-from jax_ops._core.op import Op
+from jax_ops._core.definition import UserFunction
+from jax_ops._core.op import Added, Op
+from jax_ops._core.pickling import Remake
+from jax_ops._core.storage import Value, kind_of
 from jax_ops._schema import storage
-from jax_ops.sparse._op import TYPES, SparseOp
 
 
 class Overloaded(Op):
@@ -36,33 +37,28 @@ class Overloaded(Op):
             raise self._no_overload(storages)
         return self._ops[key]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Value, **kwargs: Value) -> Value:
         for key, op in self._ops.items():
-            later = op._definition.schema.declared.args[len(args) :]
+            later = op._schema.args[len(args) :]
             values = (*args, *(kwargs.get(arg.name) for arg in later))
-            if storage.key_of(map(_kind, values)) == key:
+            if storage.key_of(map(kind_of, values)) == key:
                 return op(*args, **kwargs)
-        named = [value for value in kwargs.values() if _kind(value)]
-        raise self._no_overload(_kind(value) or "dense" for value in (*args, *named))
+        named = [value for value in kwargs.values() if kind_of(value)]
+        raise self._no_overload(kind_of(value) or "dense" for value in (*args, *named))
 
-    @property
-    def _remake(self) -> Callable[[], Op] | None:
-        return self._remake_all
-
-    @_remake.setter
-    def _remake(self, remake: Callable[[], Op] | None) -> None:
+    def _pickle_as(self, remake: Remake) -> None:
         """A library knows its ops by name, so an overload is remade by way of this op."""
-        self._remake_all = remake
-        if remake:
-            for key, op in self._ops.items():
-                op._remake = partial(_overload_of, remake, key)
+        self._remake = remake
+        for op in self._ops.values():
+            kinds = (arg.storage.kind if arg.storage else "dense" for arg in op._schema.args)
+            op._pickle_as(Remake(methodcaller("overload", *kinds), remake))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._remake is None:
             return overloaded, tuple(self._ops.values())
-        return self._remake, (), [op._added for op in self._ops.values()]
+        return *self._remake.call, [op._added for op in self._ops.values()]
 
-    def __setstate__(self, added: Any) -> None:
+    def __setstate__(self, added: list[Added]) -> None:  # type: ignore[override]
         for op, rules in zip(self._ops.values(), added):
             op.__setstate__(rules)
 
@@ -70,24 +66,18 @@ class Overloaded(Op):
         problem = f"no overload takes ({', '.join(storages)}). Convert the arguments for one"
         return TypeError(f"{self.name}: {problem}. Schemas: {self.schema}")
 
-    def def_example(self, function: Any) -> NoReturn:
+    def def_example(self, function: UserFunction) -> NoReturn:
         self._open("def_example", function)
 
-    def _open(self, method: str, function: Any, **options: Any) -> NoReturn:
+    def _open(self, method: str, function: UserFunction, **options: object) -> NoReturn:
         problem = f'it is overloaded, so choose one, as in .overload("csr").{method}(...)'
         raise TypeError(f"{self.name}: {problem}. Schemas: {self.schema}")
 
 
-def _overload_of(remake: Callable[[], Any], key: storage.Key) -> Op:
-    return remake()._ops[key]
-
-
-def _kind(value: Any) -> str | None:
-    return next((kind for kind, cls in TYPES.items() if isinstance(value, cls)), None)
-
-
 def overloaded(*ops: Op) -> Op:
     """Joins ops of one name into one that chooses by the storage of its arguments.
+
+        scale = jo.sparse.overloaded(scale_dense, scale_csr)
 
     The ops of a library are joined already.
     """
@@ -99,7 +89,3 @@ def overloaded(*ops: Op) -> Op:
         schemas = "; ".join(op.schema for op in each)
         raise ValueError(f"overloads must share a name and differ in storage. Schemas: {schemas}")
     return each[0] if len(each) == 1 else Overloaded(each)
-
-
-def from_definitions(definitions: Sequence[Definition]) -> Op:
-    return overloaded(*(SparseOp(d) if d.schema.is_sparse else Op(d) for d in definitions))
