@@ -120,11 +120,15 @@ def new_primitive(name: str, abstract_eval: Callable[..., Any], subject: str = "
 simulating_cuda = jax.make_user_context(False)
 
 
+EXPANSIONS: dict[object, Callable[..., Any]] = {}  # What `lower_as` was given, by primitive.
+
+
 def lower_as(primitive: Any, expand: Callable[..., Any]) -> None:
     """Lowers to the JAX code `expand(platform, devices, *operands, **params)`.
 
     `devices` is how many the compiler may still partition the operation over.
     """
+    EXPANSIONS[primitive] = expand
 
     def rule_for(platform: str) -> Callable[..., Any]:
         def rule(ctx: Any, *operands: Any, **params: Any) -> Any:

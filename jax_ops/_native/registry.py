@@ -14,10 +14,14 @@ from dataclasses import dataclass
 import jax
 
 from jax_ops import _bridge
+from jax_ops._core.definition import Definition
 from jax_ops._native import abi
 
 # The built-in ops never change their meaning.
 BUILTIN = ("builtin",)
+# An op that jo.kernel generated has the digest in its name, whichever library holds it.
+IN_NAME = ("generated",)
+GENERATED: dict[str, Definition] = {}  # Those that are loaded, by name.
 
 
 @dataclass(frozen=True)
@@ -90,12 +94,12 @@ def _resolve(library: str, schema: str, variant: str, version: str, code: int) -
     if not namesakes:
         problem = (
             f"the library '{library}' is not loaded, or has no {wanted.platform.upper()} kernel "
-            f"({variant}) for this op. {_advice(library)} before running the program"
+            f"({variant}) for this op. {_advice(stored)} before running the program"
         )
     elif has_meaning:
         problem = (
             f"the library '{library}' is loaded, but is not known to compute what the program was "
-            f"stored with. {_advice(library)} as it was then, or export the program again"
+            f"stored with. {_advice(stored)} as it was then, or export the program again"
         )
     else:
         problem = (
@@ -105,10 +109,15 @@ def _resolve(library: str, schema: str, variant: str, version: str, code: int) -
     raise LookupError(f"{problem}. Schema: {schema}")
 
 
-def _advice(library: str) -> str:
-    if library.startswith("@jax_ops.op"):
+def _advice(stored: Origin) -> str:
+    if stored.meaning == IN_NAME:
+        return (
+            "Call the jo.kernel function once with these shapes, or open the library that "
+            "`jax-ops build` made of it with jo.load,"
+        )
+    if stored.library.startswith("@jax_ops.op"):
         return "Define the function, with the values that it reads,"
-    if library.startswith(("inline", "elementwise", "cuda_kernel-")):
+    if stored.library.startswith(("inline", "elementwise", "cuda_kernel-")):
         return "Define the op from its source text"
     return "Open it with jo.load, from its built file or its sources, headers and -D flags,"
 
