@@ -25,14 +25,35 @@ target_include_directories(_bridge PRIVATE xla_ffi/include)
 target_include_directories(_bridge SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_compile_options(_bridge PRIVATE -Wall)
 target_link_libraries(_bridge PRIVATE ${CMAKE_DL_LIBS})
-
-# The built-in ops are ordinary op libraries, made with the package that users get.
-find_package(jax_ops CONFIG REQUIRED PATHS "${PROJECT_SOURCE_DIR}/cmake" NO_DEFAULT_PATH)
-file(GLOB builtin_lists CONFIGURE_DEPENDS xla_ffi/kernels/*/CMakeLists.txt)
-foreach(list IN LISTS builtin_lists)
-  get_filename_component(folder "${list}" DIRECTORY)
-  add_subdirectory("${folder}")
-endforeach()
-
 install(TARGETS _bridge LIBRARY DESTINATION jax_ops)
+
+# These halve the time of a first build. No native kernel's call passes through nanobind.
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(nanobind-static PRIVATE -O1)
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)  # ccache does not keep what uses a precompiled header.
+  target_precompile_headers(_bridge PRIVATE <algorithm> <cmath> <complex> <condition_variable>
+    <functional> <map> <memory> <mutex> <stdexcept> <string> <vector>)
+endif()
+
+# An editable install reads the rest from the checkout, and compiles built-in ops on first use.
+if(SKBUILD_STATE STREQUAL "editable")
+  return()
+endif()
+
 install(DIRECTORY xla_ffi/include cmake DESTINATION jax_ops)
+install(DIRECTORY cuda DESTINATION jax_ops/_sources)
+install(DIRECTORY xla_ffi/kernels DESTINATION jax_ops/_sources/xla_ffi)
+
+option(JAX_OPS_BUILTINS "Compile the built-in ops now, so that using them needs no compiler" ON)
+if(JAX_OPS_BUILTINS)
+  # Most wheels are made to be installed at once, so by default they hold what this machine uses,
+  # and a baseline for every other.
+  set(JAX_OPS_VARIANTS native CACHE STRING "The variants to build beside the baseline")
+  find_program(NVIDIA_SMI nvidia-smi)
+  if(NOT NVIDIA_SMI)
+    set(JAX_OPS_CUDA OFF CACHE STRING "Compile the CUDA kernels: AUTO, ON or OFF")
+  endif()
+  # The built-in ops are ordinary op libraries, made with the package that users get.
+  find_package(jax_ops CONFIG REQUIRED PATHS "${PROJECT_SOURCE_DIR}/cmake" NO_DEFAULT_PATH)
+  add_subdirectory(xla_ffi/kernels)
+endif()

@@ -7,6 +7,7 @@
 #
 # The second builds libNAME.so and, on x86-64, libNAME.avx2.so and libNAME.avx512.so, as the
 # targets NAME, NAME_avx2 and NAME_avx512. It installs them in DESTINATION, by default the prefix.
+# JAX_OPS_VARIANTS chooses among the last two.
 # With JAX_OPS_PORTABLE off it builds libNAME.so alone, as the best of those for this machine.
 
 if(CMAKE_VERSION VERSION_LESS 3.20)
@@ -18,6 +19,9 @@ cmake_policy(VERSION 3.20...3.25)
 
 set(JAX_OPS_CUDA AUTO CACHE STRING "Compile CUDA_SOURCES: AUTO (where nvcc is found), ON or OFF")
 set_property(CACHE JAX_OPS_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(JAX_OPS_VARIANTS all CACHE STRING
+    "The variants to build beside the baseline: all, native (this machine's best), avx2 or avx512")
+set_property(CACHE JAX_OPS_VARIANTS PROPERTY STRINGS all native avx2 avx512)
 option(JAX_OPS_PORTABLE "Build for every instruction set, and not this machine's alone" ON)
 
 if(NOT TARGET jax_ops::headers)
@@ -54,14 +58,29 @@ function(_jax_ops_find_cuda)
   endif()
 
   if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
+    # pip's toolkit lies beside an installed jax_ops, or else among the packages of the Python in use.
+    find_package(Python QUIET COMPONENTS Interpreter)
+    file(GLOB from_pip "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../nvidia/cu[0-9]*"
+                       "${Python_SITELIB}/nvidia/cu[0-9]*")
+    list(REVERSE from_pip)
     find_program(CMAKE_CUDA_COMPILER nvcc
-      HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+      HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda ${from_pip} PATH_SUFFIXES bin)
     if(NOT CMAKE_CUDA_COMPILER AND mode STREQUAL "AUTO")
       message(STATUS "jax_ops: nvcc was not found, so CUDA_SOURCES are left out")
       return()
     elseif(NOT CMAKE_CUDA_COMPILER)
       message(FATAL_ERROR "JAX_OPS_CUDA is ON, but nvcc was not found. Set CUDACXX to its path.")
     endif()
+  endif()
+
+  # pip puts the runtime in lib, and its nvcc looks in lib64.
+  set(nvcc "${CMAKE_CUDA_COMPILER}")
+  if(NOT nvcc)
+    set(nvcc "$ENV{CUDACXX}")
+  endif()
+  get_filename_component(runtime "${nvcc}/../../lib" ABSOLUTE)
+  if(EXISTS "${runtime}/libcudart_static.a" AND NOT EXISTS "${runtime}64")
+    set(CMAKE_CUDA_FLAGS_INIT "${CMAKE_CUDA_FLAGS_INIT} -L\"${runtime}\"" PARENT_SCOPE)
   endif()
 
   if(NOT CMAKE_CUDA_HOST_COMPILER AND "$ENV{CUDAHOSTCXX}" STREQUAL "")
@@ -92,8 +111,7 @@ function(_jax_ops_add_library with_cuda name)
   endif()
 
   # CMake adds the rest of the flags in jax_ops/_build/host.py from target properties.
-  set(flags $<$<NOT:$<CONFIG:Debug>>:-O2> -ftree-vectorize -fno-math-errno -fno-trapping-math
-            -pthread)
+  set(flags -ftree-vectorize -fno-math-errno -fno-trapping-math -pthread)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     list(APPEND flags -fvect-cost-model=dynamic -funswitch-loops -fversion-loops-for-strides)
   endif()
@@ -105,20 +123,32 @@ function(_jax_ops_add_library with_cuda name)
   set(baseline_flags "")
   set(best baseline)
   if(processor MATCHES "^(x86_64|amd64|AMD64)$")
-    list(APPEND levels avx2 avx512)
     set(baseline_flags -march=x86-64-v2)
     set(avx2_flags -march=x86-64-v3)
     set(avx512_flags -march=x86-64-v4 -mprefer-vector-width=512)
     if(NOT JAX_OPS_PORTABLE)
-      set(levels baseline)
       _jax_ops_find_best_level(best)
-      # jo.load would prefer what an earlier build left.
-      foreach(old lib${name}.avx2.so lib${name}.avx512.so)
-        file(REMOVE "${CMAKE_CURRENT_BINARY_DIR}/${old}")
-        install(CODE
-          "file(REMOVE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${arg_DESTINATION}/${old}\")")
-      endforeach()
+    elseif(JAX_OPS_VARIANTS STREQUAL "all")
+      list(APPEND levels avx2 avx512)
+    elseif(JAX_OPS_VARIANTS STREQUAL "native")
+      _jax_ops_find_best_level(native)
+      list(APPEND levels ${native})
+      list(REMOVE_DUPLICATES levels)
+    elseif(JAX_OPS_VARIANTS MATCHES "^(avx2|avx512)$")
+      list(APPEND levels ${JAX_OPS_VARIANTS})
+    else()
+      message(FATAL_ERROR "JAX_OPS_VARIANTS is '${JAX_OPS_VARIANTS}'. "
+                          "Set it to all, native, avx2 or avx512.")
     endif()
+    # jo.load would prefer what an earlier build left.
+    set(left_out avx2 avx512)
+    list(REMOVE_ITEM left_out ${levels})
+    foreach(level IN LISTS left_out)
+      set(old lib${name}.${level}.so)
+      file(REMOVE "${CMAKE_CURRENT_BINARY_DIR}/${old}")
+      install(CODE
+        "file(REMOVE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${arg_DESTINATION}/${old}\")")
+    endforeach()
   endif()
 
   # With fast-math in CXXFLAGS, the link would add code that sets flush-to-zero for the process.
@@ -131,12 +161,35 @@ function(_jax_ops_add_library with_cuda name)
     endif()
   endif()
 
+  # Each file is in a library once. So nvcc takes the place of the host compiler for a file in both
+  # lists, and compiles it for each variant, as it does for jo.load.
+  set(sources "")
+  set(cuda_sources "")
+  if(with_cuda)
+    foreach(source IN LISTS arg_CUDA_SOURCES)
+      get_filename_component(source "${source}" ABSOLUTE)
+      list(APPEND cuda_sources "${source}")
+    endforeach()
+  endif()
+  foreach(source IN LISTS arg_SOURCES)
+    get_filename_component(path "${source}" ABSOLUTE)
+    if(path IN_LIST cuda_sources)
+      list(REMOVE_ITEM cuda_sources "${path}")
+      _jax_ops_for_nvcc(source ${name} "${path}")
+    endif()
+    list(APPEND sources "${source}")
+  endforeach()
+
   # The linker keeps one copy of each inline function: the first. Code that all variants share is
   # therefore built for the baseline and linked last, so a variant keeps its own fast copies and
   # never gets one from above its level.
-  if(with_cuda AND arg_CUDA_SOURCES)
-    _jax_ops_add_cuda_objects(${name}_cuda "${arg_CUDA_SOURCES}" "${flags};${baseline_flags}")
-    _jax_ops_configure_target(${name}_cuda "${arg_LINK}")
+  if(cuda_sources)
+    add_library(${name}_cuda OBJECT)
+    foreach(source IN LISTS cuda_sources)
+      _jax_ops_for_nvcc(source ${name} "${source}")
+      target_sources(${name}_cuda PRIVATE "${source}")
+    endforeach()
+    _jax_ops_configure_target(${name}_cuda ${with_cuda} "${flags};${baseline_flags}" "${arg_LINK}")
   endif()
 
   foreach(level IN LISTS levels)
@@ -148,15 +201,13 @@ function(_jax_ops_add_library with_cuda name)
       set(target ${name}_${level})
       set(suffix .${level}.so)
     endif()
-    add_library(${target} MODULE ${arg_SOURCES})
-    _jax_ops_configure_target(${target} "${arg_LINK}")
+    add_library(${target} MODULE ${sources})
+    _jax_ops_configure_target(${target} ${with_cuda} "${flags};${${level}_flags}" "${arg_LINK}")
     set_target_properties(${target} PROPERTIES
       PREFIX lib OUTPUT_NAME ${name} SUFFIX ${suffix} LINKER_LANGUAGE CXX)
-    target_compile_options(${target} PRIVATE ${flags} ${${level}_flags})
     target_link_options(${target} PRIVATE ${link_flags})
-    if(with_cuda AND arg_CUDA_SOURCES)
+    if(cuda_sources)
       target_link_libraries(${target} PRIVATE ${name}_cuda)
-      target_compile_definitions(${target} PRIVATE JAX_OPS_WITH_CUDA=1)
     endif()
     install(TARGETS ${target} LIBRARY DESTINATION "${arg_DESTINATION}")
   endforeach()
@@ -165,6 +216,7 @@ endfunction()
 function(_jax_ops_find_best_level result)
   execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -march=native -dM -E -xc++ /dev/null
                   OUTPUT_VARIABLE macros ERROR_QUIET)
+  set(${result} baseline PARENT_SCOPE)
   if(macros MATCHES "__AVX512VL__")
     set(${result} avx512 PARENT_SCOPE)
   elseif(macros MATCHES "__AVX2__")
@@ -172,28 +224,31 @@ function(_jax_ops_find_best_level result)
   endif()
 endfunction()
 
-function(_jax_ops_add_cuda_objects target sources host_flags)
-  add_library(${target} OBJECT)
-  foreach(source IN LISTS sources)
-    # A file has one language in a folder, so a C++ file reaches nvcc through a stub.
-    if(NOT source MATCHES "\\.(cu|cuh|h|hpp)$")
-      get_filename_component(path "${source}" ABSOLUTE)
-      string(MAKE_C_IDENTIFIER "${source}" stub)
-      set(source "${CMAKE_CURRENT_BINARY_DIR}/${target}/${stub}.cu")
-      file(CONFIGURE OUTPUT "${source}" CONTENT "#include \"@path@\"\n" @ONLY)
-    endif()
-    target_sources(${target} PRIVATE "${source}")
-  endforeach()
-  list(FILTER host_flags EXCLUDE REGEX "^$")
-  list(JOIN host_flags "," host_flags)
-  target_compile_options(${target} PRIVATE
-    --expt-relaxed-constexpr --extended-lambda -Werror=cross-execution-space-call
-    "-Xcompiler=${host_flags}")
-  target_compile_features(${target} PRIVATE cuda_std_17)
-  target_compile_definitions(${target} PRIVATE JAX_OPS_WITH_CUDA=1)
+# A file has one language in a folder, so a C++ file reaches nvcc through a stub.
+function(_jax_ops_for_nvcc result name path)
+  set(source "${path}")
+  if(NOT path MATCHES "\\.(cu|cuh|h|hpp)$")
+    file(RELATIVE_PATH stub "${CMAKE_CURRENT_SOURCE_DIR}" "${path}")
+    string(MAKE_C_IDENTIFIER "${stub}" stub)
+    set(source "${CMAKE_CURRENT_BINARY_DIR}/${name}_cuda/${stub}.cu")
+    file(CONFIGURE OUTPUT "${source}" CONTENT "#include \"@path@\"\n" @ONLY)
+  endif()
+  set(${result} "${source}" PARENT_SCOPE)
 endfunction()
 
-function(_jax_ops_configure_target target libraries)
+function(_jax_ops_configure_target target with_cuda host_flags libraries)
+  list(FILTER host_flags EXCLUDE REGEX "^$")
+  set(nvcc_flags ${host_flags})
+  list(TRANSFORM nvcc_flags PREPEND -Xcompiler=)
+  list(APPEND nvcc_flags
+       --expt-relaxed-constexpr --extended-lambda -Werror=cross-execution-space-call)
+  target_compile_options(${target} PRIVATE
+    "$<$<NOT:$<CONFIG:Debug>>:$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>-O2>"
+    "$<IF:$<COMPILE_LANGUAGE:CUDA>,${nvcc_flags},${host_flags}>")
+  if(with_cuda)
+    target_compile_features(${target} PRIVATE cuda_std_17)
+    target_compile_definitions(${target} PRIVATE JAX_OPS_WITH_CUDA=1)
+  endif()
   target_link_libraries(${target} PRIVATE jax_ops::headers ${libraries})
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON

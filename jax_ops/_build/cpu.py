@@ -12,6 +12,11 @@ _V2 = frozenset({"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"
 _V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _LEVELS = {"baseline": frozenset[str](), "avx2": _V3, "avx512": _V4}
+_LEVEL_FLAGS = {
+    "baseline": "-march=x86-64-v2",
+    "avx2": "-march=x86-64-v3",
+    "avx512": "-march=x86-64-v4 -mprefer-vector-width=512",
+}
 
 _DARWIN_NAMES = {"avx1_0": "avx", "lahf": "lahf_lm", "lzcnt": "abm", "sse3": "pni"}
 
@@ -49,8 +54,12 @@ def is_arm() -> bool:
     return platform.machine().lower() in ("aarch64", "arm64")
 
 
+def _is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
 def native_flags() -> list[str]:
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    if _is_x86():
         wide = ["-mprefer-vector-width=512"] if "avx512f" in cpu_features() else []
         return ["-march=native", *wide]
     return ["-mcpu=native"] if is_arm() else []
@@ -58,15 +67,26 @@ def native_flags() -> list[str]:
 
 def best_variant(path: Path) -> Path:
     """Given `libNAME.so`, the best of it, `libNAME.avx2.so` and `libNAME.avx512.so` to load."""
+    variants = (path.with_suffix(f".{level}{path.suffix}") for level in _usable_levels()[:-1])
+    return next(filter(Path.is_file, variants), path)
+
+
+def best_level() -> str:
+    return _usable_levels()[0]
+
+
+def level_flags() -> list[str]:
+    """The flags with which the CMake package builds the best variant for this CPU."""
+    return _LEVEL_FLAGS[best_level()].split() if _is_x86() else []
+
+
+def _usable_levels() -> list[str]:
+    """Those that the CPU runs and JAX_OPS_ISA allows, the best first."""
     levels = list(_LEVELS)
     cap = os.environ.get("JAX_OPS_ISA") or levels[-1]
     if cap not in levels:
         raise ValueError(f"JAX_OPS_ISA is {cap!r}. Set it to one of {', '.join(levels)}.")
-    for level in reversed(levels[1 : levels.index(cap) + 1]):
-        variant = path.with_suffix(f".{level}{path.suffix}")
-        if _LEVELS[level] <= cpu_features() and variant.is_file():
-            return variant
-    return path
+    return [level for level in levels[levels.index(cap) :: -1] if _LEVELS[level] <= cpu_features()]
 
 
 @functools.cache

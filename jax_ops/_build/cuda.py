@@ -239,9 +239,9 @@ def _include_line(path: str) -> str:
     raise BuildError(f'nvcc cannot compile {path}, whose path has both " and >. Rename it.')
 
 
-def cuda_setting(variable: str = "JAX_OPS_CUDA") -> bool | None:
-    """Whether the variable asks for CUDA, or None where it is unset."""
-    text = os.environ.get(variable, "")
+def cuda_setting() -> bool | None:
+    """What JAX_OPS_CUDA asks for."""
+    text = os.environ.get("JAX_OPS_CUDA", "")
     if text not in ("", "0", "1"):
-        raise ValueError(f"{variable} is {text!r}, but must be 0, 1 or unset")
+        raise ValueError(f"JAX_OPS_CUDA is {text!r}, but must be 0, 1 or unset")
     return text == "1" if text else None

@@ -24,7 +24,6 @@ _PACKAGES = ("jax-ops", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin
 _FEATURES = ("sse4_2", "avx2", "fma", "f16c", "avx512f", "avx512_bf16", "asimd", "sve")
 # Named one by one: a report is public, and other variables may hold secrets.
 _VARIABLES = (
-    "JAX_OPS_BUILTIN_CUDA",
     "JAX_OPS_CACHE_DIR",
     "JAX_OPS_CACHE_SIZE",
     "JAX_OPS_CUDA",

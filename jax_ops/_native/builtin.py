@@ -1,16 +1,34 @@
-"""Finds the op libraries that ship with the package."""
+"""Finds or builds the op libraries that come with the package.
 
+A wheel has them prebuilt, and a checkout does not. Both have their sources. These are compiled on
+first use, through the build cache, unless a prebuilt library suits the machine.
+"""
+
+import json
+import warnings
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
-from jax_ops._base.errors import LoadError
-from jax_ops._native.library import BUILTIN_FOLDER, Library, load
+from jax_ops import _bridge, _build
+from jax_ops._base import _jax
+from jax_ops._base.errors import BuildError, LoadError
+from jax_ops._build import cpu, host
+from jax_ops._build.cuda import cuda_setting
+from jax_ops._build.folders import sources_dir
+from jax_ops._native.library import Library, _open, _remade_by
 
-NAMES = ("products", "rows", "sparse")
+# An editable install keeps what it builds beside the bridge, away from this file.
+_PREBUILT = Path(_bridge.__file__).parent / "_kernels"
+_KERNELS = sources_dir() / "xla_ffi/kernels"
+_SETTINGS = json.loads((_KERNELS / "builtins.json").read_bytes())
+
+NAMES = tuple(_SETTINGS)
 
 
 def load_builtin(name: str) -> Library:
-    """Loads what xla_ffi/kernels/<name> builds."""
-    return load(BUILTIN_FOLDER / f"lib{name}.so")
+    """Loads the library whose sources are in xla_ffi/kernels/<name>."""
+    return _remade_by(partial(load_builtin, name), _open(locate(name), name, immutable=True))
 
 
 def open_all() -> None:
@@ -18,4 +36,62 @@ def open_all() -> None:
     for name in NAMES:
         # A library's first use reports the fault, and the rest of the package works without it.
         with suppress(LoadError, OSError, ValueError):
-            load_builtin(name)
+            _open(_build.best_variant(_PREBUILT / f"lib{name}.so"), name, immutable=True)
+
+
+def locate(name: str) -> Path:
+    """The best library that this machine has or can build."""
+    if name not in NAMES:
+        raise ValueError(f"there is no built-in library {name!r}, only {', '.join(NAMES)}")
+    forced = cuda_setting()
+    has_cuda = _cuda_source(name).is_file()
+    if has_cuda and (forced or (forced is None and _jax.has_cuda_device())):
+        if prebuilt := _prebuilt(name, holding=b".nv_fatbin"):
+            return prebuilt
+        try:
+            return build(name, cuda=True)
+        except BuildError as error:
+            if forced:
+                raise
+            _warn(f"XLA's code stands in for the CUDA kernels of '{name}'", error)
+
+    # A wheel that was made for AVX-512 has only its baseline to offer a CPU with AVX2.
+    wanted = b"" if cpu.best_level() == "baseline" else b" avx2 "
+    if prebuilt := _prebuilt(name, holding=wanted):
+        return prebuilt
+    try:
+        return build(name, cuda=False)
+    except BuildError as error:
+        if not (prebuilt := _prebuilt(name)):
+            raise
+        _warn(f"the ops of '{name}' run without AVX2", error)
+        return prebuilt
+
+
+def build(name: str, *, cuda: bool) -> Path:
+    """Compiles a library as xla_ffi/kernels/CMakeLists.txt does, or finds it in the cache."""
+    folder = _KERNELS / name
+    whole = "".join(f'#include "{path.name}"\n' for path in sorted(folder.glob("*.cc")))
+    gcc_flags = _SETTINGS[name]["gcc_flags"].split() if host.is_gcc(host.find_compiler()) else []
+    return _build.build(
+        [_build.stage(whole, ".cc", name), *([_cuda_source(name)] if cuda else [])],
+        name=name,
+        cflags=["-DNDEBUG", "-iquote", folder, *cpu.level_flags(), *gcc_flags],
+        cuda_cflags=["-Xcompiler=-O1"],
+    )
+
+
+def _cuda_source(name: str) -> Path:
+    return sources_dir() / f"cuda/{name}.cu"
+
+
+def _prebuilt(name: str, holding: bytes = b"") -> Path | None:
+    """The best variant that the CPU runs, if it is there and holds these bytes."""
+    path = _build.best_variant(_PREBUILT / f"lib{name}.so")
+    return path if path.is_file() and holding in path.read_bytes() else None
+
+
+def _warn(consequence: str, error: BuildError) -> None:
+    # A wheel needs no compiler, so the lack of one is no fault.
+    if not isinstance(error, _build.NoCompilerError):
+        warnings.warn(f"{consequence}, since it did not compile: {error}", stacklevel=2)

@@ -1,4 +1,6 @@
+import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -6,6 +8,7 @@ import sys
 import pytest
 
 from jax_ops._build import best_variant, cmake_dir, cpu_features, include_dir
+from jax_ops._build.cpu import best_level
 
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")
 
@@ -40,8 +43,8 @@ int g() { return level() ? 10 * BASE : 0; }
 """
 
 
-def configure(project, package, *options):
-    project.write("CMakeLists.txt", LISTS)
+def configure(project, package, *options, lists=LISTS):
+    project.write("CMakeLists.txt", lists)
     project.write("level.h", LEVEL)
     project.source("BASE + level() + g()", HOST)
     project.write("g.cc", DEVICE)
@@ -49,8 +52,8 @@ def configure(project, package, *options):
     return subprocess.run(words, capture_output=True, text=True)
 
 
-def install(project, package, *options):
-    configured = configure(project, package, "-DCMAKE_INSTALL_PREFIX=prefix", *options)
+def install(project, package, *options, **more):
+    configured = configure(project, package, "-DCMAKE_INSTALL_PREFIX=prefix", *options, **more)
     assert configured.returncode == 0, configured.stderr
     subprocess.run(["cmake", "--build", "out", "--target", "install"], check=True)
     return project.folder / "prefix/demo/libf.so"
@@ -81,6 +84,36 @@ def test_cuda_sources_are_compiled_once_for_all_variants(project, nvcc, monkeypa
     baseline = install(project, cmake_dir(), f"-DCMAKE_CUDA_COMPILER={nvcc}")
     check_variants(project, baseline, monkeypatch, 11000)
     assert len(list(project.folder.glob("out/CMakeFiles/f*.dir/**/*.cu.o"))) == 1
+
+
+@pytest.mark.slow
+def test_a_file_in_both_lists_is_in_each_variant_once(project, nvcc, monkeypatch):
+    project.source("BASE + level() + __CUDACC__", '#include "level.h"', name="both.cc")
+    lists = LISTS.replace("f.cc CUDA_SOURCES g.cc", "both.cc CUDA_SOURCES ./both.cc")
+    baseline = install(project, cmake_dir(), f"-DCMAKE_CUDA_COMPILER={nvcc}", lists=lists)
+    check_variants(project, baseline, monkeypatch, 1001)
+
+
+def test_the_nvcc_that_pip_installs_is_found(project, monkeypatch):
+    for variable in ("CUDACXX", "CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    package = shutil.copytree(cmake_dir(), project.folder / "site/jax_ops/cmake")
+    nvcc = project.write("site/nvidia/cu99/bin/nvcc", "#!/bin/sh\nexit 1\n")
+    nvcc.chmod(0o755)
+    others = [f for f in (*os.get_exec_path(), "/usr/local/cuda/bin") if shutil.which(f"{f}/nvcc")]
+    configure(project, package, f"-DCMAKE_IGNORE_PATH={';'.join(others)}")
+    cache = (project.folder / "out/CMakeCache.txt").read_text()
+    assert re.search(f"^CMAKE_CUDA_COMPILER:.*={re.escape(str(nvcc))}$", cache, re.M)
+
+
+@pytest.mark.skipif(best_level() == "baseline", reason="needs AVX2")
+def test_the_native_variant_comes_with_a_baseline(project):
+    baseline = install(project, cmake_dir(), "-DJAX_OPS_CUDA=OFF", "-DJAX_OPS_VARIANTS=native")
+    assert {path.name for path in baseline.parent.iterdir()} == {
+        "libf.so",
+        f"libf.{best_level()}.so",
+    }
+    assert project.call(baseline) == 1128
 
 
 def test_a_build_for_this_machine_alone(project):

@@ -24,9 +24,8 @@ def test_every_released_schema_is_still_declared():
 
 
 def test_every_library_opens_on_import():
-    assert {path.parent.name for path in ROOT.glob("xla_ffi/kernels/*/CMakeLists.txt")} == set(
-        builtin.NAMES
-    )
+    folders = {path.parent.name for path in ROOT.glob("xla_ffi/kernels/*/*.cc")}
+    assert folders == set(builtin.NAMES)
 
 
 def fused(x, w):
