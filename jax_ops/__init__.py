@@ -13,7 +13,6 @@ from jax_ops._frontends.ffi import from_ffi
 from jax_ops._frontends.files import load, load_inline
 from jax_ops._frontends.python import op
 from jax_ops._frontends.strings import cuda_kernel, elementwise
-from jax_ops._native import builtin
 from jax_ops._native.library import Library
 from jax_ops.graph import optimize_for
 from jax_ops.graph._default import DEFAULT as _DEFAULT
@@ -40,7 +39,6 @@ __all__ = [
     "testing",
 ]
 
-builtin.open_all()
 graph.register_backend(_DEFAULT)
 
 # Pickles name these by their public paths, and those of the first release by private ones.

@@ -14,8 +14,8 @@ from jax_ops._base.errors import BuildError
 from jax_ops._base.source_digest import marked_digest, source_digest
 from jax_ops._build.cuda import cuda_setting
 from jax_ops._core.pickling import Remake, picklable
-from jax_ops._native import registry
-from jax_ops._native.library import BUILTIN_FOLDER, Library, open_library
+from jax_ops._native import builtin, registry
+from jax_ops._native.library import Library, open_library
 
 PathLike = str | os.PathLike[str]
 
@@ -122,11 +122,11 @@ def _flags(
 
 
 def _prebuilt(given: Path, name: str) -> Library:
+    if given.parent == builtin.PREBUILT:  # As pickles of release 0.1.0 name the built-in ops.
+        return builtin.load_builtin(name)
     path = _build.best_variant(given)
     if not path.is_file():
         raise FileNotFoundError(f"there is no library at {given}")
-    if path.parent == BUILTIN_FOLDER:
-        return open_library(path, name, immutable=True, meaning=registry.BUILTIN)
     if not (meaning := marked_digest(path.read_bytes())):
         # Its variants for other instruction sets are still known to be the same library.
         base = re.sub(r"\.avx(2|512)$", "", given.stem)

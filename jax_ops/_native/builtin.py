@@ -4,39 +4,43 @@ A wheel has them prebuilt, and a checkout does not. Both have their sources. The
 first use, through the build cache, unless a prebuilt library suits the machine.
 """
 
+import functools
 import json
 import warnings
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from jax_ops import _bridge, _build
 from jax_ops._base import _jax
-from jax_ops._base.errors import BuildError, LoadError
+from jax_ops._base.errors import BuildError
 from jax_ops._build import cpu, host
 from jax_ops._build.cuda import cuda_setting
 from jax_ops._build.folders import sources_dir
-from jax_ops._native.library import Library, _open, _remade_by
+from jax_ops._core.pickling import picklable
+from jax_ops._native import registry
+from jax_ops._native.library import Library, open_library
 
 # An editable install keeps what it builds beside the bridge, away from this file.
-_PREBUILT = Path(_bridge.__file__).parent / "_kernels"
+PREBUILT = Path(_bridge.__file__).parent / "_kernels"
 _KERNELS = sources_dir() / "xla_ffi/kernels"
 _SETTINGS = json.loads((_KERNELS / "builtins.json").read_bytes())
 
 NAMES = tuple(_SETTINGS)
 
 
+@picklable
 def load_builtin(name: str) -> Library:
     """Loads the library whose sources are in xla_ffi/kernels/<name>."""
-    return _remade_by(partial(load_builtin, name), _open(locate(name), name, immutable=True))
+    return open_library(locate(name), name, immutable=True, meaning=registry.BUILTIN)
 
 
-def open_all() -> None:
-    """Lets exported programs find the built-in ops, whose libraries no user can name."""
-    for name in NAMES:
-        # A library's first use reports the fault, and the rest of the package works without it.
-        with suppress(LoadError, OSError, ValueError):
-            _open(_build.best_variant(_PREBUILT / f"lib{name}.so"), name, immutable=True)
+def _find(wanted: registry.Wanted) -> None:
+    """Lets a stored program find the built-in ops, whose libraries no user can name."""
+    if wanted.library in NAMES:
+        _load_once(wanted.library)
+
+
+_load_once = functools.cache(load_builtin)
+registry.FINDERS.append(_find)
 
 
 def locate(name: str) -> Path:
@@ -87,7 +91,7 @@ def _cuda_source(name: str) -> Path:
 
 def _prebuilt(name: str, holding: bytes = b"") -> Path | None:
     """The best variant that the CPU runs, if it is there and holds these bytes."""
-    path = _build.best_variant(_PREBUILT / f"lib{name}.so")
+    path = _build.best_variant(PREBUILT / f"lib{name}.so")
     return path if path.is_file() and holding in path.read_bytes() else None
 
 

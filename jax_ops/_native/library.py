@@ -5,16 +5,12 @@ from operator import getitem
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jax_ops import _bridge
 from jax_ops._base.errors import LoadError
 from jax_ops._core.op import Op
 from jax_ops._core.overloads import overloaded
 from jax_ops._core.pickling import Remake
 from jax_ops._native import binary, declarations
 from jax_ops._native.registry import Origin
-
-# An editable install keeps the built-in libraries beside the bridge, away from this file.
-BUILTIN_FOLDER = Path(_bridge.__file__).parent / "_kernels"
 
 # The graph back ends of loaded libraries, by name: the ops that JO_BACKEND declares.
 BACKENDS: dict[str, Op] = {}

@@ -20,7 +20,7 @@ def tiny_rows(project, monkeypatch):
     project.write("cuda/rows.cu", "")
     monkeypatch.setattr(builtin, "sources_dir", lambda: project.folder)
     monkeypatch.setattr(builtin, "_KERNELS", project.folder / "kernels")
-    monkeypatch.setattr(builtin, "_PREBUILT", project.folder / "wheel")
+    monkeypatch.setattr(builtin, "PREBUILT", project.folder / "wheel")
     monkeypatch.setattr(_jax, "has_cuda_device", lambda: False)
     monkeypatch.delenv("JAX_OPS_CUDA", raising=False)
     monkeypatch.delenv("JAX_OPS_ISA", raising=False)
