@@ -2,7 +2,7 @@
 
 from jax_ops.nn._attention import dot_product_attention
 from jax_ops.nn._gelu import gelu
-from jax_ops.nn._linear import linear
+from jax_ops.nn._linear import linear, pack_weight
 from jax_ops.nn._linear_cross_entropy import linear_cross_entropy
 from jax_ops.nn._norms import layer_norm, rms_norm
 from jax_ops.nn._softmax import log_softmax, softmax, softmax_cross_entropy
@@ -14,6 +14,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "log_softmax",
+    "pack_weight",
     "rms_norm",
     "softmax",
     "softmax_cross_entropy",

@@ -2,27 +2,24 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes, _jax
-from jax_ops.nn import _products
+from jax_ops.nn import _attention_reference, _cudnn, _products
 
 _NAME = "dot_product_attention"
 _QKV = ("query", "key", "value")
-_OPTIONS = ("scale", "is_causal", "local_window_size", "return_residual")
 # A window that hides nothing. Adding a position to it does not overflow int32.
 _UNLIMITED = 2**30
 # With no more multiplications than these in a head's scores, XLA is through before the kernel has
 # set the head up.
 _LEAST_WORK = 128
-# The log-sum-exp that jax.nn gives a query that sees no key.
-_MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)
 
 
 def dot_product_attention(
@@ -44,10 +41,15 @@ def dot_product_attention(
 
     `query` has shape (batch, length, heads, width), and `key` and `value` have (batch, key length,
     key heads, width). The batch axis may be left out. `bias` and `mask` broadcast to (batch, heads,
-    length, key length). A query that sees no key gets the mean of all values.
+    length, key length). With `return_residual`, the result is a pair, whose second array has the
+    log-sum-exp of each query's scores.
 
     With `implementation=None` a CPU runs a tiled kernel, and a CUDA GPU runs cuDNN where that
     applies. "xla" and "cudnn" go to `jax.nn` as they are.
+
+    Example:
+        q = k = v = jnp.ones((2, 128, 4, 16))
+        out = jo.nn.dot_product_attention(q, k, v, is_causal=True)
     """
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(
@@ -68,13 +70,13 @@ def dot_product_attention(
         if array is not None or name in _QKV
     }
     _check(arrays)
-    options: dict[str, Any] = {
-        "is_causal": bool(is_causal),
-        "local_window_size": _window(local_window_size),
-        "return_residual": bool(return_residual),
-    }
+    window = _window(local_window_size)
     if implementation:
-        return _jax_attention(arrays, scale=scale, implementation=implementation, **options)
+        attend = partial(jax.nn.dot_product_attention, implementation=implementation, scale=scale)
+        return attend(
+            **arrays, is_causal=is_causal, local_window_size=window, return_residual=return_residual
+        )
+    dtype = arrays["query"].dtype
     if scale is None:
         scale = 1 / math.sqrt(max(arrays["query"].shape[-1], 1))
     elif not isinstance(scale, numbers.Real):
@@ -82,66 +84,66 @@ def dot_product_attention(
         if factor.ndim:
             raise ValueError(f"{_NAME}: scale has shape {factor.shape}, but must be one number")
         if isinstance(factor, jax.core.Tracer):
-            return _with_traced_scale(arrays, factor, **options)
-    options["scale"] = float(scale)
-    default = _faster_way(arrays)
-    if not _suits_cudnn(arrays, options):
-        return default(arrays, **options)
-    return jax.lax.platform_dependent(
-        arrays,
-        cuda=partial(_jax_attention, implementation="cudnn", **options),
-        default=partial(default, **options),
+            # The queries take it instead, which a half type would round far more than a score.
+            arrays |= {name: arrays[name].astype(_dtypes.compute(dtype)) for name in _QKV}
+            arrays["query"] *= factor.astype(_dtypes.compute(dtype))
+            scale = 1
+    before, after = window or (_UNLIMITED, _UNLIMITED)
+    after = min(after, 0) if is_causal else after
+    return _attend(arrays, float(scale), before, after, dtype, bool(return_residual))
+
+
+@jax.jit(static_argnums=(1, 2, 3, 4, 5), inline=True)
+def _attend(
+    arrays: dict[str, Array],
+    scale: float,
+    before: int,
+    after: int,
+    dtype: jnp.dtype,
+    return_residual: bool,
+) -> Array | tuple[Array, Array]:
+    query = arrays["query"]
+    q, k, v = (arrays[name].reshape(_padded(arrays[name].shape)) for name in _QKV)
+    heads = k.shape[2], q.shape[2] // k.shape[2]
+    q = q.reshape(*q.shape[:2], *heads, q.shape[3])
+
+    def own_or_shared(name: str, dtype: jax.typing.DTypeLike) -> tuple[Array | None, Array | None]:
+        if name not in arrays:
+            return None, None
+        batch, count, *rest = _padded(arrays[name].shape)
+        grid = arrays[name].astype(dtype)
+        if count == 1:
+            return None, grid.reshape(batch, *rest)
+        return grid.reshape(batch, *heads, *rest), None
+
+    others = (
+        *own_or_shared("bias", _dtypes.compute(q.dtype)),
+        *own_or_shared("mask", bool),
+        arrays.get("query_seq_lengths"),
+        arrays.get("key_value_seq_lengths"),
     )
+    # Sizes are symbolic under jax.export.
+    are_known = all(isinstance(size, int) and size > 0 for size in q.shape + k.shape)
+    is_tiny = are_known and q.shape[1] * k.shape[1] * q.shape[4] <= _LEAST_WORK
+    attend = _attention_reference.attend if is_tiny else _products.ops().attention
+
+    def anywhere(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+        out, normalizer = attend(q, k, v, *others, scale=scale, before=before, after=after)
+        return out, _attention_reference.log_sum_exp(normalizer).astype(q.dtype)
+
+    is_plain = are_known and not is_tiny and arrays.keys() == set(_QKV)
+    if is_plain and _cudnn.takes(q, k, before, after) and _has_flash_gpu():
+        flash = partial(_cudnn.attend, scale=scale, before=before, after=after)
+        out, residual = jax.lax.platform_dependent(q, k, v, cuda=flash, default=anywhere)
+    else:
+        out, residual = anywhere(q, k, v)
+    out = out.reshape(query.shape).astype(dtype)
+    if any(jax.typeof(query).sharding.spec):
+        out = _products.sharded_as(out, query)
+    return (out, residual.reshape(query.shape[:-1]).astype(dtype)) if return_residual else out
 
 
-def _with_traced_scale(arrays: dict[str, jax.Array], scale: jax.Array, **options: Any) -> Any:
-    """Scales the queries instead, which a half type would round far more than it does a score."""
-    dtype = arrays["query"].dtype
-    wide: Any = {name: arrays[name].astype(_dtypes.compute(dtype)) for name in _QKV}
-    wide["query"] *= scale.astype(_dtypes.compute(dtype))
-    results = dot_product_attention(**arrays | wide, scale=1.0, **options)
-    return jax.tree.map(lambda y: y.astype(dtype), results)
-
-
-def _faster_way(arrays: dict[str, jax.Array]) -> Callable[..., Any]:
-    query, key = _padded(arrays["query"].shape), _padded(arrays["key"].shape)
-    # On a CPU jax.nn's attention fails in float16, and rounds float64 to float32.
-    if arrays["query"].dtype not in (jnp.float32, jnp.bfloat16) or not _are_known(*query, *key):
-        return _tiled
-    (_, length, _, width), key_length = query, key[1]
-    if length * key_length * width <= _LEAST_WORK:
-        return _plain
-    return _tiled_unless_differentiated if length <= 2 or length * key_length <= 36 else _tiled
-
-
-def _are_known(*sizes: Any) -> bool:
-    """Whether none is 0, or symbolic as under jax.export."""
-    return all(isinstance(size, int) and size > 0 for size in sizes)
-
-
-@partial(jax.jit, static_argnames=_OPTIONS, inline=True)
-def _plain(arrays: dict[str, jax.Array], **options: Any) -> Any:
-    if "bias" in arrays:
-        # As in the kernel, a bias of -inf hides its key.
-        bias = arrays["bias"].astype(jnp.float32)
-        is_finite, mask = jnp.broadcast_arrays(bias != -jnp.inf, arrays.get("mask", True))
-        arrays = arrays | {"bias": bias, "mask": is_finite & mask}
-    return _jax_attention(arrays, **options)
-
-
-@partial(jax.jit, static_argnames=_OPTIONS, inline=True)
-def _tiled_unless_differentiated(arrays: dict[str, jax.Array], **options: Any) -> Any:
-    """Few queries leave the backward kernel's tiles empty, and have few scores to keep."""
-    attend = jax.custom_jvp(lambda arrays: _tiled(arrays, **options))
-    attend.defjvp(partial(jax.jvp, partial(_plain, **options)))
-    return attend(arrays)
-
-
-def _jax_attention(arrays: dict[str, Any], **options: Any) -> Any:
-    return jax.nn.dot_product_attention(**arrays, **options)
-
-
-def _window(size: Any) -> tuple[int, int] | None:
+def _window(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
     if size is None:
         return None
     sides = size if isinstance(size, tuple | list) else (size, size)
@@ -157,7 +159,7 @@ def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1,) * (4 - len(shape)) + shape
 
 
-def _check(arrays: dict[str, jax.Array]) -> None:
+def _check(arrays: dict[str, Array]) -> None:
     query, key, value = arrays["query"], arrays["key"], arrays["value"]
     if not query.dtype == key.dtype == value.dtype or query.dtype not in _dtypes.FLOATS:
         raise TypeError(
@@ -198,70 +200,5 @@ def _check(arrays: dict[str, jax.Array]) -> None:
             )
 
 
-def _suits_cudnn(arrays: dict[str, jax.Array], options: dict[str, Any]) -> bool:
-    """Whether cuDNN takes the call and every query sees a key: it treats the others differently."""
-    query, key = arrays["query"], arrays["key"]
-    window = options["local_window_size"]
-    return (
-        arrays.keys() == set(_QKV)
-        and query.dtype in (jnp.float16, jnp.bfloat16)
-        and _are_known(*query.shape, *key.shape)
-        and query.shape[-1] in range(8, 129, 8)
-        and (not options["is_causal"] or _padded(query.shape)[1] == _padded(key.shape)[1])
-        and (
-            window is None or (options["is_causal"] and 0 <= min(window) <= window[0] < _UNLIMITED)
-        )
-        and _has_flash_gpu()
-    )
-
-
 def _has_flash_gpu() -> bool:
-    # JAX asks the GPU and cuDNN for their versions as it traces, so they must be present.
-    return (
-        _jax.has_cuda_device()
-        and jax.default_backend() == "gpu"
-        and float(jax.local_devices()[0].compute_capability) >= 8
-    )
-
-
-@partial(jax.jit, static_argnames=_OPTIONS, inline=True)
-def _tiled(
-    arrays: dict[str, jax.Array],
-    *,
-    scale: float,
-    is_causal: bool,
-    local_window_size: tuple[int, int] | None,
-    return_residual: bool,
-) -> Any:
-    query = arrays["query"]
-    q, k, v = (arrays[name].reshape(_padded(arrays[name].shape)) for name in _QKV)
-    heads = k.shape[2], q.shape[2] // k.shape[2]
-
-    def own_or_shared(name: str, dtype: Any) -> tuple[jax.Array | None, jax.Array | None]:
-        if name not in arrays:
-            return None, None
-        batch, count, *rest = _padded(arrays[name].shape)
-        grid = arrays[name].astype(dtype)
-        if count == 1:
-            return None, grid.reshape(batch, *rest)
-        return grid.reshape(batch, *heads, *rest), None
-
-    before, after = local_window_size or (_UNLIMITED, _UNLIMITED)
-    out, normalizer = _products.ops().attention(
-        q.reshape(*q.shape[:2], *heads, q.shape[3]),
-        k,
-        v,
-        *own_or_shared("bias", _dtypes.compute(q.dtype)),
-        *own_or_shared("mask", bool),
-        arrays.get("query_seq_lengths"),
-        arrays.get("key_value_seq_lengths"),
-        scale=scale,
-        before=before,
-        after=min(after, 0) if is_causal else after,
-    )
-    out = out.reshape(query.shape)
-    if not return_residual:
-        return out
-    top, total = jnp.unstack(jax.lax.stop_gradient(normalizer), axis=-1)
-    residual = jnp.where(total == 0, _MASKED, top + jnp.log(total))
-    return out, residual.astype(query.dtype).reshape(query.shape[:-1])
+    return _jax.has_cuda_device() and float(jax.devices("cuda")[0].compute_capability) >= 8

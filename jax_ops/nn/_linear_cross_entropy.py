@@ -1,14 +1,16 @@
 """The loss of a model's last dense layer, without holding its logits."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes, _jax
+from jax_ops._core.definition import Arrays, Gaps
+from jax_ops._core.derivatives.passes import Pass, Switch
 from jax_ops.nn import _products
 from jax_ops.nn._linear import check_factors, linear, promoted
 from jax_ops.nn._softmax import softmax_cross_entropy
@@ -25,7 +27,7 @@ def linear_cross_entropy(
     *,
     where: ArrayLike | None = None,
     reduction: Literal["sum", "mean"] | None = None,
-) -> jax.Array:
+) -> Array:
     """The softmax cross entropy of each row of `x @ w`, without holding those logits whole.
 
     `x` has shape (..., k), `w` has (k, classes), and `integer_labels` and the result have (...).
@@ -33,6 +35,10 @@ def linear_cross_entropy(
 
     Rows outside the mask `where` get a loss of 0, whatever their label. `reduction` returns the sum
     or the mean of the others, which saves `jax.value_and_grad` a quarter of its work.
+
+    Example:
+        x, w, labels = jnp.ones((8, 64)), jnp.ones((64, 2000)), jnp.arange(8) - 1
+        loss = jo.nn.linear_cross_entropy(x, w, labels, where=labels >= 0, reduction="mean")
     """
     x, w = promoted(_NAME, x=x, w=w).values()
     check_factors(_NAME, x, w)
@@ -50,7 +56,7 @@ def linear_cross_entropy(
     return _jitted_loss(x, w, labels, mask, reduction)
 
 
-def _per_row(name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
+def _per_row(name: str, value: ArrayLike, x: Array) -> Array:
     array = _products.as_array(_NAME, name, value)
     if array.shape != x.shape[:-1]:
         raise ValueError(
@@ -60,9 +66,7 @@ def _per_row(name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
     return array
 
 
-def _loss(
-    x: jax.Array, w: jax.Array, labels: jax.Array, mask: jax.Array, reduction: str | None
-) -> jax.Array:
+def _loss(x: Array, w: Array, labels: Array, mask: Array, reduction: str | None) -> Array:
     if labels.dtype.itemsize > 4:
         labels = jnp.where((labels < 0) | (labels >= 2**31), 2**31 - 1, labels)
     labels = jnp.where(mask, labels.astype(jnp.int32), 0)
@@ -71,13 +75,15 @@ def _loss(
     if reduction == "mean":
         shares /= jnp.maximum(shares.sum(), 1)
     if isinstance(w.shape[1], int) and 0 < w.shape[1] <= _FEW_CLASSES:
-        losses = softmax_cross_entropy(linear(x, w), labels)
+        logits = linear(x.astype(shares.dtype), w.astype(shares.dtype))
+        losses = softmax_cross_entropy(logits, labels)
     # A loss scale comes after the reduction, too late to keep float16 gradients from underflow.
     elif reduction and x.dtype != jnp.float16:
         # Inside shard_map, the gradient of each device's total must stay that device's own.
         arrays = x, w, labels, shares
         axes = frozenset().union(*(_jax.varying_axes(jax.typeof(array)) for array in arrays))
-        return _total(*(_jax.vary(array, axes) for array in arrays))
+        total = Switch(_NAME, _total, _differentiated)
+        return total(*(_jax.vary(array, axes) for array in arrays))[0]
     else:
         losses = _products.ops().linear_cross_entropy(x, w, labels)
     return _weighted(losses, shares) if reduction else jnp.where(mask, losses, 0)
@@ -86,46 +92,40 @@ def _loss(
 _jitted_loss = jax.jit(_loss, static_argnums=4, inline=True)
 
 
-def _weighted(losses: jax.Array, shares: jax.Array) -> jax.Array:
+def _weighted(losses: Array, shares: Array) -> Array:
     return (jnp.where(shares == 0, 0, losses) * shares).sum()
 
 
-# The total is a scalar, so its tangent is its gradient times the tangents of x and w. That gradient
-# needs no cotangent, and one kernel finds it with the losses while it has the logits.
-@jax.custom_jvp
-def _total(x: jax.Array, w: jax.Array, labels: jax.Array, shares: jax.Array) -> jax.Array:
-    return _weighted(_products.ops().linear_cross_entropy(x, w, labels), shares)
+def _total(x: Array, w: Array, labels: Array, shares: Array) -> Arrays:
+    return [_weighted(_products.ops().linear_cross_entropy(x, w, labels), shares)]
 
 
-@partial(_total.defjvp, symbolic_zeros=True)
-def _total_jvp(primals: Any, tangents: Any) -> Any:
-    dots = {k: t for k, t in enumerate(tangents[:2]) if not isinstance(t, SymbolicZero)}
-    total, grads = _with_gradients(tuple(dots), *primals)
-    terms = (
-        (grad.astype(total.dtype) * dot.astype(total.dtype)).sum()
-        for grad, dot in zip(grads, dots.values())
-    )
-    return total, sum(terms, jnp.zeros_like(total))
+def _differentiated(active: tuple[bool, ...]) -> Pass:
+    """The total is a scalar, so its tangent is its gradient times the tangents of x and w.
 
+    That gradient needs no cotangent, and one kernel finds it with the losses while it has the
+    logits. The gradient's own derivatives are XLA's.
+    """
+    moved = tuple(k for k in (0, 1) if active[k])
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_gradients(moved: tuple[int, ...], *arrays: jax.Array) -> Any:
-    def by_kernel(*arrays: jax.Array) -> Any:
-        losses, *grads = _products.ops().linear_cross_entropy_grad(
-            *arrays, for_x=0 in moved, for_w=1 in moved
-        )
-        return _weighted(losses, arrays[3]), tuple(grads[k] for k in moved)
+    def by_kernel(*arrays: Array) -> Arrays:
+        gradient = _products.ops().linear_cross_entropy_grad
+        losses, *grads = gradient(*arrays, for_x=active[0], for_w=active[1])
+        return [
+            _weighted(losses, arrays[3]),
+            *(_products.sharded_as(grads[k], arrays[k]) for k in moved),
+        ]
 
-    return jax.lax.platform_dependent(*arrays, cpu=by_kernel, default=partial(_by_xla, moved))
+    def by_xla(*arrays: Array) -> Arrays:
+        def total(x: Array, w: Array, labels: Array, shares: Array) -> Array:
+            return _weighted(_products.cross_entropy_reference(x, w, labels), shares)
 
+        return jax.tree.leaves(jax.value_and_grad(total, moved)(*arrays))
 
-@_with_gradients.defjvp
-def _with_gradients_jvp(moved: tuple[int, ...], primals: Any, tangents: Any) -> Any:
-    return jax.jvp(partial(_by_xla, moved), primals, tangents)
+    def tangent(grads: Arrays, dots: Gaps) -> Arrays:
+        wide = _dtypes.compute(grads[0].dtype)
+        pairs = zip(grads, jax.tree.leaves(dots))
+        return [jnp.asarray(sum((g.astype(wide) * dot.astype(wide)).sum() for g, dot in pairs))]
 
-
-def _by_xla(moved: tuple[int, ...], *arrays: jax.Array) -> Any:
-    def total(x: jax.Array, w: jax.Array, labels: jax.Array, shares: jax.Array) -> jax.Array:
-        return _weighted(_products.cross_entropy_reference(x, w, labels), shares)
-
-    return jax.value_and_grad(total, moved)(*arrays)
+    anywhere = partial(jax.lax.platform_dependent, cpu=by_kernel, default=by_xla)
+    return Pass(Switch(_NAME, anywhere, lambda _: Pass(by_xla)), rule=tangent)

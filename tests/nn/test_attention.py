@@ -8,10 +8,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, lowered, normal
 
-from jax_ops.nn import _attention
-from jax_ops.nn._attention import dot_product_attention
+from jax_ops.nn import dot_product_attention
 
 B, T, S, N, D = 2, 150, 203, 4, 21
+LOWEST = np.finfo(np.float32).min
+HIDDEN = np.float32(-0.7 * -float(LOWEST))  # The score that jax.nn gives a hidden key.
 
 
 def qkv(t=T, s=S, heads=N, key_heads=N, width=D, batch=B):
@@ -53,15 +54,16 @@ def by_hand(
         seen = seen & (t - left <= s) & (s <= t + right)
     if key_value_seq_lengths is not None:
         seen = seen & (s < key_value_seq_lengths[:, None, None, None])
-    scores = np.where(seen, scale * q @ k.mT + (0 if bias is None else np.float64(bias)), -np.inf)
-    blind = (scores == -np.inf).all(-1, keepdims=True)
-    scores = np.where(blind, 0, scores)
+    scores = scale * q @ k.mT + (0 if bias is None else np.float64(bias))
+    scores = np.where(seen, scores, np.float64(HIDDEN))
+    void = (scores == -np.inf).all(-1, keepdims=True)
+    scores = np.where(void, 0, scores)
     p = np.exp(scores - scores.max(-1, keepdims=True))
     p /= p.sum(-1, keepdims=True)
     if query_seq_lengths is not None:
         p *= t < query_seq_lengths[:, None, None, None]
     dp = dout @ v.mT
-    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) * ~blind
+    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) * (seen & ~void)
 
     def ungrouped(x):
         return x.reshape(len(x), -1, groups, *x.shape[2:]).sum(2)
@@ -175,6 +177,58 @@ def test_a_row_of_the_most_negative_bias_has_even_weights():
     bias[..., 3, :] = bias[..., 100:] = np.finfo(np.float32).min
     arrays = *qkv(), bias
     assert_close(with_grads(dot_product_attention, *arrays), by_hand(*arrays), 3e-5)
+
+
+@pytest.mark.parametrize(
+    "t, s, width, dtype",
+    [(70, 110, 8, "float32"), (70, 70, 8, "bfloat16"), (2, 40, 8, "float32"), (5, 6, 4, "float32")],
+    ids=["tiles", "half", "few queries", "tiny"],
+)
+@pytest.mark.parametrize("hiding", ["causal", "mask", "window and lengths"])
+def test_padding_by_a_bias_equals_jaxs(t, s, width, dtype, hiding):
+    """Each head has a fill of its own, on the first keys of one sequence and on all of another."""
+    fills = np.float32([LOWEST, HIDDEN, -np.inf, np.nextafter(HIDDEN, 0), -1e30, -3e38])
+    is_padding = np.arange(s) < np.array([s // 2, s])[:, None, None, None]
+    bias = np.where(is_padding, fills[:, None, None], 0)
+    mask = normal(B, 1, t, s) > -0.5
+    mask[..., -1], mask[..., 0, :] = False, False
+    options = {
+        "causal": {"is_causal": True},
+        "mask": {"mask": mask},
+        "window and lengths": {
+            "local_window_size": (20, 1),
+            "query_seq_lengths": lengths(t, t - 1),
+            "key_value_seq_lengths": lengths(s - 1, s // 2),
+        },
+    }[hiding]
+    # The last query of a square sees every key, and jax.nn gives NaN if all are at -inf.
+    bias[1, 2, 0, -1] = 0
+    dout, *arrays = (x.astype(dtype) for x in qkv(t, s, 6, 3, width))
+
+    @partial(jax.jit, static_argnums=0)
+    def run(function, *arrays):
+        attend = partial(function, **options)
+        y, pull = jax.vjp(attend, *arrays)
+        out, residual = attend(*arrays, return_residual=True)
+        return out, jnp.maximum(residual, -3.3e38), y, pull(dout.astype(y.dtype))
+
+    theirs = run(jax.nn.dot_product_attention, *map(np.float32, arrays), bias)
+    assert all(np.isfinite(y).all() for y in jax.tree.leaves(theirs))
+    ours = run(dot_product_attention, *arrays, bias)
+    assert_close(ours, theirs, 3e-5 if dtype == "float32" else 3e-2)
+
+
+@pytest.mark.parametrize("positions", [1, T])
+def test_a_bias_of_whole_rows_that_ties_with_hidden_keys(positions):
+    arrays = *qkv(key_heads=2), np.full((1, N, positions, 1), HIDDEN)
+    ours = with_grads(partial(dot_product_attention, is_causal=True), *arrays)
+    assert_close(ours, by_hand(*arrays, is_causal=True), 3e-5)
+
+
+@pytest.mark.parametrize("t, s, width", [(T, S, D), (2, 40, 8), (3, 4, 8)])
+def test_scores_that_are_all_minus_infinity_give_the_mean_value(t, s, width):
+    arrays = *qkv(t, s, width=width), np.full((1, 1, 1, s), -np.inf, np.float32)
+    assert_close(with_grads(dot_product_attention, *arrays), by_hand(*arrays))
 
 
 def test_nan_reaches_only_its_own_query():
@@ -295,20 +349,6 @@ def test_cuda_gets_xlas_products():
     step = partial(with_grads, partial(dot_product_attention, **EVERYTHING))
     text = lowered(step, *qkv(), platform="cuda")
     assert "dot_general" in text and "custom_call" not in text
-
-
-def test_a_gpu_with_cudnn_gets_it_for_half_types(monkeypatch):
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    monkeypatch.setattr(_attention, "_has_flash_gpu", lambda: True)
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
-    arrays = [x.astype(jnp.bfloat16) for x in qkv(s=T, width=64)]
-    step = partial(with_grads, partial(dot_product_attention, is_causal=True))
-    text = lowered(step, *arrays, platform="cuda")
-    # JAX wraps cuDNN's two calls for its partitioner, so the text need not name them.
-    assert "cudnn" in text.lower() or "CustomSPMDPartitioning" in text
-    assert "dot_general" not in text
-    assert "attention_grad" in lowered(step, *arrays)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ from scipy import special
 from support import assert_close, lowered, normal
 
 from jax_ops._native.builtin import load_builtin
-from jax_ops.nn import linear, linear_cross_entropy
-from jax_ops.nn._linear import pack_weight, packed_linear
+from jax_ops.nn import linear, linear_cross_entropy, pack_weight
 
 THREE = np.arange(3)
 PLAIN = {
@@ -42,7 +41,9 @@ def assert_as_accurate(ours, plain, exact):
     for a, b, truth in zip(ours, plain, exact, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         error, allowed = (np.linalg.norm(np.float64(y) - truth) for y in (a, b))
-        assert error <= max(2 * allowed, float(jnp.finfo(a.dtype).eps) * np.linalg.norm(truth))
+        # A sum in float32 rounds more than once, and how often XLA's does varies with the CPU.
+        rounding = max(float(jnp.finfo(a.dtype).eps), 4 * 2.0**-23)
+        assert error <= max(2 * allowed, rounding * np.linalg.norm(truth))
 
 
 def compare(ours, plain, dtype, *arrays):
@@ -208,14 +209,31 @@ def test_packed_weights(sizes):
     _, x, w, b = layer(*sizes)
     packed = pack_weight(jnp.asarray(w))
     assert packed.ndim == (3 if sizes[1] > 20 else 2)
-    ours = jax.jvp(lambda x: packed_linear(x, packed, b, n=sizes[2], activation="silu"), [x], [x])
-    assert_close(ours, jax.jvp(lambda x: plain_linear(x, w, b, activation="silu"), [x], [x]))
+    packs = lambda x, w, b: linear(x, w, b, activation="silu", packed=packed)
+    assert ("linear_packed" in lowered(packs, x, w, b)) == (packed.ndim == 3)
+    assert_same_layer(packs, x, w, b)
+
+
+def assert_same_layer(function, x, w, b):
+    def run(f):
+        mapped = jax.vmap(f, (0, None, None))
+        return f(x, w, b), mapped(x, w, b), with_grads(mapped, f(x, w, b), x, w, b)
+
+    assert_close(run(function), run(lambda *args: plain_linear(*args, activation="silu")), 1e-4)
+    assert "jax_ops" not in lowered(function, x, w, b, platform="cuda")
+
+
+def test_transposed_weights_are_read_where_they_lie():
+    _, x, w, b = layer(3, 130, 600)
+    assert "transpose" not in lowered(lambda w: linear(x, w, transposed=True), w.T)
+    assert_same_layer(
+        lambda x, w, b: linear(x, w.T, b, activation="silu", transposed=True), x, w, b
+    )
 
 
 def test_packed_weights_must_fit():
-    x, packed = normal(5, 531), pack_weight(jnp.asarray(normal(531, 300)))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="n is not the width"):
-        packed_linear(x, packed, n=900).block_until_ready()
+    with pytest.raises(ValueError, match=r"packed has shape .* not pack_weight\(w\)"):
+        linear(normal(5, 531), normal(531, 900), packed=pack_weight(normal(531, 300)))
 
 
 def test_weights_packed_for_another_instruction_set():
@@ -225,7 +243,7 @@ def test_weights_packed_for_another_instruction_set():
     library.linear_pack.def_shape(lambda w: {"panels": 60, "width": 5})
     packed = library.linear_pack(w)
     np.testing.assert_array_equal(packed, w.reshape(531, 60, 5).swapaxes(0, 1))
-    assert_close(packed_linear(x, packed, b, n=300), x @ w + b)
+    assert_close(linear(x, w, b, packed=packed), x @ w + b)
 
 
 def test_rows_that_only_jit_knows_to_be_sharded_are_not_gathered():

@@ -147,13 +147,14 @@ struct AttentionGrad {
 
     auto run_head = [&](int64_t item, int64_t head) {
       const Grid<C> target = grid_of(dbias, dshared_bias, item, head);
-      const bool sums_positions = target.key_step && !target.position_step;
+      const bool sums_positions = target && !target.position_step;
+      const int64_t columns = target.key_step ? keys : 1;
       auto* parts = ctx.workspace<KeyGrads<C>>(shares);
       for (int64_t s = 0; s < shares; ++s) {
         parts[s] = {padded_rows<C>(ctx, keys, width), padded_rows<C>(ctx, keys, width), target};
         if (!sums_positions) continue;
-        parts[s].dbias = {ctx.workspace<C>(groups * keys), keys, 0, 1};
-        std::fill_n(parts[s].dbias.data, groups * keys, C(0));
+        parts[s].dbias = {ctx.workspace<C>(groups * columns), columns, 0, target.key_step};
+        std::fill_n(parts[s].dbias.data, groups * columns, C(0));
       }
       ctx.parallel_for(shares, problem.grain(shares), [&](int64_t begin, int64_t end) {
         for (int64_t s = begin; s < end; ++s) {
@@ -166,7 +167,8 @@ struct AttentionGrad {
         add_block<C>(parts[s].dk, key_rows(dk, item, head), keys, width);
         add_block<C>(parts[s].dv, key_rows(dv, item, head), keys, width);
         if (!sums_positions) continue;
-        add_block<C>({parts[s].dbias.data, keys}, {target.data, target.group_step}, groups, keys);
+        add_block<C>({parts[s].dbias.data, columns}, {target.data, target.group_step}, groups,
+                     columns);
       }
     };
     for (int64_t first = 0; first < q.count() * heads; first += together) {

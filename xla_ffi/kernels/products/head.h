@@ -2,7 +2,7 @@
 // FlashAttention: the softmax runs over blocks of keys, and backward computes the scores again.
 #pragma once
 
-#include "scores.h"
+#include "hidden.h"
 
 namespace products {
 
@@ -176,18 +176,27 @@ void attend(const Pattern<C>& pattern, Range queries, int64_t width, const Lanes
   }
 }
 
-// What a query that sees no key gets, as in jax.nn.
-template <class T>
-const jo::Compute<T>* mean_value(const jo::Context& ctx, const Head<T>& head) {
-  using C = jo::Compute<T>;
-  double* sums = ctx.workspace<double>(head.width);
-  std::fill_n(sums, head.width, 0.0);
-  for (int64_t i = 0; i < head.all_keys; ++i) {
-    for (int64_t j = 0; j < head.width; ++j) sums[j] += C(head.v[i][j]);
+// Adds the hidden keys to a starved query's result, and to its `normalizer`: the top and the total.
+// `sums` has the sum of the values before each key, once it is used.
+template <class T, class C>
+__attribute__((noinline)) void add_hidden(const Head<T>& head, int64_t query, KeyTable& sums,
+                                          double* scratch, C* normalizer, C* out) {
+  int64_t hidden = head.all_keys;
+  head.pattern.for_seen(query, [&](Range seen) { hidden -= seen.size(); });
+  // All keys are seen and score -inf. jax.nn gives NaN, and we the mean of the values.
+  const bool takes_all = hidden == 0 && normalizer[1] == 0;
+  if (hidden == 0 && !takes_all) return;
+  if (!sums.is_used()) {
+    for (int64_t i = 0; i < head.all_keys; ++i) sums.add(head.v[i], 1, sums[i + 1]);
+    sums.accumulate();
   }
-  C* mean = ctx.workspace<C>(head.width);
-  for (int64_t j = 0; j < head.width; ++j) mean[j] = sums[j] / std::max<int64_t>(head.all_keys, 1);
-  return mean;
+  const C tied = normalizer[0] == kHiddenScore<C> ? normalizer[1] : 0;
+  for (int64_t j = 0; j < head.width; ++j) scratch[j] = out[j] * tied;
+  for_hidden_ends(head.pattern, query, head.all_keys, takes_all,
+                  [&](int64_t key, int sign) { sums.add(sums[key], sign, scratch); });
+  const double share = 1.0 / std::max<double>(takes_all ? head.all_keys : tied + hidden, 1);
+  for (int64_t j = 0; j < head.width; ++j) out[j] = scratch[j] * share;
+  if (!takes_all) normalizer[0] = kHiddenScore<C>, normalizer[1] = tied + hidden;
 }
 
 template <class T>
@@ -199,7 +208,8 @@ void forward(const jo::Context& ctx, const Head<T>& head, Share share, HeadRows<
   Keys<T> keys(ctx, head);
   const Lanes<C> q(ctx, width), sums(ctx, width);
   const auto buffer = padded_rows<C>(ctx, kPanel<C>, width);
-  const C* mean = nullptr;
+  KeyTable value_sums(ctx, head.all_keys, width);
+  double* scratch = ctx.workspace<double>(width);
 
   share.for_blocks(head.all_queries, [&](Range block) {
     const Range queries = block.within({0, pattern.queries});
@@ -214,15 +224,17 @@ void forward(const jo::Context& ctx, const Head<T>& head, Share share, HeadRows<
     for (int64_t r = block.begin; r < block.end; ++r) {
       const bool is_padding = r >= pattern.queries;
       C* kept = normalizers[r];
-      kept[0] = is_padding ? kMinusInfinity<C> : tops[r - block.begin];
-      kept[1] = is_padding ? 0 : totals[r - block.begin];
-      if (is_padding) {
-        std::fill_n(out[r], width, T(0.0f));
-        if (unrounded.data) std::fill_n(unrounded[r], width, C(0));
-      } else if (kept[1] == 0) {
-        if (!mean) mean = mean_value(ctx, head);
-        copy_row(mean, out[r], width);
+      kept[0] = is_padding ? kHiddenScore<C> : tops[r - block.begin];
+      kept[1] = is_padding ? head.all_keys : totals[r - block.begin];
+      if (kept[0] > kHiddenScore<C> || kept[1] != kept[1]) continue;
+      const int64_t i = r - block.begin;
+      C* row = buffer[0];
+      for (int64_t j = 0; j < width; ++j) {
+        row[j] = is_padding ? 0 : sums[i / kPanel<C>][j][i % kPanel<C>];
       }
+      if (!is_padding) add_hidden(head, r, value_sums, scratch, kept, row);
+      copy_row(row, out[r], width);
+      if (unrounded.data) copy_row(row, unrounded[r], width);
     }
   });
 }
@@ -272,7 +284,7 @@ bool weigh_keys(Rows<const C> k, Rows<const C> weights, int64_t count, int64_t w
 // With weights p = softmax(s) and out = p v:  dv = p' dout,  dp = dout v',
 // ds = p (dp - sum(p dp)),  dq = ds k,  dk = ds' q;  and sum(p dp) = dout . out.
 // A query's ds sums to 0 but for rounding, which keys with a large mean would magnify in dq. So
-// that sum times a typical key is taken off again.
+// that sum times a typical key is taken off again. Where hidden keys have weight, the sum is real.
 template <class C>
 void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<const C> k,
                Rows<const C> v, const Pulled<C>& block, const KeyGrads<C>& grads) {
@@ -347,7 +359,6 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
     add_product(block.weights, block.dout_rows, grads.dv);
     add_product(block.dscores, block.q_rows, grads.dk);
 
-    // A bias that is the same for all keys moves no weight.
     for (int64_t r = 0; grads.dbias.key_step && r < queries.size(); r += P) {
       alignas(64) C tile[P * kKeys];
       transpose<C>(Rows<const C>(block.dscores.from(0, r)), Rows<C>{tile, kKeys}, keys.size(), P);
@@ -357,9 +368,15 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
       }
     }
   }
+  for (int64_t r = 0; grads.dbias && !grads.dbias.key_step && r < queries.size(); ++r) {
+    // A bias that is the same for all keys moves weight only to hidden ones.
+    if (block.shifts[r] != kHiddenScore<C> || drifts[r / P][r % P] == 0) continue;
+    *grads.dbias.row(queries.begin + r, pattern.groups) += drifts[r / P][r % P];
+  }
   for (int64_t p = 0; has_typical_key && p < panels.count; ++p) {
+    const V drift = jo::select(V::load(block.shifts + p * P) == kHiddenScore<C>, C(0), drifts[p]);
     for (int64_t j = 0; j < width; ++j) {
-      (V::load(block.dq[p][j]) - drifts[p] * block.typical_key[j]).store(block.dq[p][j]);
+      (V::load(block.dq[p][j]) - drift * block.typical_key[j]).store(block.dq[p][j]);
     }
   }
 }
@@ -377,7 +394,7 @@ void backward(const jo::Context& ctx, const Head<T>& head, Share share,
   std::fill_n(grads.dk.data, head.all_keys * grads.dk.step, C(0));
   std::fill_n(grads.dv.data, head.all_keys * grads.dv.step, C(0));
   Pulled<C> pulled(ctx, width);
-  double* dmean = nullptr;
+  KeyTable dv_steps(ctx, head.all_keys, width);  // From each hidden key's gradient to the next's.
 
   share.for_blocks(head.all_queries, [&](Range block) {
     const Range queries = block.within({0, pattern.queries});
@@ -396,19 +413,22 @@ void backward(const jo::Context& ctx, const Head<T>& head, Share share,
       copy_row(head.q[r], scaled, width, padded);
       jo::for_lanes<C>(padded, [&](auto j) { j.store(scaled, j.load(scaled) * head.scale); });
       copy_row(dout[r], pulled.dout_rows[i], width, padded);
-      if (const C* kept = normalizers[r]; kept[1] != 0) {
-        pulled.shifts[i] = kept[0], pulled.inverse_totals[i] = 1 / kept[1];
-        continue;
-      }
-      if (!dmean) std::fill_n(dmean = ctx.workspace<double>(width), width, 0.0);
-      for (int64_t j = 0; j < width; ++j) dmean[j] += pulled.dout_rows[i][j];
+      const C top = normalizers[r][0], total = normalizers[r][1];
+      if (total != 0) pulled.shifts[i] = top, pulled.inverse_totals[i] = 1 / total;
+      if (total != 0 && top != kHiddenScore<C>) continue;
+      const double share = 1.0 / (total == 0 ? std::max<int64_t>(head.all_keys, 1) : total);
+      for_hidden_ends(pattern, r, head.all_keys, total == 0, [&](int64_t key, int sign) {
+        dv_steps.add(pulled.dout_rows[i], -sign * share, dv_steps[key]);
+      });
     }
     keys.load_for(queries);
     pull_back<C>(pattern, queries, width, keys.k, keys.v, pulled, grads);
     pulled.dq.store(dq, queries, head.scale, pulled.q_rows);
   });
-  for (int64_t i = 0; dmean && i < head.all_keys; ++i) {
-    for (int64_t j = 0; j < width; ++j) grads.dv[i][j] += C(dmean[j] / head.all_keys);
+  if (!dv_steps.is_used()) return;
+  dv_steps.accumulate();
+  for (int64_t i = 0; i < head.all_keys; ++i) {
+    for (int64_t j = 0; j < width; ++j) grads.dv[i][j] += C(dv_steps[i][j]);
   }
 }
 

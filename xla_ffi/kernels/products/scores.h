@@ -54,6 +54,23 @@ struct Pattern {
   Range queries_of(Range some) const {
     return {(some.begin - after) * groups, (some.end + before) * groups};
   }
+
+  // Calls f(keys) for each run of neighbouring keys that a query sees, whatever their bias.
+  template <class F>
+  void for_seen(int64_t query, F f) const {
+    Range rest = keys_of({query, query + 1});
+    const bool* flags = mask ? mask.row(query, groups) : nullptr;
+    auto next = [&](bool flag) -> int64_t {
+      if (!mask.key_step) return (!flags || *flags) == flag ? rest.begin : rest.end;
+      const void* found = std::memchr(flags + rest.begin, flag, rest.size());
+      return found ? static_cast<const bool*>(found) - flags : rest.end;
+    };
+    while (!rest.empty()) {
+      const int64_t begin = rest.begin = next(true);
+      rest.begin = next(false);
+      if (begin < rest.begin) f(Range{begin, rest.begin});
+    }
+  }
 };
 
 // Up to kPanel queries, with what they need of a Pattern worked out once.
