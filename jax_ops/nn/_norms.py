@@ -1,7 +1,6 @@
 """Normalisation along the last axis."""
 
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,9 @@ def rms_norm(x: ArrayLike, scale: ArrayLike | None = None, *, eps: float = 1e-6)
     """`x / sqrt(mean(x**2) + eps) * scale` along the last axis, in the dtype of x.
 
     `scale` broadcasts against x. Half types are computed in float32, and rounded once.
+
+    Example:
+        y = jo.nn.rms_norm(jnp.ones((8, 128)), scale=jnp.full(128, 0.5))
     """
     return _normalise("rms_norm", x, eps, scale=scale)
 
@@ -29,11 +31,14 @@ def layer_norm(
     """`(x - mean(x)) / sqrt(var(x) + eps) * scale + bias` along the last axis, in the dtype of x.
 
     `scale` and `bias` broadcast against x. Half types are computed in float32, and rounded once.
+
+    Example:
+        y = jo.nn.layer_norm(jnp.eye(8, 128), scale=jnp.ones(128), bias=jnp.zeros(128))
     """
     return _normalise("layer_norm", x, eps, scale=scale, bias=bias)
 
 
-def _normalise(op: str, x: Any, eps: Any, **weights: Any) -> jax.Array:
+def _normalise(op: str, x: ArrayLike, eps: float, **weights: ArrayLike | None) -> jax.Array:
     if not isinstance(eps, numbers.Real):
         raise TypeError(
             f"{op}: eps is a {type(eps).__name__}, but is compiled into the program. "
@@ -60,6 +65,6 @@ def _run(op: str, eps: float, x: jax.Array, given: dict[str, jax.Array | None]) 
         return jnp.broadcast_to(w, ((1,) * (x.ndim - w.ndim) + w.shape)[:-1] + x.shape[-1:])
 
     weights = [weight(name, value) for name, value in (("scale", 1), ("bias", 0)) if name in given]
-    if _rows.prefers_xla(x, *weights):
+    if _rows.needs_xla(x):
         return _row_references.BY_OP[op](x, *weights, eps=eps)
     return _rows.library()[op](x, *weights, eps=eps)

@@ -8,6 +8,8 @@ from jax import Array
 
 from jax_ops._base import _dtypes
 
+_WIDEST = 2.0**16
+
 
 def _widened(x: Array) -> Array:
     return x.astype(_dtypes.compute(x.dtype))
@@ -18,19 +20,32 @@ def is_split(x: Array, axes: int = 1) -> bool:
     return any(entry is not None for entry in tuple(jax.typeof(x).sharding.spec)[-axes:])
 
 
+def _unit(spread: Array) -> Array:
+    """A factor that keeps the squares of a row's deviations in range. It is 1 for usual rows."""
+    return _WIDEST / jnp.clip(spread, _WIDEST, jnp.finfo(spread.dtype).max)
+
+
+def _normalised(scaled: Array, unit: Array, eps: float) -> Array:
+    return scaled * jax.lax.rsqrt(jnp.mean(scaled * scaled, -1, keepdims=True) + eps * unit * unit)
+
+
 def rms_norm(x: Array, scale: Array, *, eps: float) -> Array:
     wide = _widened(x)
-    rstd = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
-    return (wide * rstd * scale).astype(x.dtype)
+    unit = _unit(jnp.abs(jax.lax.stop_gradient(wide)).max(-1, keepdims=True, initial=0))
+    return (_normalised(wide * unit, unit, eps) * scale).astype(x.dtype)
 
 
 def layer_norm(x: Array, scale: Array, bias: Array, *, eps: float) -> Array:
     wide = _widened(x)
-    # The second mean is the rounding error of the first, which matters beside a small deviation.
-    deviation = wide - jax.lax.stop_gradient(jnp.mean(wide, -1, keepdims=True))
-    deviation -= jnp.mean(deviation, -1, keepdims=True)
-    rstd = jax.lax.rsqrt(jnp.mean(deviation * deviation, -1, keepdims=True) + eps)
-    return (deviation * rstd * scale + bias).astype(x.dtype)
+    low = jax.lax.stop_gradient(wide).min(-1, keepdims=True, initial=jnp.inf)
+    high = jax.lax.stop_gradient(wide).max(-1, keepdims=True, initial=-jnp.inf)
+    # The point of the row's range that is nearest to 0. Taking it off removes a large mean
+    # exactly, and cannot overflow.
+    origin = jnp.clip(0, low, high)
+    unit = _unit(jnp.maximum(high - origin, origin - low))
+    scaled = (wide - origin) * unit
+    deviation = scaled - jnp.mean(scaled, -1, keepdims=True)
+    return (_normalised(deviation, unit, eps) * scale + bias).astype(x.dtype)
 
 
 def softmax(x: Array, where: Array | None) -> Array:
@@ -63,7 +78,13 @@ def softmax_cross_entropy(logits: Array, labels: Array) -> Array:
 
 
 def gelu_tanh(x: Array) -> Array:
-    return jax.nn.gelu(_widened(x), approximate=True).astype(x.dtype)
+    if jnp.iscomplexobj(x):
+        return jax.nn.gelu(x)
+    # The tanh is 1 or -1 long before the bound. Far beyond it, the cubic's slope would overflow.
+    wide = _widened(x)
+    is_far = jnp.abs(wide) > 100
+    near = jax.nn.gelu(jnp.where(is_far, 0, wide))
+    return jnp.where(is_far, jnp.maximum(wide, 0), near).astype(x.dtype)
 
 
 def gelu_erf(x: Array) -> Array:

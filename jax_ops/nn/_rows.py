@@ -3,19 +3,21 @@
 import functools
 import math
 import threading
-from typing import Any
+from typing import Protocol, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes
+from jax_ops._core.definition import Arrays
 from jax_ops._native.builtin import load_builtin
 from jax_ops._native.library import Library
 from jax_ops.nn import _row_references
 
-# The shortest rows that get a kernel. The CPU's take short rows several at once, but only if those
-# share their weights and mask.
+# The shortest rows that get a softmax's kernel. The CPU's take short rows several at once, but only
+# if those share their mask.
 _SHORTEST, _SHORTEST_ALONE = 4, 16
 # A kernel gives a row to one thread or block, so a few rows of this length leave the others idle.
 _LONGEST = 1 << 16
@@ -23,6 +25,10 @@ _LONGEST = 1 << 16
 _FEWEST = 256
 
 _loading = threading.Lock()
+
+
+class _Normalised(Protocol):
+    moments: Array
 
 
 def library() -> Library:
@@ -38,7 +44,7 @@ def _load() -> Library:
         ops[name].def_reference(reference)
 
     @ops.layer_norm.def_vjp
-    def _(inputs: Any, outputs: Any, dy: jax.Array, *, eps: float) -> Any:
+    def _(inputs: Arrays, outputs: _Normalised, dy: Array, *, eps: float) -> Arrays:
         # The kernel sums both weights' gradients side by side, so they need one shape.
         x, scale, bias = inputs
         scale, _ = jnp.broadcast_arrays(scale, bias)
@@ -47,30 +53,31 @@ def _load() -> Library:
     return ops
 
 
-def is_tiny(x: jax.Array) -> bool:
+def is_tiny(x: Array) -> bool:
     """Sizes are symbolic under jax.export, and then count as large."""
     return isinstance(x.size, int) and x.size < _FEWEST
 
 
-def prefers_xla(x: jax.Array, *others: jax.Array | None, axes: int = 1) -> bool:
-    """Whether plain JAX is the better for rows that are the last `axes` axes of x.
-
-    `others` are the weights or the mask.
-    """
-    if x.dtype not in _dtypes.FLOATS or is_tiny(x) or _row_references.is_split(x, axes):
+def needs_xla(x: Array, axes: int = 1) -> bool:
+    """Whether kernels cannot take, or share out, the rows that are the last `axes` axes of x."""
+    if x.dtype not in _dtypes.FLOATS or x.size == 0 or _row_references.is_split(x, axes):
         return True
     rows, length = math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:])
-    if not isinstance(length, int):
-        return False
-    are_shared = all(y is None or math.prod(y.shape[:-axes]) == 1 for y in others)
-    shortest = _SHORTEST if are_shared else _SHORTEST_ALONE
-    return length < shortest or (isinstance(rows, int) and length > _LONGEST * rows)
+    return isinstance(rows, int) and isinstance(length, int) and length > _LONGEST * rows
 
 
-def array(op: str, name: str, value: Any) -> Any:
+def prefers_xla(x: Array, where: Array | None = None, axes: int = 1) -> bool:
+    """Whether plain JAX is the better for a softmax over those rows."""
+    length = math.prod(x.shape[-axes:])
+    is_shared = where is None or math.prod(where.shape[:-axes]) == 1
+    is_short = isinstance(length, int) and length < (_SHORTEST if is_shared else _SHORTEST_ALONE)
+    return is_short or is_tiny(x) or needs_xla(x, axes)
+
+
+def array(op: str, name: str, value: object) -> ArrayLike:
     """Checks the type here, since jit would take a list for a tree and name no argument."""
-    if isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
-        return value
+    if isinstance(value, Array | np.ndarray | np.generic | int | float | complex):
+        return cast(ArrayLike, value)
     if hasattr(value, "__jax_array__"):
         return jnp.asarray(value)
     raise TypeError(
@@ -78,14 +85,14 @@ def array(op: str, name: str, value: Any) -> Any:
     )
 
 
-def floating(x: jax.Array) -> jax.Array:
+def floating(x: Array) -> Array:
     """Integers become floats, as in jax.nn."""
     if _dtypes.is_inexact(x.dtype):
         return x
     return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
 
 
-def real_rows(op: str, name: str, x: jax.Array) -> jax.Array:
+def real_rows(op: str, name: str, x: Array) -> Array:
     x = floating(x)
     if x.dtype not in _dtypes.FLOATS:
         known = ", ".join(map(str, _dtypes.FLOATS))

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +16,20 @@ Axis = int | Sequence[int] | None
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> jax.Array:
-    """`jax.nn.softmax`. The result is 0 at the positions that `where` leaves out."""
+    """`jax.nn.softmax`. The result is 0 at the positions that `where` leaves out.
+
+    Example:
+        p = jo.nn.softmax(jnp.ones((8, 128)), where=jnp.arange(128) < 100)
+    """
     return _along("softmax", x, axis, where)
 
 
 def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> jax.Array:
-    """`jax.nn.log_softmax`. The result is -inf at the positions that `where` leaves out."""
+    """`jax.nn.log_softmax`. The result is -inf at the positions that `where` leaves out.
+
+    Example:
+        log_p = jo.nn.log_softmax(jnp.ones((8, 128)))
+    """
     return _along("log_softmax", x, axis, where)
 
 
@@ -30,6 +37,9 @@ def softmax_cross_entropy(logits: ArrayLike, integer_labels: ArrayLike) -> jax.A
     """`-log_softmax(logits)[label]` for each row of logits, in float32 at least.
 
     The labels broadcast against the leading axes. One that is no class gives NaN, and no gradient.
+
+    Example:
+        losses = jo.nn.softmax_cross_entropy(jnp.ones((8, 128)), jnp.arange(8))
     """
     op = "softmax_cross_entropy"
     return _cross_entropy(
@@ -37,16 +47,15 @@ def softmax_cross_entropy(logits: ArrayLike, integer_labels: ArrayLike) -> jax.A
     )
 
 
-def _along(op: str, x: Any, axis: Any, where: Any) -> jax.Array:
+def _along(op: str, x: ArrayLike, axis: Axis, where: ArrayLike | None) -> jax.Array:
     try:
-        if axis is not None:
-            axis = tuple(map(operator.index, axis if np.ndim(axis) else [axis]))
+        axes = None if axis is None else tuple(map(operator.index, np.atleast_1d(axis)))
     except TypeError:
         raise TypeError(
             f"{op}: axis must be an int, a tuple of ints or None, not {axis!r}"
         ) from None
     where = None if where is None else _rows.array(op, "where", where)
-    return _softmax(op, axis, _rows.array(op, "x", x), where)
+    return _softmax(op, axes, _rows.array(op, "x", x), where)
 
 
 @jax.jit(static_argnums=(0, 1), inline=True)

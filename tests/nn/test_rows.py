@@ -241,7 +241,9 @@ def test_empty_and_short_arrays(name, shape):
 )
 @pytest.mark.parametrize("shape", [(1000, 3), (2, 100), (1, 1 << 17)])
 def test_shapes_that_suit_xla_get_no_kernel(name, shape):
-    assert "@jax_ops" not in lowered(OPS[name][0], *arguments(name, *shape))
+    # A norm that is safe from overflow takes XLA more passes than a kernel's call costs.
+    has_kernel = "norm" in name and shape[-1] <= 100
+    assert ("@jax_ops" in lowered(OPS[name][0], *arguments(name, *shape))) == has_kernel
 
 
 def test_gelu_gets_no_kernel_where_xla_is_faster(x64):

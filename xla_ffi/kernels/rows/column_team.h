@@ -16,7 +16,7 @@ class ColumnTeam {
   using Quad = jo::Vec<C, 4>;
 
  public:
-  static constexpr int kRows = 8, kShortest = 4, kLongest = 127;
+  static constexpr int kRows = 8, kLongest = 127;
   using Value = jo::Vec<C, kRows>;
 
   using Columns = C (*)[kRows];
@@ -67,6 +67,7 @@ class ColumnTeam {
       transpose([&](int k) { return team.row(data, top + k) + left; },
                 [&](int k) { return team.scratch->read[left + k] + top; });
     });
+    team.for_few([&](int r, int64_t i) { team.scratch->read[i][r] = C(team.row(data, r)[i]); });
     return {scratch->read};
   }
 
@@ -137,7 +138,16 @@ class ColumnTeam {
   // Covers the rows with blocks of 4 by 4. The last four columns may overlap those before.
   template <class F>
   JO_INLINE void for_blocks(F f) const {
+    if (size < 4) return;
     for (int64_t i = 0; i < size; i += 4) f(0, std::min(i, size - 4)), f(4, std::min(i, size - 4));
+  }
+
+  // Covers rows that are too short for a block, element by element.
+  template <class F>
+  JO_INLINE void for_few(F f) const {
+    for (int64_t i = 0; i < size && size < 4; ++i) {
+      for (int r = 0; r < kRows; ++r) f(r, i);
+    }
   }
 
   // Each side gives the address of a block's k-th line.
@@ -158,6 +168,7 @@ class ColumnTeam {
       transpose([&](int k) { return team.scratch->cached[left + k] + top; },
                 [&](int k) { return team.row(result, top + k) + left; });
     });
+    team.for_few([&](int r, int64_t i) { team.row(result, r)[i] = T(team.scratch->cached[i][r]); });
   }
 };
 

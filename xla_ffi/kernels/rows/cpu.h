@@ -132,7 +132,7 @@ class Cpu {
   static bool is_short(const In<T>& x) {
     static_assert(Op::kLongestInColumns <= ColumnTeam<T>::kLongest);
     const int64_t size = x.dim(0);
-    return size >= ColumnTeam<T>::kShortest && size <= Op::kLongestInColumns && x.contiguous();
+    return size > 0 && size <= Op::kLongestInColumns && x.contiguous();
   }
 
   template <class Op, class T, class... Args>

@@ -1,7 +1,7 @@
 // RMS and layer normalisation. Weights and statistics have the compute type C.
 #pragma once
 
-#include "team.h"
+#include "moments.h"
 
 namespace rows {
 
@@ -13,13 +13,15 @@ struct RmsNorm : Forward {
   JO_FN static void row(const Team& team, const T* input, const C* scale, C eps, T* y, C* rstd) {
     const auto x = team.read(input);
     const C share = C(1) / team.size;
-    const auto r = jo::rsqrt(team.sum(ROWS_AT(at) { return x[at] * x[at]; }) * share + eps);
+    const auto square = team.sum(ROWS_AT(at) { return x[at] * x[at]; }) * share;
+    const typename Team::Value zero = 0;
+    const auto moments = moments_of<false>(team, input, eps, zero, zero, square);
     team.write(
         y, ROWS_AT(at) {
           x.prefetch(at);
-          return x[at] * r * at.load(scale);
+          return moments.rescale(x[at]) * at.load(scale);
         });
-    save(team, rstd, r);
+    save(team, rstd, moments.saved_rstd());
   }
 
   template <class T>
@@ -36,16 +38,17 @@ struct RmsNormGrad {
   JO_FN static void row(const Team& team, const T* input, const C* scale, const C* rstd,
                         const T* cotangent, T* dx, Total& dscale) {
     const auto x = team.read(input), dy = team.read(cotangent);
-    const C r = *rstd;
+    const auto moments = Moments<C>::from_saved(0, 0, *rstd);
+    const C r = moments.rstd * moments.unit;
     const C pull = team.sum(ROWS_AT(at) {
-      auto share = dy[at] * (x[at] * r);
+      auto share = dy[at] * moments.rescale(x[at]);
       dscale.add(at, share);
       return share * at.load(scale);
     }) / team.size;
     team.write(
         dx, ROWS_AT(at) {
           x.prefetch(at), dy.prefetch(at);
-          return jo::fma(dy[at], at.load(scale), x[at] * r * -pull) * r;
+          return jo::fma(dy[at], at.load(scale), moments.rescale(x[at]) * -pull) * r;
         });
   }
 
@@ -55,18 +58,6 @@ struct RmsNormGrad {
                   Sum<Compute<T>> dscale) const {
     const Sum<Compute<T>> sums[] = {dscale};
     On::template run_summing<RmsNormGrad>(ctx, sums, x, scale, rstd, dy, dx);
-  }
-};
-
-// The mean is kept as a rounded part and a rest. Beside a large mean, its own rounding error would
-// otherwise be a good share of a small deviation.
-template <class C>
-struct Moments {
-  C mean, rest, rstd;
-
-  template <class V>
-  JO_FN V normalise(V x) const {
-    return jo::fma(x - mean, rstd, -rest * rstd);
   }
 };
 
@@ -84,14 +75,14 @@ struct LayerNorm : Forward {
       return two(deviation, deviation * deviation);
     });
     const auto rest = sums.first * share;
-    const auto variance = jo::max(sums.second * share - rest * rest, 0);
-    const Moments<typename Team::Value> moments{mean, rest, jo::rsqrt(variance + eps)};
+    const auto variance = sums.second * share - rest * rest;
+    const auto moments = moments_of<true>(team, input, eps, mean, rest, variance);
     team.write(
         y, ROWS_AT(at) {
           x.prefetch(at);
           return jo::fma(moments.normalise(x[at]), at.load(scale), at.load(bias));
         });
-    save(team, saved, mean, rest, moments.rstd);
+    save(team, saved, moments.mean, moments.rest, moments.saved_rstd());
   }
 
   template <class T>
@@ -108,7 +99,8 @@ struct LayerNormGrad {
   JO_FN static void row(const Team& team, const T* input, const C* scale, const C* saved,
                         const T* cotangent, T* dx, Total& dscale, Total& dbias) {
     const auto x = team.read(input), dy = team.read(cotangent);
-    const Moments<C> moments{saved[0], saved[1], saved[2]};
+    const auto moments = Moments<C>::from_saved(saved[0], saved[1], saved[2]);
+    const C rstd = moments.rstd * moments.unit;
     const auto sums = team.sums(ROWS_AT(at) {
       auto given = dy[at], share = given * moments.normalise(x[at]), weight = at.load(scale);
       dscale.add(at, share);
@@ -120,7 +112,7 @@ struct LayerNormGrad {
         dx, ROWS_AT(at) {
           x.prefetch(at), dy.prefetch(at);
           auto centred = jo::fma(dy[at], at.load(scale), shift);
-          return jo::fma(moments.normalise(x[at]), pull, centred) * moments.rstd;
+          return jo::fma(moments.normalise(x[at]), pull, centred) * rstd;
         });
   }
 
