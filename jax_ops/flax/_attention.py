@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import linen
+from flax.typing import PrecisionLike
+from jax.typing import DTypeLike
 
 from jax_ops import nn
 from jax_ops.flax import _options
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 
 # Linen passes only the options that it finds in the signature, so each is spelled out.
@@ -23,9 +28,9 @@ def attention_fn(
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
-    precision: Any = None,
-    module: Any = None,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: "linen.Module | nnx.Module | None" = None,
     *,
     is_causal: bool = False,
     force_fp32_for_softmax: bool = False,
@@ -37,6 +42,9 @@ def attention_fn(
     Dropout, sown weights, a precision or einsums of your own, values of another width than the
     keys, and a mask or bias with a larger batch than the queries run Flax's own code, which holds
     the whole score matrix.
+
+    Example:
+        layer = flax.linen.MultiHeadAttention(num_heads=4, attention_fn=jo.flax.attention_fn)
     """
     has_einsums = qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None
     if (
@@ -58,35 +66,43 @@ def attention_fn(
         earlier = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
         mask = earlier if mask is None else jnp.logical_and(mask, earlier)
     dropout = broadcast_dropout, dropout_rng, dropout_rate, deterministic
-    args = query, key, value, bias, mask, *dropout, dtype, precision, module
+    args = query, key, value, bias, mask, *dropout, dtype, precision
     # Only NNX's function groups heads, and only Linen's takes the options below.
-    if isinstance(module, nnx.Module) or query.shape[-2] != key.shape[-2]:
-        return nnx.dot_product_attention(*args)
+    if not isinstance(module, linen.Module | None) or query.shape[-2] != key.shape[-2]:
+        from flax import nnx
+
+        return nnx.dot_product_attention(*args, cast("nnx.Module | None", module))
     return linen.dot_product_attention(
         *args,
+        module,
         force_fp32_for_softmax=force_fp32_for_softmax,
         qk_attn_weights_einsum=qk_attn_weights_einsum,
         attn_weights_value_einsum=attn_weights_value_einsum,
     )
 
 
-def _fits(grid: Any, batch: tuple[int, ...]) -> bool:
+def _fits(grid: jax.Array | None, batch: tuple[int, ...]) -> bool:
     """Whether a mask or a bias, or None, broadcasts to this batch without enlarging it."""
     own = () if grid is None else jnp.shape(grid)[:-3]
     return len(own) <= len(batch) and all(n in (1, due) for n, due in zip(own[::-1], batch[::-1]))
 
 
 def _fused(
-    query: jax.Array, key: jax.Array, value: jax.Array, bias: Any, mask: Any, is_causal: bool
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    mask: jax.Array | None,
+    is_causal: bool,
 ) -> jax.Array:
     batch = query.shape[:-3]
 
-    def with_one_batch_axis(x: Any) -> Any:
-        if x is None or len(batch) < 2 or jnp.ndim(x) <= 3:
+    def with_one_batch_axis(x: jax.Array) -> jax.Array:
+        if len(batch) < 2 or jnp.ndim(x) <= 3:
             return x
         if math.prod(x.shape[:-3]) != 1:
             x = jnp.broadcast_to(x, batch + x.shape[-3:])
         return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
-    arrays = map(with_one_batch_axis, (query, key, value, bias, mask))
+    arrays = jax.tree.map(with_one_batch_axis, (query, key, value, bias, mask))
     return nn.dot_product_attention(*arrays, is_causal=is_causal).reshape(query.shape)

@@ -15,14 +15,18 @@ from jax_ops.flax import _options
 __all__ = ["Dense", "LayerNorm", "RMSNorm"]
 
 
-def _weight(layer: Any, name: str, size: int) -> jax.Array | None:
+def _weight(layer: linen.Module, name: str, size: int) -> jax.Array | None:
     if not getattr(layer, f"use_{name}"):
         return None
     return layer.param(name, getattr(layer, f"{name}_init"), (size,), layer.param_dtype)
 
 
 class LayerNorm(linen.LayerNorm):
-    """`flax.linen.LayerNorm` on `jax_ops.nn.layer_norm`."""
+    """`flax.linen.LayerNorm` on `jax_ops.nn.layer_norm`.
+
+    Example:
+        y, params = jo.flax.linen.LayerNorm().init_with_output(jax.random.key(0), jnp.ones((8, 64)))
+    """
 
     @linen.compact
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
@@ -33,7 +37,11 @@ class LayerNorm(linen.LayerNorm):
 
 
 class RMSNorm(linen.RMSNorm):
-    """`flax.linen.RMSNorm` on `jax_ops.nn.rms_norm`."""
+    """`flax.linen.RMSNorm` on `jax_ops.nn.rms_norm`.
+
+    Example:
+        y, params = jo.flax.linen.RMSNorm().init_with_output(jax.random.key(0), jnp.ones((8, 64)))
+    """
 
     @linen.compact
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
@@ -43,7 +51,12 @@ class RMSNorm(linen.RMSNorm):
 
 
 class Dense(linen.Dense):
-    """`flax.linen.Dense` on `jax_ops.nn.linear`, whose `activation` it also takes."""
+    """`flax.linen.Dense` on `jax_ops.nn.linear`, whose `activation` it also takes.
+
+    Example:
+        layer = jo.flax.linen.Dense(256, activation="gelu")
+        y, params = layer.init_with_output(jax.random.key(0), jnp.ones((8, 64)))
+    """
 
     activation: str | None = None
 

@@ -17,7 +17,11 @@ def _promoted(layer: Any, x: jax.Array, *params: Any) -> Any:
 
 
 class LayerNorm(nnx.LayerNorm):
-    """`flax.nnx.LayerNorm` on `jax_ops.nn.layer_norm`."""
+    """`flax.nnx.LayerNorm` on `jax_ops.nn.layer_norm`.
+
+    Example:
+        y = jo.flax.nnx.LayerNorm(64, rngs=flax.nnx.Rngs(0))(jnp.ones((8, 64)))
+    """
 
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
         if not _options.is_row_norm(self, x, mask):
@@ -26,7 +30,11 @@ class LayerNorm(nnx.LayerNorm):
 
 
 class RMSNorm(nnx.RMSNorm):
-    """`flax.nnx.RMSNorm` on `jax_ops.nn.rms_norm`."""
+    """`flax.nnx.RMSNorm` on `jax_ops.nn.rms_norm`.
+
+    Example:
+        y = jo.flax.nnx.RMSNorm(64, rngs=flax.nnx.Rngs(0))(jnp.ones((8, 64)))
+    """
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         if not _options.is_row_norm(self, x, mask):
@@ -35,7 +43,12 @@ class RMSNorm(nnx.RMSNorm):
 
 
 class Linear(nnx.Linear):
-    """`flax.nnx.Linear` on `jax_ops.nn.linear`, whose `activation` it also takes."""
+    """`flax.nnx.Linear` on `jax_ops.nn.linear`, whose `activation` it also takes.
+
+    Example:
+        layer = jo.flax.nnx.Linear(64, 256, activation="gelu", rngs=flax.nnx.Rngs(0))
+        y = layer(jnp.ones((8, 64)))
+    """
 
     def __init__(
         self, in_features: int, out_features: int, *, activation: str | None = None, **options: Any

@@ -10,8 +10,12 @@ from support import assert_close, normal, run_python
 
 import jax_ops as jo
 
-nnx = pytest.importorskip("flax.nnx")
-linen = pytest.importorskip("flax.linen")
+linen = pytest.importorskip("flax.linen", exc_type=ImportError)
+try:
+    from flax import nnx
+except ImportError:
+    nnx = None
+needs_nnx = pytest.mark.skipif(nnx is None, reason="flax.nnx does not import with this JAX")
 
 X = normal(2, 7, 64)
 BF16 = jnp.bfloat16
@@ -25,9 +29,13 @@ def filled(shapes):
     return tree.unflatten(normal(*w.shape, seed=k) / 8 for k, w in enumerate(leaves))
 
 
-def rngs():
+def key():
     """This generator compiles faster than the default one."""
-    return nnx.Rngs(jax.random.key(0, impl="unsafe_rbg"))
+    return jax.random.key(0, impl="unsafe_rbg")
+
+
+def rngs():
+    return nnx.Rngs(key())
 
 
 def assert_alike(functions, shapes, x, uses_kernel):
@@ -68,9 +76,9 @@ def compare_linen(layers, x, uses_kernel, **call):
 
         return Model()
 
-    models, key = list(map(nested, layers)), rngs()()
-    shapes = [jax.eval_shape(model.init, key, x) for model in models]
-    assert_alike([partial(model.apply, rngs=key) for model in models], shapes, x, uses_kernel)
+    models = list(map(nested, layers))
+    shapes = [jax.eval_shape(model.init, key(), x) for model in models]
+    assert_alike([partial(model.apply, rngs=key()) for model in models], shapes, x, uses_kernel)
 
 
 LAYERS = pytest.mark.parametrize(
@@ -89,6 +97,7 @@ LAYERS = pytest.mark.parametrize(
 )
 
 
+@needs_nnx
 @LAYERS
 def test_nnx(name, options, dtype, uses_kernel):
     sizes = (64, 1040) if name == "Linear" else (64,)
@@ -103,12 +112,14 @@ def test_linen(name, options, dtype, uses_kernel):
     compare_linen(layers, X.astype(dtype), uses_kernel)
 
 
+@needs_nnx
 def test_a_masked_norm_runs_flaxs_code():
     layers = (partial(m.LayerNorm, 64) for m in (jo.flax.nnx, nnx))
     compare_nnx(layers, X, False, mask=X > -1)
 
 
 @pytest.mark.parametrize("precision", [None, "highest"])
+@needs_nnx
 def test_activation(precision):
     layer = jo.flax.nnx.Linear(64, 8, activation="silu", precision=precision, rngs=rngs())
     kernel = layer.kernel[...]
@@ -118,12 +129,14 @@ def test_activation(precision):
     )
 
 
+@needs_nnx
 def test_an_unknown_activation():
     with pytest.raises(ValueError, match=r"activation is 'swish', but must be one of .*silu"):
         jo.flax.nnx.Linear(4, 4, activation="swish", rngs=rngs())
 
 
 @pytest.mark.parametrize("dropout_rate", [0.0, 0.5])
+@needs_nnx
 def test_attention_in_nnx(dropout_rate):
     options = {"dropout_rate": dropout_rate, "deterministic": False, "decode": False}
     layers = (
@@ -156,6 +169,7 @@ def test_attention_has_the_shape_and_dtype_of_linens(options):
     assert ours == theirs
 
 
+@needs_nnx
 def test_decoding_from_a_cache_equals_causal_attention():
     @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
     def both(x):

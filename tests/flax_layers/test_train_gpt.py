@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import EXAMPLES
 
-pytest.importorskip("flax")
+pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def train_gpt(*args):
