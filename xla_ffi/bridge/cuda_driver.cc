@@ -75,11 +75,11 @@ const CudaApi& CudaModule::api() {
   return *api_;
 }
 
-CudaModule::Loaded CudaModule::load() {
-  Loaded loaded;
+void* CudaModule::load() {
+  void* handle = nullptr;
   int status = kNotFound;
   for (const std::string& image : images_) {
-    if (!(status = api_->load_module(&loaded.handle, image.c_str()))) return loaded;
+    if (!(status = api_->load_module(&handle, image.c_str()))) return handle;
   }
   throw std::runtime_error("the GPU takes none of the compiled code: " + api_->describe(status) +
                            ". Unset JAX_OPS_CUDA_ARCHS or add this GPU to it, and use an NVRTC "
@@ -94,20 +94,25 @@ CudaStream::CudaStream(CudaModule& module, void* stream)
 
 CudaStream::~CudaStream() { api_.pop_context(&context_); }
 
+// Threads that come at once each load the module, and all use the copy that is ready first.
 CudaModule::Loaded& CudaStream::loaded() {
+  std::unique_lock lock(module_.mutex_);
   auto found = module_.by_context_.find(context_);
-  if (found != module_.by_context_.end()) return found->second;
-  CudaModule::Loaded loaded = module_.load();
+  if (found != module_.by_context_.end()) return *found->second;
+  lock.unlock();
+  auto loaded = std::make_unique<CudaModule::Loaded>();
+  loaded->handle = module_.load();
   uint64_t pointer = 0;
   size_t size = 0;
-  const int status = api_.find_global(&pointer, &size, loaded.handle, "jax_ops_error_record");
+  const int status = api_.find_global(&pointer, &size, loaded->handle, "jax_ops_error_record");
   if (status != kNotFound) {
     constexpr const char* what = "finding the kernel's checks";
     api_.check(status, what);
-    api_.check(api_.to_host(&loaded.error_record, pointer, sizeof(uint64_t), stream_), what);
+    api_.check(api_.to_host(&loaded->error_record, pointer, sizeof(uint64_t), stream_), what);
     api_.check(api_.synchronize(stream_), what);
   }
-  return module_.by_context_[context_] = std::move(loaded);
+  lock.lock();
+  return *module_.by_context_.try_emplace(context_, std::move(loaded)).first->second;
 }
 
 // A copy from pageable memory has read its source when it returns.
@@ -120,8 +125,8 @@ void CudaStream::launch(const std::string& symbol, const Geometry& geometry,
                         std::vector<char>& parameters) {
   const auto& [grid, block, shared_bytes] = geometry;
   int status = 0;
-  std::unique_lock lock(module_.mutex_);
   CudaModule::Loaded& module = loaded();
+  std::unique_lock lock(module.mutex);
   CudaModule::Function& function = module.functions[symbol];
   if (!function.handle) {
     api_.check(api_.find_function(&function.handle, module.handle, symbol.c_str()),
@@ -148,9 +153,7 @@ void CudaStream::launch(const std::string& symbol, const Geometry& geometry,
 }
 
 void CudaStream::raise_failed_check() {
-  std::unique_lock lock(module_.mutex_);
   const uint64_t address = loaded().error_record;
-  lock.unlock();
   if (!address) return;
   ErrorRecord record{};
   api_.check(api_.to_host(&record, address, sizeof(record), stream_),

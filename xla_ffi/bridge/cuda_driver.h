@@ -36,17 +36,20 @@ class CudaModule {
   struct Loaded {
     void* handle = nullptr;
     uint64_t error_record = 0;  // Where JO_CHECK writes, if the program has one.
+    std::mutex mutex;           // For the functions.
     std::map<std::string, Function> functions;
   };
 
   const CudaApi& api();
-  Loaded load();
+  void* load();
 
   const std::string driver_;
   const std::vector<std::string> images_;
+  // All GPUs share it, so it is never held while the driver works: the driver may wait for a
+  // collective, which waits for another GPU's thread.
   std::mutex mutex_;
   std::shared_ptr<const CudaApi> api_;
-  std::map<void*, Loaded> by_context_;
+  std::map<void*, std::unique_ptr<Loaded>> by_context_;
 };
 
 // A module's work on one stream. While it lives, the stream's context is the thread's current one.
@@ -63,7 +66,7 @@ class CudaStream {
   void raise_failed_check();
 
  private:
-  CudaModule::Loaded& loaded();  // The caller holds the module's mutex.
+  CudaModule::Loaded& loaded();
 
   CudaModule& module_;
   const CudaApi& api_;
