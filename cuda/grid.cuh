@@ -1,7 +1,8 @@
-// Spreads the rows of a call over a grid of teams. `Device` launches the kernels.
+// Spreads the rows of a call over a grid of teams.
 #pragma once
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "items.cuh"
 #include "team.cuh"
@@ -68,16 +69,28 @@ __global__ void add_parts(const C* totals, const unsigned parts, const int64_t s
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-template <class Device>
+template <class Kernel, class... Args>
+void launch(jo::Context& ctx, Kernel kernel, int64_t blocks, dim3 block, const Args&... args) {
+  if (blocks > INT32_MAX) throw std::length_error("one launch cannot take so many rows");
+  kernel<<<unsigned(blocks), block, 0, ctx.stream()>>>(args...);
+}
+
+inline int multiprocessors() {
+  int device, count;
+  jo::check_cuda(cudaGetDevice(&device));
+  jo::check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
 class Grid {
  public:
   template <class Op, class T, class... Args>
   static void run(jo::Context& ctx, const In<T>& x, const Args&... args) {
     using Strides = Layout<1 + sizeof...(Args)>;
     with_team<T>(x.dim(0), is_aligned(x) && (is_aligned(args) && ...), [&](auto team, dim3 block) {
-      Device::launch(ctx, run_rows<Op, decltype(team), Strides, const T*, Plain<Args>...>,
-                     divide_up(x.count(), block.y), block, team, Strides(x, args...), x.count(),
-                     plain(x), plain(args)...);
+      launch(ctx, run_rows<Op, decltype(team), Strides, const T*, Plain<Args>...>,
+             divide_up(x.count(), block.y), block, team, Strides(x, args...), x.count(), plain(x),
+             plain(args)...);
     });
   }
 
@@ -92,20 +105,19 @@ class Grid {
                          is_aligned(sums[Count - 1]);
     with_team<T>(size, aligned, [&](auto team, dim3 block) {
       // Enough blocks to fill the device, and no more: each adds a row of totals to the traffic.
-      const int64_t blocks = Device::multiprocessors(ctx) * (1024 / (block.x * block.y));
+      const int64_t blocks = multiprocessors() * (1024 / (block.x * block.y));
       const unsigned parts =
           std::min(divide_up(blocks, plan.slots), divide_up(plan.depth, block.y));
       C* totals[Count];
       for (int s = 0; s < Count; ++s) {
         totals[s] = parts > 1 ? ctx.workspace<C>(plan.slots * parts * size) : sums[s].data();
       }
-      Device::launch(
-          ctx, run_rows_summing<Op, Count, decltype(team), Strides, C, const T*, Plain<Args>...>,
-          plan.slots * parts, block, team, Strides(x, args...), plan, parts, totals[0],
-          totals[Count - 1], plain(x), plain(args)...);
+      launch(ctx, run_rows_summing<Op, Count, decltype(team), Strides, C, const T*, Plain<Args>...>,
+             plan.slots * parts, block, team, Strides(x, args...), plan, parts, totals[0],
+             totals[Count - 1], plain(x), plain(args)...);
       for (int s = 0; s < Count && parts > 1; ++s) {
-        Device::launch(ctx, add_parts<C>, plan.slots * divide_up(size, kWarp), dim3(kWarp, kAdders),
-                       totals[s], parts, size, sums[s].data());
+        launch(ctx, add_parts<C>, plan.slots * divide_up(size, kWarp), dim3(kWarp, kAdders),
+               totals[s], parts, size, sums[s].data());
       }
     });
   }
@@ -113,13 +125,13 @@ class Grid {
  private:
   static constexpr unsigned kUsualThreads = 256;
 
-  template <class T, class Launch>
-  static void with_team(int64_t size, bool aligned, Launch launch) {
+  template <class T, class Start>
+  static void with_team(int64_t size, bool aligned, Start start) {
     if (size == 0) return;
     if (aligned && size % packet_width<T> == 0) {
-      launch(CudaTeam<T, packet_width<T>>{size}, block_for<T, packet_width<T>>(size));
+      start(CudaTeam<T, packet_width<T>>{size}, block_for<T, packet_width<T>>(size));
     } else {
-      launch(CudaTeam<T, 1>{size}, block_for<T, 1>(size));
+      start(CudaTeam<T, 1>{size}, block_for<T, 1>(size));
     }
   }
 

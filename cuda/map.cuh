@@ -24,34 +24,33 @@ __global__ void map_elements(const __grid_constant__ Layout layout, const int64_
   if (i < count) layout.at(i, apply, inputs...);
 }
 
-template <class Device, class F, class T, class... Batches>
+template <class F, class T, class... Batches>
 void map(jo::Context& ctx, jo::Batch<jo::Out<T>> result, Batches... inputs) {
   constexpr int threads = 256, width = packet_width<T>;
   const int64_t count = result.count();
   if (count % width == 0 && is_aligned(result) &&
       ((inputs.contiguous() && is_aligned(inputs)) && ...)) {
-    return Device::launch(ctx, map_packets<F, T, Plain<Batches>...>,
-                          divide_up(count, threads * width), dim3(threads), count, result.data(),
-                          inputs.data()...);
+    return launch(ctx, map_packets<F, T, Plain<Batches>...>, divide_up(count, threads * width),
+                  dim3(threads), count, result.data(), inputs.data()...);
   }
   using Strides = Layout<sizeof...(Batches)>;
-  Device::launch(ctx, map_elements<F, T, Strides, Plain<Batches>...>, divide_up(count, threads),
-                 dim3(threads), Strides(inputs...), count, result.data(), inputs.data()...);
+  launch(ctx, map_elements<F, T, Strides, Plain<Batches>...>, divide_up(count, threads),
+         dim3(threads), Strides(inputs...), count, result.data(), inputs.data()...);
 }
 
-template <class Device, class F>
+template <class F>
 struct Unary {
   template <class T>
   void operator()(jo::Context& ctx, Elements<T> x, jo::Batch<jo::Out<T>> y) const {
-    map<Device, F>(ctx, y, x);
+    map<F>(ctx, y, x);
   }
 };
 
-template <class Device, class F>
+template <class F>
 struct Binary {
   template <class T>
   void operator()(jo::Context& ctx, Elements<T> a, Elements<T> b, jo::Batch<jo::Out<T>> y) const {
-    map<Device, F>(ctx, y, a, b);
+    map<F>(ctx, y, a, b);
   }
 };
 

@@ -1,5 +1,4 @@
-// The work of one CUDA thread in each sparse kernel. It is plain host and device code, so that a
-// machine without a GPU can test it. The structures have been checked.
+// The work of one CUDA thread in each sparse kernel. The structures have been checked.
 //
 // Work is either `work(at)` for each `at` below size(), or size() sums, of which each of `lanes`
 // threads computes a share().

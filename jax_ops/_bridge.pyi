@@ -14,6 +14,7 @@ class Kernel:
     platform: int
     form: int
     purpose: int
+    traits: int
     dtypes: list[int]
     params: list[Param]
 
@@ -26,7 +27,7 @@ class Declaration:
 def __getattr__(name: str) -> Any: ...  # What extension.h lets other files add.
 def open_library(path: bytes, /) -> list[Declaration]: ...
 def trace(kernel: Kernel, attrs: str, named: Mapping[str, str], /) -> list[tuple[str, Any]]: ...
-def handlers(platform: int, /) -> dict[str, Any]: ...
+def handlers(platform: int, for_graphs: bool = False) -> dict[str, Any]: ...
 def set_resolver(resolve: Callable[[str, str, str, str, int], tuple[str, str]], /) -> None: ...
 def register_kernel(
     library: str, schema: str, variant: str, hash: str, kernel: Kernel, dtypes: Sequence[int], /

@@ -7,7 +7,6 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from jax_ops._base.errors import BuildError
 from jax_ops._build.cache import Entry, file_state
@@ -21,6 +20,20 @@ MISSING = (
 # NVRTC does not tell which files it read, so a source that names one by its path is never cached.
 _OWN_HEADER = re.compile(r'#\s*include\s*("|<[/.])')
 
+_NEEDS_CCCL = re.compile(r"#\s*include\s*<(cooperative_groups|cuda/|cub/|thrust/)")
+_PARTS_OF_CUDA = ("cudart", "cccl", "nvcc")
+# NVRTC has none of these, and a source that includes one gets the file that stands for them all.
+_C_HEADERS = [
+    header.encode()
+    for name in ("math", "float", "limits", "stdint", "stddef")
+    for header in (f"{name}.h", f"c{name}")
+]
+_C_LIBRARY = b"#include <jax_ops/nvrtc/c_library.h>"
+_NO_HEADERS = (
+    "NVRTC has no C++ library, but <cuda/std/...> stands for much of it. That and CUDA's other "
+    "headers come with JAX's CUDA extra, and with `pip install 'cuda-toolkit[cudart,cccl,crt]'`."
+)
+
 
 @dataclass(frozen=True)
 class Nvrtc:
@@ -28,7 +41,7 @@ class Nvrtc:
     path: str
     version: tuple[int, int]
     archs: tuple[int, ...]
-    cuda_headers: str | None  # The folder of cuda_fp16.h and its like.
+    cuda_headers: tuple[str, ...]  # The folders of cuda_fp16.h, mma.h and what they include.
 
 
 @functools.cache
@@ -37,7 +50,7 @@ def find_nvrtc() -> Nvrtc | None:
     try:
         pathfinder = importlib.import_module("cuda.pathfinder")  # Only Linux has it.
         path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
-        headers = pathfinder.find_nvidia_header_directory("cudart")
+        folders = [pathfinder.find_nvidia_header_directory(part) for part in _PARTS_OF_CUDA]
     except (ImportError, RuntimeError):
         return None
     library = ctypes.CDLL(path)
@@ -47,6 +60,7 @@ def find_nvrtc() -> Nvrtc | None:
     library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     archs = (ctypes.c_int * count.value)()
     library.nvrtcGetSupportedArchs(archs)
+    headers = tuple(dict.fromkeys(filter(None, folders)))
     return Nvrtc(library, str(path), (major.value, minor.value), tuple(archs), headers)
 
 
@@ -71,9 +85,10 @@ def _targets(nvrtc: Nvrtc) -> list[str]:
 
 
 def _cached(nvrtc: Nvrtc, source: str, name: str, target: str) -> bytes:
-    folders = filter(None, (include_dir(), nvrtc.cuda_headers))
     options = ["--std=c++17", "--device-as-default-execution-space", f"--gpu-architecture={target}"]
-    options += [f"--include-path={folder}" for folder in folders]
+    options += [f"--include-path={folder}" for folder in (include_dir(), *nvrtc.cuda_headers)]
+    if _NEEDS_CCCL.search(source):
+        options.append("-DJO_DETAIL_WITH_CCCL")
     if _OWN_HEADER.search(source):
         return _compile(nvrtc, source, name, options, target)
     status = os.stat(nvrtc.path)
@@ -91,6 +106,10 @@ def _cached(nvrtc: Nvrtc, source: str, name: str, target: str) -> bytes:
             return entry.publish(built, headers).read_bytes()
 
 
+def _strings(items: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(items))(*items)
+
+
 def _compile(nvrtc: Nvrtc, source: str, name: str, options: list[str], target: str) -> bytes:
     api, program = nvrtc.library, ctypes.c_void_p()
 
@@ -103,19 +122,23 @@ def _compile(nvrtc: Nvrtc, source: str, name: str, options: list[str], target: s
         if "--gpu-architecture" in words:
             known = ", ".join(map(str, nvrtc.archs))
             words += f"\n\nThis NVRTC knows {known}. Set JAX_OPS_CUDA_ARCHS, or install another."
+        if re.search("(cannot|could not) open source file", words):
+            words += f"\n\n{_NO_HEADERS}"
         raise BuildError(f"{heading} {api.nvrtcGetErrorString(status).decode()}.\n\n{words}")
 
     def read(what: str) -> bytes:
         size = ctypes.c_size_t()
         check(api[f"nvrtcGet{what}Size"](program, ctypes.byref(size)))
-        buffer: Any = ctypes.create_string_buffer(size.value)
+        buffer = ctypes.create_string_buffer(size.value)
         check(api[f"nvrtcGet{what}"](program, buffer))
         return buffer.raw
 
     text, label = source.encode(), f"{plain_name(name)}.cu".encode()
-    check(api.nvrtcCreateProgram(ctypes.byref(program), text, label, 0, None, None))
+    count = len(_C_HEADERS)
+    headers = count, _strings([_C_LIBRARY] * count), _strings(_C_HEADERS)
+    check(api.nvrtcCreateProgram(ctypes.byref(program), text, label, *headers))
     try:
-        words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
+        words = _strings([os.fsencode(option) for option in options])
         check(api.nvrtcCompileProgram(program, len(options), words), read("ProgramLog"))
         return read("CUBIN" if target.startswith("sm_") else "PTX")
     finally:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jax_ops._frontends.ffi import TARGETS
-from jax_ops._native.kernel import TARGET, TILED_TARGET
+from jax_ops._native import targets
 
 
 def export(
@@ -21,5 +21,5 @@ def export(
 
     The program names its libraries, so a process that runs it must have loaded them.
     """
-    allowed = map(jax.export.DisabledSafetyCheck.custom_call, (TARGET, TILED_TARGET, *TARGETS))
+    allowed = map(jax.export.DisabledSafetyCheck.custom_call, (*targets.ALL, *TARGETS))
     return jax.export.export(jitted, disabled_checks=(*disabled_checks, *allowed), **options)

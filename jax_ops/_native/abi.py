@@ -11,7 +11,7 @@ attrs    for each value its `Kind`, a count, and the items: an integer, the bits
 
 import struct
 from collections.abc import Iterable, Sequence
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ Role = IntEnum("Role", "IN OUT ACC MUT KEY SCRATCH CONTEXT NUMBER TEXT DTYPE")
 Form = IntEnum("Form", "ELEMENTWISE EACH WHOLE")
 Purpose = IntEnum("Purpose", "VALUE DERIVATIVE EXPRESSION SHAPE")
 Kind = IntEnum("Kind", "NONE INT FLOAT TEXT FUNCTION", start=0)
+Trait = IntFlag("Trait", "WIDE_RESULTS ONLY_LAUNCHES")
 Use = IntEnum("Use", "PLAIN ALIASED KEY IN_OUT SUM", start=0)
 _KINDS = {"float": Kind.FLOAT, "str": Kind.TEXT, "function": Kind.FUNCTION}
 

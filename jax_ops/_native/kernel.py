@@ -1,30 +1,21 @@
 """A kernel that the bridge runs, and the custom call that reaches it."""
 
 from collections.abc import Sequence
+from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ops import _bridge
-from jax_ops._base import _dtypes, _jax
+from jax_ops._base import _dtypes
 from jax_ops._core import keys, results
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, DTypes
-from jax_ops._native import abi, registry
-from jax_ops._native.abi import Form, Use
+from jax_ops._native import abi, gpu_sums, registry, targets
+from jax_ops._native.abi import Form, Trait, Use
 from jax_ops._native.custom_call import custom_call
 from jax_ops._native.registry import Origin
 from jax_ops._schema import Array, Schema, Size
-
-TARGET = "jax_ops"
-# XLA's partitioner takes every call of a partitionable target for one that has tile axes.
-TILED_TARGET = "jax_ops_tiled"
-
-for _code, _platform in ((1, "cpu"), (2, "CUDA")):
-    for _target in (TARGET, TILED_TARGET):
-        jax.ffi.register_ffi_target(_target, _bridge.handlers(_code), platform=_platform)
-jax.ffi.register_ffi_target_as_batch_partitionable(TILED_TARGET)
 
 
 def buffer_dtypes(schema: Schema, dtypes: DTypes) -> list[np.dtype]:
@@ -51,6 +42,7 @@ class BridgeKernel:
         scratch: Sequence[Size] = (),
         extras: Sequence[str] = (),
     ) -> None:
+        self._kernel = kernel
         self._on_cpu = abi.PLATFORMS[kernel.platform] == "cpu"
         self._form = Form(kernel.form)
         self._dtypes = dtypes
@@ -73,6 +65,12 @@ class BridgeKernel:
     def __call__(
         self, call: Call, operands: Arrays, tile_axes: int, extras: Sequence[int] = ()
     ) -> Arrays:
+        emit = partial(self._emit, extras=extras)
+        if self._form == Form.EACH and not self._on_cpu:
+            return gpu_sums.run(emit, call, operands, tile_axes)
+        return emit(call, operands, tile_axes)
+
+    def _emit(self, call: Call, operands: Arrays, tile_axes: int, extras: Sequence[int]) -> Arrays:
         schema = call.schema
         takes = dict(zip((arg.name for arg in schema.args), self._dtypes))
         gives = dict(zip((out.name for out in schema.outputs), self._dtypes[len(schema.args) :]))
@@ -80,14 +78,16 @@ class BridgeKernel:
             x.astype(self._buffer_dtype(spec, x.dtype, takes[spec.name]))
             for spec, x in zip(call.specs, operands)
         ]
-        shapes = call.result_shapes(operands)
+        shapes, batch = call.result_shapes(operands), call.batch_shape(operands)
         # A GPU's threads would contend for one sum, so XLA's reduction does it.
         sums_after = not self._on_cpu and self._form == Form.ELEMENTWISE
         types, aliases = [], {}
         for j, (result, shape) in enumerate(zip(call.results, shapes)):
             spec = result.spec
             dtype = self._buffer_dtype(spec, result.dtype, gives[spec.name])
-            types.append((call.batch_shape(operands) if sums_after else shape, dtype))
+            if sums_after and shape != batch and Trait.WIDE_RESULTS in Trait(self._kernel.traits):
+                dtype = _dtypes.compute(dtype)
+            types.append((batch if sums_after else shape, dtype))
             if spec.mut and result.source is not None:
                 aliases[result.source] = j
             elif self._result_use(spec) == Use.IN_OUT:
@@ -99,11 +99,8 @@ class BridgeKernel:
             "layout": self._layout(call, operands),
             "attrs": self._attrs(call, extras),
         }
-        target = TILED_TARGET if tile_axes else TARGET
-        if not self._on_cpu and _jax.simulating_cuda.value:
-            target += "_simulated"
         values = custom_call(
-            target,
+            targets.choose(self._kernel, tiled=tile_axes > 0),
             arrays,
             types,
             name=schema.name,

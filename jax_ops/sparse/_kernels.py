@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jax_ops._native.builtin import load_builtin
 from jax_ops._native.library import Library
+from jax_ops.sparse import _in_xla
 
 
 @cache
@@ -22,6 +23,7 @@ def ops() -> Library:
     lib.merge_rows.def_reference(merge_rows)
     lib.sgd_update.def_reference(_sgd)
     lib.adam_update.def_reference(_adam)
+    _in_xla.serve_cuda(lib, _adam)
     return lib
 
 

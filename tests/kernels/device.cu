@@ -38,6 +38,24 @@ struct Length {
   }
 };
 
+struct Weigh {
+  template <class T>
+  JO_FN void operator()(jo::In<T, 1> x, jo::Key key, jo::In<T, 1> w, jo::Out<T, 1> y,
+                        jo::Acc<T, 1> total) const {
+    for (int64_t i = 0; i < x.size(); ++i) {
+      y[i] = w[i] * key.at<float>(i).uniform();
+      total[i] += x[i];
+    }
+  }
+};
+
+struct Tally {
+  JO_FN void operator()(jo::In<int32_t> bin, jo::In<float> x, jo::In<float, 1>,
+                        jo::Acc<float, 1> sums) const {
+    sums[*bin] += *x;
+  }
+};
+
 struct Host {
   void operator()(jo::In<float> x, jo::Out<float> y) const { *y = std::stof(std::to_string(*x)); }
 };
@@ -60,6 +78,10 @@ JO_LIBRARY(m) {
   m.op("rotate(z: T) -> T").elementwise<jo::complex64>(Rotate{});
   m.op("gather_up(x: mut T[n], more: list[T[n]]) -> int32[2] = -1").each(GatherUp{}).scratch("n");
   m.op("length(x: T[n]) -> T").each<float>(Length{}).autodiff();
+  m.op("weigh(x: T[n], key: Key, w: T[n]) -> (y: T[n], total: like w)")
+      .each<jo::bfloat16, float>(Weigh{});
+  m.op("tally(bin: int32, x: float32, table: float32[n]) -> like table").each(Tally{});
+  m.op("greedy(x: T, *, block: int) -> T").cuda(through_workspace, jo::only_launches);
   m.op("host(x: T) -> T").each(Host{}, jo::cpu_only);
   m.op("lambda_(x: T) -> T").elementwise<float>([](auto x) { return x; });
   m.op("device(x: T, *, block: int) -> T").cuda(through_workspace);

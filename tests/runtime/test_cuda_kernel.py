@@ -147,6 +147,81 @@ def test_cudas_own_half_type_needs_only_wheels(compiles, found_nvrtc, monkeypatc
     assert "jax_ops" in lowered(add, 1.5, 2.0, platform="cuda")
 
 
+@pytest.mark.parametrize(
+    "includes",
+    [
+        "",
+        "constexpr float FLT_MIN = 0x1p-126f;",
+        "#include <math.h>\n#include <cfloat>\n#include <cstdint>",
+    ],
+)
+def test_the_constants_of_c(cuda, includes):
+    source = """
+    __global__ void f(const float* x, float* out) {
+      const float all[] = {INFINITY, NAN, FLT_MAX, FLT_MIN, FLT_EPSILON, M_PI, float(INT_MIN)};
+      out[threadIdx.x] = *x * all[threadIdx.x];
+    }"""
+    op, info = (
+        jo.cuda_kernel("f(x: float32) -> float32[7]", includes + source, grid=1, block=7),
+        np.finfo("f4"),
+    )
+    due = np.float32([np.inf, np.nan, info.max, info.tiny, info.eps, np.pi, -(2**31)])
+    np.testing.assert_array_equal(op(1.0), due)
+
+
+def test_cooperative_groups(cuda):
+    source = """#include <cooperative_groups.h>
+    #include <cooperative_groups/reduce.h>
+    namespace cg = cooperative_groups;
+    __global__ void total(const float* x, float* out) {
+      const auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+      const float sum = cg::reduce(warp, x[warp.thread_rank()], cg::plus<float>());
+      if (warp.thread_rank() == 0) *out = sum;
+    }"""
+    total = jo.cuda_kernel("total(x: float32[32]) -> float32", source, grid=1, block=32)
+    assert_close(total(normal(3, 32)), normal(3, 32).sum(-1))
+
+
+def test_tensor_cores_compile(compiles):
+    source = """#include <mma.h>
+    using namespace nvcuda::wmma;
+    __global__ void f(const half* x, float* out) {
+      fragment<matrix_a, 16, 16, 16, half, row_major> a;
+      fragment<matrix_b, 16, 16, 16, half, row_major> b;
+      fragment<accumulator, 16, 16, 16, float> c;
+      load_matrix_sync(a, x, 16), load_matrix_sync(b, x, 16), fill_fragment(c, 0);
+      mma_sync(c, a, b, c);
+      store_matrix_sync(out, c, 16, mem_row_major);
+    }"""
+    op = jo.cuda_kernel("f(x: float16[16, 16]) -> float32[16, 16]", source, grid=1, block=32)
+    assert "jax_ops" in lowered(op, np.eye(16, dtype=np.float16), platform="cuda")
+
+
+def test_a_missing_header_says_where_to_find_one(compiles):
+    source = "#include <vector>\n__global__ void f(float* out) {}"
+    with pytest.raises(jo.BuildError, match="cuda/std"):
+        jo.cuda_kernel("f(x: float32) -> float32", source, grid=1, block=1)
+
+
+def test_a_shared_sum_does_not_drift(cuda):
+    source = "__global__ void f(const float* x, jo::Acc<float> dw) { *dw += *x; }"
+    op = jo.cuda_kernel("f(x: float32, w: float32) -> (dw: like w)", source, grid=1, block=1)
+    x = np.full(1 << 16, 0.1, np.float32)
+    assert_close(op(x, 1.0), x.sum(dtype=np.float64), 1e-6)
+
+
+def test_a_kernel_joins_a_cuda_graph_on_request_unless_it_waits(cuda, monkeypatch):
+    monkeypatch.setenv("JAX_OPS_CUDA_GRAPHS", "1")
+    for check in ("", 'JO_CHECK(*x > 0, "no");'):
+        source = f"__global__ void f(const float* x, float* out) {{ {check} *out = 2 * *x; }}"
+        op = jo.cuda_kernel("f(x: float32) -> float32", source, grid=1, block=1)
+        assert ("jax_ops_graph" in lowered(op, 1.5, platform="cuda")) == (not check)
+        assert op(1.5) == 3
+    monkeypatch.setenv("JAX_OPS_CUDA_GRAPHS", "yes")
+    with pytest.raises(ValueError, match="must be 0, 1 or unset"):
+        op(normal(2))
+
+
 def test_on_a_cpu_it_needs_a_reference(monkeypatch):
     monkeypatch.setenv("JAX_OPS_CUDA", "0")
     with pytest.raises(NotImplementedError, match=r"axpy: it has no kernel for cpu.*def_reference"):

@@ -86,6 +86,16 @@ def test_cuda_broadcasts_and_differentiates_in_both_modes(cuda):
     assert_close(derivatives(op), derivatives(reference), 1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_cuda_sums_half_type_terms_unrounded(cuda, dtype):
+    """Each pair of terms cancels but for a remainder that rounding either would lose."""
+    scale = jo.elementwise("scale(x: T, w: T) -> T", "return x * w;", dtypes=[dtype])
+    eps = float(jnp.finfo(dtype).eps)
+    x, dy = (jnp.array(pair * 512 + [0], dtype) for pair in ([1 + eps, 1 + 2 * eps], [1 + eps, -1]))
+    dx, dw = jax.vjp(scale, x, jnp.ones((), dtype))[1](dy)
+    assert_close((dx, dw), (dy, 512 * eps**2), 0)
+
+
 def test_cuda_attributes(cuda):
     check_attributes(jo.elementwise(*ATTRIBUTES))
 

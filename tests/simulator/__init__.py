@@ -24,7 +24,9 @@ import pytest
 
 from jax_ops import _bridge, _build
 from jax_ops._base import _jax
-from jax_ops._native import kernel
+from jax_ops._native import targets
+from jax_ops.nn import _rows
+from jax_ops.sparse import _kernels
 
 HERE = Path(__file__).parent
 
@@ -52,7 +54,6 @@ class Activity(NamedTuple):
     launches: list
     waits: int  # For the stream.
     allocations: int
-    registered: set  # The kernels of the libraries that were loaded.
 
 
 class Simulator:
@@ -69,20 +70,24 @@ class Simulator:
         )
         self._library = ctypes.CDLL(str(path))
         self._library.simulator_take_log.restype = ctypes.c_char_p
+        self._registered = set()
         self._register_targets()
         self.environment = {"JAX_OPS_CUDA": "1", "JAX_OPS_CUDA_ARCHS": ""}
         if nvcc := _build.find_nvcc():
             self.environment["CUDACXX"] = str(_toolkit(nvcc, path))
 
     def _register_targets(self):
-        handlers = _bridge.handlers(2)
         signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(handlers["execute"], None)
-        self._library.simulator_attach(ctypes.c_void_p(address))
-        handlers["execute"] = jax.ffi.pycapsule(self._library.simulator_execute)
-        for target in (kernel.TARGET, kernel.TILED_TARGET):
+        address_in = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+        self._library.simulator_wrap.restype = ctypes.c_void_p
+        for target, (tiled, in_graph) in targets.ALL.items():
+            handlers = _bridge.handlers(2, in_graph)
+            execute = ctypes.c_void_p(address_in(handlers["execute"], None))
+            wrapped = self._library.simulator_wrap(execute, in_graph)
+            handlers["execute"] = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(wrapped))
             jax.ffi.register_ffi_target(f"{target}_simulated", handlers, platform="cpu")
-        jax.ffi.register_ffi_target_as_batch_partitionable(f"{kernel.TILED_TARGET}_simulated")
+            if tiled:
+                jax.ffi.register_ffi_target_as_batch_partitionable(f"{target}_simulated")
 
     def activity(self):
         """What the device has done since the last call. Wait for a result before asking."""
@@ -92,8 +97,12 @@ class Simulator:
             for words in events
             if words[0] == "launch"
         ]
-        registered = {words[1] for words in events if words[0] == "register"}
-        return Activity(launches, events.count(["wait"]), events.count(["allocate"]), registered)
+        self._registered |= {words[1] for words in events if words[0] == "register"}
+        return Activity(launches, events.count(["wait"]), events.count(["allocate"]))
+
+    def kernels(self, part):
+        """Those of nvcc's kernels loaded before the last `activity` whose names have this part."""
+        return {name for name in self._registered if part in name}
 
     @contextlib.contextmanager
     def backwards(self):
@@ -152,6 +161,22 @@ def on_cpu():
     """Inside `on_gpu`, goes back to the CPU's kernels."""
     with _jax.simulating_cuda(False), jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@contextlib.contextmanager
+def fresh_builtins():
+    """Inside, jo.nn and jo.sparse load their libraries anew: under `on_gpu`, with CUDA kernels."""
+
+    def forget():
+        _rows._load.cache_clear()
+        _kernels.ops.cache_clear()
+        jax.clear_caches()
+
+    forget()
+    try:
+        yield
+    finally:
+        forget()
 
 
 @pytest.fixture

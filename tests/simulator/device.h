@@ -24,7 +24,7 @@ enum Status {
 struct Device {
   std::recursive_mutex mutex;
   std::string last_fault;
-  bool backwards = false;
+  bool backwards = false, recording_graph = false;
   std::string log;  // A line for each event, until Python takes them.
 
   // Runs `work` under the mutex, and turns a fault into a status.

@@ -41,6 +41,7 @@ Status Device::copy(u64 to, bool to_device, u64 from, bool from_device, u64 byte
 Status Device::wait(void* stream) {
   return attempt([&] {
     require_own(stream);
+    if (recording_graph) fault("a wait for a stream that a CUDA graph is recording");
     log += "wait\n";
     return kSuccess;
   });

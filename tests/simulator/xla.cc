@@ -6,8 +6,6 @@
 namespace sim {
 namespace {
 
-XLA_FFI_Handler* bridge_handler;
-
 u64 bytes_of(const XLA_FFI_Buffer& buffer) {
   u64 bytes = 1;
   switch (buffer.dtype) {
@@ -92,13 +90,16 @@ XLA_FFI_Error* free_workspace(XLA_FFI_DeviceMemory_Free_Args* args) {
   return nullptr;
 }
 
-}  // namespace
+template <bool InGraph>
+XLA_FFI_Handler* wrapped;
 
-SIM_EXPORT XLA_FFI_Error* simulator_execute(XLA_FFI_CallFrame* frame) {
+template <bool InGraph>
+XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   const XLA_FFI_Extension_Base* extension = frame->extension_start;
-  if (extension && extension->type == XLA_FFI_Extension_Metadata) return bridge_handler(frame);
+  if (extension && extension->type == XLA_FFI_Extension_Metadata) return wrapped<InGraph>(frame);
 
   std::lock_guard lock(device().mutex);
+  device().recording_graph = InGraph;
   XLA_FFI_Api api = *frame->api;
   api.XLA_FFI_Stream_Get = get_stream;
   api.XLA_FFI_DeviceMemory_Allocate = allocate_workspace;
@@ -108,10 +109,16 @@ SIM_EXPORT XLA_FFI_Error* simulator_execute(XLA_FFI_CallFrame* frame) {
   on_device.api = &api;
   on_device.args.args = arrays.operands.data();
   on_device.rets.rets = arrays.results.data();
-  return bridge_handler(&on_device);
+  return wrapped<InGraph>(&on_device);
 }
 
-SIM_EXPORT void simulator_attach(XLA_FFI_Handler* handler) { bridge_handler = handler; }
+}  // namespace
+
+// Returns the handler to register for the CPU in place of one for CUDA.
+SIM_EXPORT XLA_FFI_Handler* simulator_wrap(XLA_FFI_Handler* handler, bool in_graph) {
+  (in_graph ? wrapped<true> : wrapped<false>) = handler;
+  return in_graph ? execute<true> : execute<false>;
+}
 
 SIM_EXPORT void simulator_run_backwards(bool backwards) { device().backwards = backwards; }
 

@@ -1,6 +1,7 @@
 // Makes a Kernel of a function that NVRTC compiled: it packs a call as nvrtc/launch.h lays it out,
 // and chooses the grid.
 #include <jax_ops/nvrtc/launch.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -25,6 +26,7 @@ using detail::PackedValue;
 
 constexpr int64_t kMostBlocks = (int64_t(1) << 31) - 1, kMostAlongZ = 65535;
 constexpr unsigned kElementwiseBlock = 256;
+constexpr int64_t kItemsBlock = 128, kMostWorkspace = int64_t(1) << 30;
 constexpr int kGeometryValues = 7;  // Three for the grid, three for the block, and shared bytes.
 
 struct Launcher {
@@ -33,10 +35,14 @@ struct Launcher {
   int64_t args, results;       // The kernel has room for at least the call's.
   std::vector<JoParam> attrs;  // The call's first attributes.
   int64_t trailing;            // How many of its last ones, all integers, are packed after those.
-  // For an elementwise kernel, the elements of a thread. Other calls end in their geometry.
-  int64_t width;
-  bool stacks_items;              // Whether the grid's z is free to count items.
+  int64_t width;               // For an elementwise kernel, the elements of a thread.
+  bool stacks_items;           // Whether the grid's z is free to count items.
   std::vector<int64_t> unfilled;  // The results that hold nothing until a thread writes them.
+  // For a kernel whose threads each take whole items in turn, the workspace that a thread needs.
+  std::optional<int64_t> item_bytes;
+
+  // Whether the call's last attributes are its geometry. The other two kinds need none.
+  bool has_geometry() const { return !width && !item_bytes; }
 };
 
 int64_t integer_of(const JoValue& value) { return *static_cast<const int64_t*>(value.data); }
@@ -68,7 +74,7 @@ const void* upload_list(const JoCall& call, CudaStream& stream, JoParam param,
 
 std::vector<char> pack(const Launcher& launcher, const JoCall& call, CudaStream& stream) {
   std::vector<char> bytes;
-  append(bytes, LaunchHeader{call, 0});
+  append(bytes, LaunchHeader{call, 0, nullptr});
   auto add_slots = [&](const JoSlot* slots, int64_t count, int64_t room) {
     for (int64_t k = 0; k < room; ++k) {
       append(bytes, k < count && slots[k].count ? *slots[k].arrays : JoArray{});
@@ -87,7 +93,7 @@ std::vector<char> pack(const Launcher& launcher, const JoCall& call, CudaStream&
     append(bytes, packed);
   };
   for (size_t k = 0; k < launcher.attrs.size(); ++k) add_value(launcher.attrs[k], call.attrs[k]);
-  const int64_t end = call.num_attrs - (launcher.width ? 0 : kGeometryValues);
+  const int64_t end = call.num_attrs - (launcher.has_geometry() ? kGeometryValues : 0);
   for (int64_t k = end - launcher.trailing; k < end; ++k) add_value({}, call.attrs[k]);
   append(bytes, PackedValue{});
   return bytes;
@@ -106,6 +112,20 @@ void launch_elementwise(const Launcher& launcher, const JoCall& call, CudaStream
   const auto blocks = std::min((threads + kElementwiseBlock - 1) / kElementwiseBlock, kMostBlocks);
   std::vector<char> parameters = pack(launcher, call, stream);
   stream.launch(launcher.symbol, {{unsigned(blocks), 1, 1}, {kElementwiseBlock, 1, 1}, 0},
+                parameters);
+}
+
+void launch_thread_per_item(const Launcher& launcher, const JoCall& call, CudaStream& stream) {
+  const int64_t items = product(call.batch_shape, call.batch_rank), bytes = *launcher.item_bytes;
+  const int64_t most = bytes ? std::max<int64_t>(kMostWorkspace / bytes, 1) : kMostBlocks;
+  const int64_t block = std::min({kItemsBlock, items, most});
+  const int64_t blocks = std::min((items + block - 1) / block, most / block);
+  std::vector<char> parameters = pack(launcher, call, stream);
+  if (bytes) {
+    void* workspace = Run::of(&call).runtime.allocate_on_device(blocks * block * bytes);
+    std::memcpy(parameters.data() + offsetof(LaunchHeader, workspace), &workspace, sizeof(void*));
+  }
+  stream.launch(launcher.symbol, {{unsigned(blocks), 1, 1}, {unsigned(block), 1, 1}, 0},
                 parameters);
 }
 
@@ -142,7 +162,11 @@ int run(const void* functor, const JoCall* call) {
   Run& run = Run::of(call);
   run.guard([&] {
     CudaStream stream(*launcher.module, call->stream);
-    (launcher.width ? launch_elementwise : launch_items)(launcher, *call, stream);
+    if (launcher.has_geometry()) {
+      launch_items(launcher, *call, stream);
+    } else {
+      (launcher.width ? launch_elementwise : launch_thread_per_item)(launcher, *call, stream);
+    }
     stream.raise_failed_check();
   });
   return run.failed();
@@ -153,17 +177,21 @@ using ParamFields = std::tuple<int32_t, int32_t, int32_t, bool, bool>;
 Kernel make_kernel(std::shared_ptr<CudaModule> module, std::string symbol, int32_t purpose,
                    std::vector<int32_t> dtypes, const std::vector<ParamFields>& fields,
                    int64_t args, int64_t results, int64_t trailing, int64_t width,
-                   bool stacks_items, std::vector<int64_t> unfilled) {
+                   bool stacks_items, std::vector<int64_t> unfilled,
+                   std::optional<int64_t> item_bytes, bool has_checks) {
   std::vector<JoParam> params, attrs;
   for (const auto& [role, dtype, rank, is_optional, is_list] : fields) {
     params.push_back({role, dtype, rank, is_optional, is_list, {}});
     if (role >= JO_ROLE_NUMBER) attrs.push_back(params.back());
   }
   // Never freed, like a library's functors: compiled programs hold it.
-  auto* launcher =
-      new Launcher{module, symbol, args, results, attrs, trailing, width, stacks_items, unfilled};
+  auto* launcher = new Launcher{module,   symbol, args,         results,  attrs,
+                                trailing, width,  stacks_items, unfilled, item_bytes};
   const int32_t form = width ? JO_FORM_ELEMENTWISE : JO_FORM_WHOLE;
-  return {JO_PLATFORM_CUDA, form, purpose, 1, dtypes, params, run, launcher};
+  const bool uploads = std::any_of(attrs.begin(), attrs.end(), [](JoParam p) { return p.is_list; });
+  const uint64_t traits = (width ? JO_TRAIT_WIDE_RESULTS : 0) |
+                          (has_checks || uploads || item_bytes > 0 ? 0 : JO_TRAIT_ONLY_LAUNCHES);
+  return {JO_PLATFORM_CUDA, form, purpose, 1, dtypes, params, run, launcher, traits};
 }
 
 const Extension extension([](nb::module_& m) {
@@ -176,7 +204,8 @@ const Extension extension([](nb::module_& m) {
              new (self) CudaModule(std::move(driver), std::move(copies));
            });
   m.def("cuda_kernel", make_kernel, "module"_a, "symbol"_a, "purpose"_a, "dtypes"_a, "params"_a,
-        "args"_a, "results"_a, "trailing"_a, "width"_a, "stacks_items"_a, "unfilled"_a);
+        "args"_a, "results"_a, "trailing"_a, "width"_a, "stacks_items"_a, "unfilled"_a,
+        "item_bytes"_a.none(), "has_checks"_a);
 });
 
 }  // namespace

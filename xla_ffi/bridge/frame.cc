@@ -41,10 +41,13 @@ Frame::Frame(const JoCall& base, const Layout& layout, const Entry& entry,
     const int32_t kernel_dtype = entry.slot_dtypes[slot];
     const bool converts = entry.kernel.platform == JO_PLATFORM_CPU && kernel_dtype == JO_FLOAT32 &&
                           (entry.kernel.form != JO_FORM_WHOLE || use == Use::kSum);
+    const bool widens = entry.kernel.traits & JO_TRAIT_WIDE_RESULTS && is_half(kernel_dtype) &&
+                        int64_t(slot) >= layout.num_args;
     for (int64_t i = 0; i < count; ++i) {
       const Buffer& buffer = buffers[operands.size()];
       JoArray& array = arrays[operands.size()];
-      require(buffer.dtype == kernel_dtype || (converts && is_half(buffer.dtype)));
+      require(buffer.dtype == kernel_dtype || (converts && is_half(buffer.dtype)) ||
+              (widens && buffer.dtype == JO_FLOAT32));
       array.data = buffer.data;
       array.dtype = buffer.dtype;
       array.rank = buffer.rank - rank;

@@ -135,9 +135,14 @@ void start_results(const XLA_FFI_CallFrame* frame, const Site& site, void* strea
   }
 }
 
-template <int32_t Platform>
+template <int32_t Platform, bool ForGraphs>
 XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) {
   auto site = std::make_unique<Site>(frame, Platform);
+  if (ForGraphs && !(site->entry->kernel.traits & JO_TRAIT_ONLY_LAUNCHES)) {
+    throw std::runtime_error(
+        "the program was made with JAX_OPS_CUDA_GRAPHS=1, but the loaded kernel cannot join a CUDA "
+        "graph. Load the version of the library that the program was made with");
+  }
   XLA_FFI_State_Set_Args args{
       XLA_FFI_State_Set_Args_STRUCT_SIZE, nullptr,   frame->ctx, XLA_FFI_ExecutionStage_INSTANTIATE,
       site_type<Platform>(frame->api),    site.get()};
@@ -146,7 +151,7 @@ XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) {
   return error;
 }
 
-template <int32_t Platform>
+template <int32_t Platform, bool ForGraphs>
 XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   XLA_FFI_State_Get_Args args{
       XLA_FFI_State_Get_Args_STRUCT_SIZE, nullptr, frame->ctx, XLA_FFI_ExecutionStage_INSTANTIATE,
@@ -154,7 +159,7 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Get(&args)) return error;
   Site& site = *static_cast<Site*>(args.state);
 
-  Runtime runtime(frame);
+  Runtime runtime(frame, ForGraphs);
   Run run(runtime, site.states);
   JoCall call = run.empty_call();
   call.device = runtime.device();
@@ -169,14 +174,14 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
 }
 
 // XLA first calls a handler to ask for its version. An exception that escaped would crash it.
-template <XLA_FFI_Handler* Stage>
+template <XLA_FFI_Handler* Stage, bool ForGraphs>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
   auto* extension = frame->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata* metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata;
     metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
                              XLA_FFI_API_MINOR};
-    metadata->traits = 0;
+    metadata->traits = ForGraphs ? XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE : 0;
     return nullptr;
   }
   try {
@@ -189,13 +194,15 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
   }
 }
 
-template <int32_t Platform>
-constexpr Handlers kHandlers{handle<instantiate<Platform>>, handle<execute<Platform>>};
+template <int32_t Platform, bool ForGraphs = false>
+constexpr Handlers kHandlers{handle<instantiate<Platform, ForGraphs>, ForGraphs>,
+                             handle<execute<Platform, ForGraphs>, ForGraphs>};
 
 }  // namespace
 
-Handlers handlers_for(int32_t platform) {
-  return platform == JO_PLATFORM_CPU ? kHandlers<JO_PLATFORM_CPU> : kHandlers<JO_PLATFORM_CUDA>;
+Handlers handlers_for(int32_t platform, bool for_graphs) {
+  if (platform == JO_PLATFORM_CPU) return kHandlers<JO_PLATFORM_CPU>;
+  return for_graphs ? kHandlers<JO_PLATFORM_CUDA, true> : kHandlers<JO_PLATFORM_CUDA>;
 }
 
 }  // namespace jo::bridge

@@ -13,6 +13,8 @@ struct Handlers {
 };
 
 // `platform` is a JoPlatform.
-Handlers handlers_for(int32_t platform);
+// Those `for_graphs` tell XLA that a CUDA graph may record them, and take only kernels that allow
+// it.
+Handlers handlers_for(int32_t platform, bool for_graphs);
 
 }  // namespace jo::bridge

@@ -64,8 +64,8 @@ nb::list trace(const Kernel& kernel, const std::string& attrs,
   return emitted;
 }
 
-nb::dict handlers(int32_t platform) {
-  const Handlers found = handlers_for(platform);
+nb::dict handlers(int32_t platform, bool for_graphs) {
+  const Handlers found = handlers_for(platform, for_graphs);
   nb::dict bundle;
   bundle["instantiate"] = nb::capsule(reinterpret_cast<void*>(found.instantiate));
   bundle["execute"] = nb::capsule(reinterpret_cast<void*>(found.execute));
@@ -89,6 +89,7 @@ NB_MODULE(_bridge, m) {
       .def_ro("platform", &Kernel::platform)
       .def_ro("form", &Kernel::form)
       .def_ro("purpose", &Kernel::purpose)
+      .def_ro("traits", &Kernel::traits)
       .def_ro("dtypes", &Kernel::dtypes)
       .def_ro("params", &Kernel::params);
   nb::class_<Declaration>(m, "Declaration")
@@ -99,7 +100,7 @@ NB_MODULE(_bridge, m) {
 
   m.def("open_library", open);
   m.def("trace", trace);
-  m.def("handlers", handlers);
+  m.def("handlers", handlers, nb::arg("platform"), nb::arg("for_graphs") = false);
   m.def("register_kernel",
         [](std::string library, std::string schema, std::string variant, std::string hash,
            const Kernel& kernel, std::vector<int32_t> slot_dtypes) {

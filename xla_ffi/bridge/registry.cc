@@ -26,6 +26,7 @@ int64_t add_op(const JoRegistry* registry, const char* schema) noexcept {
 }
 
 void add_kernel(const JoRegistry* registry, int64_t op, const JoKernel* k) noexcept {
+  const bool has_traits = size_t(k->size) > offsetof(JoKernel, traits);
   Collector::of(registry).ops[op].kernels.push_back({k->platform,
                                                      k->form,
                                                      k->purpose,
@@ -33,7 +34,8 @@ void add_kernel(const JoRegistry* registry, int64_t op, const JoKernel* k) noexc
                                                      {k->dtypes, k->dtypes + k->num_dtypes},
                                                      {k->params, k->params + k->num_params},
                                                      k->run,
-                                                     k->functor});
+                                                     k->functor,
+                                                     has_traits ? k->traits : 0});
 }
 
 void add_property(const JoRegistry* registry, int64_t op, const char* key,

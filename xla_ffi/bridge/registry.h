@@ -16,6 +16,7 @@ struct Kernel {
   std::vector<JoParam> params;
   int (*run)(const void* functor, const JoCall* call);
   const void* functor;
+  uint64_t traits = 0;
 };
 
 // One `m.op(...)` of a library.

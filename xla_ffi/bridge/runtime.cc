@@ -61,6 +61,8 @@ void* Runtime::stream() const {
 }
 
 void* Runtime::allocate_on_device(int64_t bytes) {
+  // A graph would replay its launches after the memory has been freed.
+  if (in_graph_) throw std::runtime_error("it takes workspace, so it cannot be jo::only_launches");
   // XLA refuses an alignment above 16, and abi.h promises 64.
   const size_t size = size_t(std::max<int64_t>(bytes, 1)) + 48;
   XLA_FFI_DeviceMemory_Allocate_Args args{

@@ -19,7 +19,8 @@ void copy_on_device(void* to, const void* from, int64_t bytes, void* stream);
 class Runtime {
  public:
   // With no frame, as at trace time, there is one thread and no device.
-  explicit Runtime(const XLA_FFI_CallFrame* frame = nullptr) : frame_(frame) {}
+  explicit Runtime(const XLA_FFI_CallFrame* frame = nullptr, bool in_graph = false)
+      : frame_(frame), in_graph_(in_graph) {}
   Runtime(const Runtime&) = delete;
   ~Runtime();
 
@@ -33,6 +34,7 @@ class Runtime {
 
  private:
   const XLA_FFI_CallFrame* frame_;
+  bool in_graph_;
   std::mutex mutex_;
   std::vector<std::pair<void*, size_t>> device_memory_;
 };

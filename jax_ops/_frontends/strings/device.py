@@ -44,6 +44,7 @@ class Launch(NamedTuple):
     width: int = 0
     stacks_items: bool = False
     unfilled: tuple[int, ...] = ()
+    item_bytes: int | None = None
 
     def header(self, qualifiers: str = "") -> str:
         """The kernel's declaration, whose parameter is `jo_launch`."""
@@ -67,9 +68,10 @@ def is_wanted() -> bool:
 
 def build(name: str, source: str, launches: list[Launch]) -> tuple[str, list[_bridge.Kernel]]:
     """Returns a hash of the code, and a kernel for each launch."""
-    images = nvrtc.compile_cuda(source + _ERROR_RECORD * ("JO_CHECK" in source), name)
+    has_checks = "JO_CHECK" in source
+    images = nvrtc.compile_cuda(source + _ERROR_RECORD if has_checks else source, name)
     digest = hashlib.sha256(b"".join(images)).hexdigest()[:32]
-    return digest, [_kernel(_module(DRIVER, images), launch) for launch in launches]
+    return digest, [_kernel(_module(DRIVER, images), launch, has_checks) for launch in launches]
 
 
 # The bridge keeps both of these for good, so an op that is defined again reuses them.
@@ -79,5 +81,5 @@ def _module(driver: str, images: tuple[bytes, ...]) -> Any:
 
 
 @functools.cache
-def _kernel(module: Any, launch: Launch) -> _bridge.Kernel:
-    return _bridge.cuda_kernel(module, **launch._asdict())
+def _kernel(module: Any, launch: Launch, has_checks: bool) -> _bridge.Kernel:
+    return _bridge.cuda_kernel(module, **launch._asdict(), has_checks=has_checks)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import jax
@@ -21,6 +22,7 @@ from jax_ops._frontends.served import combinations
 from jax_ops._frontends.strings import cxx, declaration, device
 from jax_ops._frontends.strings.binding import Binding
 from jax_ops._frontends.strings.geometry import Extent, Extents, Geometry
+from jax_ops._native import gpu_sums
 from jax_ops._native.kernel import BridgeKernel, buffer_dtypes
 from jax_ops._native.registry import Origin
 from jax_ops._schema import Schema, parse
@@ -28,6 +30,8 @@ from jax_ops._schema import Schema, parse
 _READS_Z = re.compile(r"\b(blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|this_grid|group_index")
 # Assembly is in strings, and a header of the user's may hold anything.
 _MAY_HIDE_Z = re.compile(r'ctaid|#\s*include\s*("|</)')
+# It takes the place of any macro of that name in nvrtc/c_library.h.
+_OWN_CONSTANT = re.compile(r"\b(?:float|double|int|long|unsigned|auto|\w+_t)\s+([A-Z]\w+)\s*[={]")
 
 
 @picklable
@@ -68,7 +72,9 @@ def cuda_kernel(
     uses_z = geometry.has_z or bool(_READS_Z.search(cxx.without_comments(source)))
     uses_z = uses_z or bool(_MAY_HIDE_Z.search(source))
     launches = [_launch(parsed, dtypes, len(binding.sizes), not uses_z) for dtypes in served]
-    text = f"#include <jax_ops/nvrtc/function.h>\n{cxx.line_marker(parsed)}{function.source}\n\n"
+    text = "#include <jax_ops/nvrtc/function.h>\n"
+    text += "".join(f"#undef {name}\n" for name in _OWN_CONSTANT.findall(source))
+    text += f"{cxx.line_marker(parsed)}{function.source}\n\n"
     for dtypes, launch in zip(served, launches):
         text += binding.kernel(launch, dict(zip(parsed.variables, dtypes)))
     with cxx.pointing_into(parsed, "source", source):
@@ -127,7 +133,8 @@ def _within_limits(emit: BridgeKernel, binding: Binding, geometry: Geometry) -> 
                 raise ValueError(call.schema.explain(problem))
         geometry.check(sizes)
         launch = results.evaluate(call.schema, "its launch", geometry.sizes(), sizes)
-        return emit(call, operands, tile_axes, [*(sizes[name] for name in binding.sizes), *launch])
+        extras = [*(sizes[name] for name in binding.sizes), *launch]
+        return gpu_sums.run(partial(emit, extras=extras), call, operands, tile_axes)
 
     return kernel
 

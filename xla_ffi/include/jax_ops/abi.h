@@ -171,6 +171,14 @@ typedef enum JoPurpose {
   JO_PURPOSE_SHAPE = 4
 } JoPurpose;
 
+/* What a CUDA kernel can do, as bits. */
+typedef enum JoTrait {
+  /* Elementwise, of a half type: any result may be float32, so that XLA sums it unrounded. */
+  JO_TRAIT_WIDE_RESULTS = 1,
+  /* It neither waits for its stream nor allocates, so a CUDA graph may record it. */
+  JO_TRAIT_ONLY_LAUNCHES = 2
+} JoTrait;
+
 typedef struct JoKernel {
   int64_t size;
   int32_t platform; /* JoPlatform */
@@ -184,6 +192,7 @@ typedef struct JoKernel {
   const JoParam* params;
   int (*run)(const void* functor, const JoCall* call);
   const void* functor; /* Lives as long as the process. */
+  uint64_t traits;     /* JoTrait. Since version 2. */
 } JoKernel;
 
 typedef struct JoRegistry JoRegistry;

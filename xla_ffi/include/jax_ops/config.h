@@ -35,11 +35,16 @@
 using int8_t = signed char;
 using int16_t = short;
 using int32_t = int;
-using int64_t = long;
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned int;
+#if defined(JO_DETAIL_WITH_CCCL)  // Its <cuda/std/cstdint> declares these too.
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
+using int64_t = long;
 using uint64_t = unsigned long;
+#endif
 #else
 #include <stdint.h>
 #endif

@@ -35,6 +35,11 @@ inline constexpr struct CpuOnly {
 inline constexpr struct NoAutodiff {
 } no_autodiff;  // The elementwise body runs on jo::Vec alone.
 
+// The option of `.cuda`: the function queues the same work for the same shapes and attributes, and
+// neither waits for the stream nor takes workspace. A CUDA graph may then record it.
+inline constexpr struct OnlyLaunches {
+} only_launches;
+
 namespace detail {
 
 template <class... Ts>
@@ -119,10 +124,12 @@ class OpBuilder {
   }
 
   // `f` is host code that launches kernels on ctx.stream().
-  template <class... Ts, class F>
-  OpBuilder& cuda(F f) {
+  template <class... Ts, class F, class... Options>
+  OpBuilder& cuda(F f, Options...) {
 #if defined(__CUDACC__)
-    detail::for_combinations<F>([&](auto dtypes) { add_cuda(f, dtypes); }, detail::Served<Ts...>());
+    detail::for_combinations<F>(
+        [&](auto dtypes) { add_cuda<detail::is_any<OnlyLaunches, Options...>>(f, dtypes); },
+        detail::Served<Ts...>());
 #else
     static_assert(detail::never<F>,
                   ".cuda needs nvcc: put it in a .cu file, or under #ifdef __CUDACC__");
@@ -149,7 +156,8 @@ class OpBuilder {
                           0,
                           nullptr,
                           run,
-                          new F(f)};
+                          new F(f),
+                          0};
     registry_.add_kernel(&registry_, op_, &kernel);
     return *this;
   }
@@ -178,18 +186,22 @@ class OpBuilder {
  protected:
   // Entry describes the parameters and has the kernel's `run`.
   template <class Entry, class... Ts>
-  void add(int32_t platform, int32_t form, int32_t purpose, const void* functor, int lanes = 1) {
+  void add(int32_t platform, int32_t form, int32_t purpose, const void* functor, int lanes = 1,
+           uint64_t traits = 0) {
     const int32_t dtypes[] = {detail::dtype_code<Ts>()..., 0};
     const JoKernel kernel{sizeof(JoKernel), platform, form,        purpose,       lanes,
                           sizeof...(Ts),    dtypes,   Entry::size, Entry::params, Entry::run,
-                          functor};
+                          functor,          traits};
     registry_.add_kernel(&registry_, op_, &kernel);
   }
 
 #if defined(__CUDACC__)
   template <class Entry, class... Ts, class F>
   void add_launcher(int32_t form, int32_t purpose, const F& f) {
-    add<Entry, Ts...>(JO_PLATFORM_CUDA, form, purpose, new detail::Launcher<F>{f, check_});
+    // Reading the verdict of JO_CHECK is a wait.
+    const uint64_t traits = Entry::traits & ~uint64_t(check_ ? JO_TRAIT_ONLY_LAUNCHES : 0);
+    add<Entry, Ts...>(JO_PLATFORM_CUDA, form, purpose, new detail::Launcher<F>{f, check_}, 1,
+                      traits);
   }
 #endif
 
@@ -205,9 +217,9 @@ class OpBuilder {
   }
 
 #if defined(__CUDACC__)
-  template <class F, class... Ts>
+  template <bool OnlyLaunches, class F, class... Ts>
   void add_cuda(const F& f, With<Ts...>) {
-    using Entry = detail::CudaWhole<F, detail::Whole<F, Ts...>>;
+    using Entry = detail::CudaWhole<F, detail::Whole<F, Ts...>, OnlyLaunches>;
     add_launcher<Entry, Ts...>(JO_FORM_WHOLE, JO_PURPOSE_VALUE, f);
   }
 #endif

@@ -81,8 +81,21 @@ inline unsigned blocks_for(int64_t work, int block, int64_t most) {
 
 inline constexpr int64_t most_blocks = (int64_t(1) << 31) - 1;
 
+// Lists and scratch take memory on the device, and a sparse matrix is checked there.
+template <class Entry>
+constexpr uint64_t only_launches_with() {
+  for (int k = 0; k < Entry::size; ++k) {
+    const JoParam& param = Entry::params[k];
+    if (param.is_list || param.role == JO_ROLE_SCRATCH || param.role >= JO_ROLE_CSR_IN) return 0;
+  }
+  return JO_TRAIT_ONLY_LAUNCHES;
+}
+
 template <class F, class Step, class S>
 struct CudaElementwise : BodyBinder<typename Step::Code, S> {
+  static constexpr uint64_t traits =
+      JO_TRAIT_WIDE_RESULTS | only_launches_with<BodyBinder<typename Step::Code, S>>();
+
   static void launch(const F& f, const JoCall& call) {
     const ElementwiseThreads<F, Step, S> threads(call, StepArrays<Step>(call),
                                                  CudaElementwise::attributes({call, true, upload}));
@@ -97,6 +110,8 @@ struct CudaElementwise : BodyBinder<typename Step::Code, S> {
 
 template <class F, class Form>
 struct CudaEach : Form {
+  static constexpr uint64_t traits = only_launches_with<Form>();
+
   static void launch(const F& f, const JoCall& call) {
     const int64_t items = Walk(call, call.index_strides).size();
     // Every thread has scratch of its own, so their number is held to about 256 MiB of it.
@@ -118,8 +133,10 @@ struct CudaEach : Form {
   }
 };
 
-template <class F, class Form>
+template <class F, class Form, bool OnlyLaunches>
 struct CudaWhole : Form {
+  static constexpr uint64_t traits = OnlyLaunches ? only_launches_with<Form>() : 0;
+
   static int run(const void* self, const JoCall* call) {
     return Launcher<F>::run(self, call, [&](const F& f) { Form::call_with(f, *call, true); });
   }

@@ -1,5 +1,4 @@
-// The work of one CUDA thread of an `.elementwise` or `.each` kernel. It is plain host and device
-// code, so that a machine without a GPU can test it.
+// The work of one CUDA thread of an `.elementwise` or `.each` kernel.
 #pragma once
 
 #include "../detail/body.h"
@@ -39,9 +38,11 @@ struct PacketLoop {
  private:
   using V = typename Step::Vector;
 
-  struct alignas(width * sizeof(S)) Packet {
-    S at[width];
+  template <class T>
+  struct alignas(width * sizeof(S)) PacketOf {
+    T at[width];
   };
+  using Packet = PacketOf<S>;
 
   template <class Call, int... K, int... J>
   JO_FN static void run_packet(const F& f, const Call& at, int64_t packet, Indices<K...>,
@@ -69,7 +70,7 @@ struct PacketLoop {
     const int64_t first = row * at.shape[last] + column;
 
     const Packet loaded[] = {load(at.input(K), last, from[K], count)..., Packet()};
-    Packet stored[Step::outputs];
+    PacketOf<Compute<S>> computed[Step::outputs];
 #if defined(__CUDA_ARCH__)
 #pragma unroll
 #endif
@@ -84,13 +85,13 @@ struct PacketLoop {
       } else {
         Step::step(f, at.attrs, at.direction, x, Nothing(), y);
       }
-      (y[J].store(&stored[J].at[lane]), ...);
+      (y[J].store(&computed[J].at[lane]), ...);
     }
-    (store(at.output(J).data, first, count, stored[J]), ...);
+    (store(at.output(J), first, count, computed[J]), ...);
   }
 
-  JO_FN static bool is_whole(const S* data, int count) {
-    return count == width && reinterpret_cast<uint64_t>(data) % sizeof(Packet) == 0;
+  JO_FN static bool is_whole(const void* data, int count) {
+    return count == width && reinterpret_cast<uint64_t>(data) % alignof(Packet) == 0;
   }
 
   template <class Operand>
@@ -105,11 +106,26 @@ struct PacketLoop {
     return packet;
   }
 
-  JO_FN static void store(void* result, int64_t first, int count, const Packet& packet) {
-    if (Step::has_gaps && !result) return;
-    S* data = static_cast<S*>(result) + first;
+  // The terms of a sum are float32 where S is a half type: see JO_TRAIT_WIDE_RESULTS.
+  template <class Operand>
+  JO_FN static void store(const Operand& result, int64_t first, int count,
+                          const PacketOf<Compute<S>>& computed) {
+    if (Step::has_gaps && !result.data) return;
+    if constexpr (is_float16<S>) {
+      if (result.dtype != JO_FLOAT32) {
+        Packet rounded;
+        for (int lane = 0; lane < width; ++lane)
+          V::load(&computed.at[lane]).store(&rounded.at[lane]);
+        return write(static_cast<S*>(result.data) + first, count, rounded);
+      }
+    }
+    write(static_cast<Compute<S>*>(result.data) + first, count, computed);
+  }
+
+  template <class T>
+  JO_FN static void write(T* data, int count, const PacketOf<T>& packet) {
     if (is_whole(data, count)) {
-      *reinterpret_cast<Packet*>(data) = packet;
+      *reinterpret_cast<PacketOf<T>*>(data) = packet;
       return;
     }
     for (int lane = 0; lane < width; ++lane) {
@@ -125,6 +141,7 @@ struct ElementwiseThreads {
 
   struct Operand {
     void* data;
+    int32_t dtype;
     int64_t strides[JO_MAX_RANK];
   };
 
@@ -145,6 +162,7 @@ struct ElementwiseThreads {
     for (int axis = 0; axis + 1 < rank; ++axis) packets *= shape[axis];
     auto copy = [&](Operand& operand, const JoArray* array) {
       operand.data = array ? array->data : nullptr;
+      operand.dtype = array ? array->dtype : 0;
       for (int axis = 0; axis < rank; ++axis)
         operand.strides[axis] = array ? array->strides[axis] : 0;
     };

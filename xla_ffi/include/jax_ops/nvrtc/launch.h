@@ -22,6 +22,8 @@ struct PackedValue {
 struct LaunchHeader {
   JoCall call;    // For its batch axes. Its pointers mean nothing on the device.
   int64_t first;  // The item that this launch starts at.
+  void*
+      workspace;  // Where each thread takes whole items: `item_bytes` for each thread of the grid.
 };
 
 // An array that is absent is all zeros. The last value only keeps that member from being empty.

@@ -7,10 +7,12 @@
 #include "../detail/pack.h"
 #include "../dtype.h"
 #include "../views.h"
+#include "c_library.h"
 
-// JO_CHECK counts its uses for JO_LIBRARY, with a macro that NVRTC lacks.
+// JO_CHECK counts its uses for JO_LIBRARY, with a macro that NVRTC lacks. A macro in its place
+// would be taken for the real one by CUDA's headers.
 #if !defined(__COUNTER__)
-#define __COUNTER__ 0
+enum { __COUNTER__ };
 #endif
 
 namespace jo::detail {
