@@ -1,9 +1,10 @@
 """Declare a C++ or CUDA kernel once, and get a real JAX primitive."""
 
 import importlib
-from types import ModuleType
+import sys
+from types import FunctionType, ModuleType
 
-from jax_ops import graph, nn, sparse, testing
+from jax_ops import _installed, graph, nn, sparse, testing  # noqa: F401
 from jax_ops._base.errors import BuildError, LoadError, SchemaError
 from jax_ops._build import cmake_dir, include_dir
 from jax_ops._core.op import Op
@@ -41,10 +42,11 @@ __all__ = [
 
 graph.register_backend(_DEFAULT)
 
-# Pickles name these by their public paths, and those of the first release by private ones.
-for _function in (cuda_kernel, elementwise, export, from_ffi, load, load_inline, op):
-    _function.__module__ = __name__
-sparse.overloaded.__module__ = sparse.__name__
+# Pickles name functions by their public paths. Those of the first release have private ones.
+for _module in (nn, sparse, graph, testing, sys.modules[__name__]):
+    for _value in map(vars(_module).get, _module.__all__):
+        if isinstance(_value, FunctionType):
+            _value.__module__ = _module.__name__
 _renamed.install()
 
 

@@ -29,6 +29,8 @@ class CSR(Matrix):
 
     Columns may come in any order, and entries in one place add up. Whatever lies past `indptr[-1]`
     is padding. The structure is checked by each operation that follows it.
+
+        a = CSR([1.0, 2.0], [2, 0], [0, 1, 2], shape=(2, 3))
     """
 
     __module__ = "jax_ops.sparse"
@@ -83,6 +85,18 @@ class CSR(Matrix):
     def to_scipy(self, format: str = "csr") -> Any:
         data, indices, indptr = self._on_host()
         return _scipy.from_csr("CSR.to_scipy", data, indices, indptr, self.shape).asformat(format)
+
+    @follows_structure
+    def _without_padding(self) -> Self:
+        """A BCSR may have padding within its rows."""
+        m, n = self.shape
+        # This checks indptr alone. A negative index is kept, and the first use reports it.
+        rows = _kernels.ops().csr_rows(jnp.zeros_like(self.indices), self.indptr, n=1)
+        kept = (rows < m) & (self.indices < n)
+        order = jnp.flatnonzero(kept, size=self.capacity, fill_value=self.capacity)
+        before = jnp.cumulative_sum(kept, dtype=self.indptr.dtype, include_initial=True)
+        parts = take(self.data, order), take(self.indices, order), before[self.indptr]
+        return self.tree_unflatten(self.shape, parts)
 
     def _places(self) -> tuple[jax.Array, jax.Array]:
         """Each entry's row and column, checked. For padding they are the matrix's shape."""
@@ -224,7 +238,10 @@ def _look_up(data: Any, indices: Any, indptr: Any, rows: Any, columns: Any) -> j
 
 
 def sampled_matmul(a: CSR, u: Any, v: Any) -> CSR:
-    """`a * (u @ v.T)`, computed only where `a` has entries. It has the structure of `a`."""
+    """`a * (u @ v.T)`, computed only where `a` has entries. It has the structure of `a`.
+
+    scores = jo.sparse.sampled_matmul(edges, queries, keys)
+    """
     if not isinstance(a, CSR):
         raise TypeError(f"sampled_matmul: a must be a CSR, not {type(a).__name__}")
     u, v = as_dense("sampled_matmul", "u", u, 2), as_dense("sampled_matmul", "v", v, 2)

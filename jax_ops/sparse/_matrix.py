@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,11 @@ import numpy as np
 
 from jax_ops._base import _dtypes
 from jax_ops._core import storage
-from jax_ops.sparse import _indices, _kernels
+from jax_ops.sparse import _experimental, _indices, _kernels
 
 if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO, BCSR
+
     from jax_ops.sparse._csr import CSR
 
 # An eager call then costs one dispatch.
@@ -130,28 +132,25 @@ class Matrix(ABC):
         return f"{name}({self.dtype}{list(self.shape)}, capacity={self.capacity})"
 
     @classmethod
-    def from_bcoo(cls, matrix: Any, capacity: int | None = None) -> Self:
+    def from_bcoo(cls, matrix: "BCOO", capacity: int | None = None) -> Self:
         """From a two-dimensional BCOO of jax.experimental.sparse."""
-        from jax_ops.sparse import _experimental
-
-        return cls._from_csr(_experimental.from_bcoo(cls.__name__, matrix), capacity)
+        return cls._from_csr(_new_csr(_experimental.from_bcoo(cls.__name__, matrix)), capacity)
 
     @classmethod
-    def from_bcsr(cls, matrix: Any, capacity: int | None = None) -> Self:
+    def from_bcsr(cls, matrix: "BCSR", capacity: int | None = None) -> Self:
         """From a two-dimensional BCSR of jax.experimental.sparse."""
-        from jax_ops.sparse import _experimental
+        padded = _new_csr(_experimental.from_bcsr(cls.__name__, matrix))
+        return cls._from_csr(padded._without_padding(), capacity)
 
-        return cls._from_csr(_experimental.from_bcsr(cls.__name__, matrix), capacity)
+    def to_bcoo(self) -> "BCOO":
+        a = self._single("to_bcoo").to_csr()
+        parts = a._used_data(), jnp.stack(a._places(), axis=-1)
+        return _experimental.module().BCOO(parts, shape=a.shape)
 
-    def to_bcoo(self) -> Any:
-        from jax_ops.sparse import _experimental
-
-        return _experimental.to_bcoo(self._single("to_bcoo").to_csr())
-
-    def to_bcsr(self) -> Any:
-        from jax_ops.sparse import _experimental
-
-        return _experimental.to_bcsr(self._single("to_bcsr").to_csr())
+    def to_bcsr(self) -> "BCSR":
+        a = self._single("to_bcsr").to_csr()
+        parts = a._used_data(), a._places()[1], a.indptr
+        return _experimental.module().BCSR(parts, shape=a.shape)
 
     def _single(self, method: str) -> Self:
         if batch := self._batch_shape():
@@ -266,6 +265,10 @@ def registered(kind: Kind) -> Kind:
     return kind
 
 
+def _new_csr(parts: _experimental.Parts) -> "CSR":
+    return cast(type["CSR"], storage.TYPES["csr"])(*parts)
+
+
 def as_size(owner: str, name: str, value: Any) -> Any:
     if jax.export.is_symbolic_dim(value):
         return value
@@ -309,6 +312,8 @@ def fit(owner: str, needed: jax.Array, capacity: int | None) -> tuple[jax.Array,
 
 def matmul(a: Any, b: Any, *, transpose: bool = False) -> jax.Array:
     """The dense `a @ b`, where one is sparse and the other a dense vector or matrix.
+
+        y = jo.sparse.matmul(a, x, transpose=True)
 
     With `transpose` the sparse one is read transposed, which is faster than taking its `.T`.
     """

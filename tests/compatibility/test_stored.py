@@ -48,3 +48,21 @@ def test_a_program_of_the_first_format_runs_on_todays_builds(square):
     ).sum()
     assert_close((squares, slope), (x * x / 2, jax.grad(plain)(w)))
     assert "".join(str(int(value)) for value in kept) == "2202202220002020"
+
+
+def test_a_program_without_digests_runs_only_where_one_op_fits():
+    def call(scale):
+
+        stored = jax.export.deserialize((HERE / "python1.jaxexport").read_bytes())
+        return jax.jit(lambda x: scale * stored.call(x))(1.0)
+
+    def define(function):
+        function.__qualname__ = "<lambda>"
+        jo.op("stored_shift(x: T) -> T")(function)
+
+    for _ in range(2):
+        define(lambda x: x + 1)
+    assert call(1) == 2
+    define(lambda x: x - 1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="does not say which of 3 loaded versions"):
+        call(2)  # Another program, since JAX has cached the first.

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, kernels, lowered, normal
+from support import assert_close, inline, kernels, lowered, normal
 
 import jax_ops as jo
 from jax_ops._core.definition import Rank, Source
@@ -79,6 +79,34 @@ def test_a_bad_forward_pass_is_named():
     square.def_forward(lambda x: x[:2])
     with pytest.raises(ValueError, match=r"square: its forward pass's out has shape \(2,\)"):
         jax.jacfwd(square)(W)
+
+
+PAIRS = """
+void plain(jo::In<float> x, jo::Out<float> y) { *y = *x * *x; }
+void saving(jo::In<float> x, jo::Out<float> y, jo::Out<float> s) { *y = *x * *x, *s = 2 * *x; }
+void grad(jo::In<float> s, jo::In<float> dy, jo::Out<float> dx) { *dx = *s * *dy; }
+JO_LIBRARY(m) {
+  m.op("square(x: T) -> T").each(plain).forward("saving");
+  m.op("saving(x: T) -> (y: T, slope: saved T)").each(saving).vjp("grad");
+  m.op("grad(slope: T, dy: T) -> T").each(grad);
+}
+"""
+
+
+def test_a_library_names_a_forward_pass_and_a_later_rule_replaces_it():
+    square = inline(PAIRS).square
+    assert "saving" not in lowered(square, 3.0)
+    assert jax.value_and_grad(square)(3.0) == (9, 6)
+    assert 'op = "square"' not in lowered(jax.value_and_grad(square), 3.0)
+    square = inline(PAIRS).square
+    square.def_vjp(lambda inputs, y, dy: (7 * dy,))
+    assert jax.grad(square)(3.0) == 7
+
+
+@pytest.mark.slow
+def test_a_forward_pass_must_take_the_same_arguments():
+    with pytest.raises(jo.SchemaError, match=r"square: its .forward op grad\(.* must be another"):
+        inline(PAIRS.replace('forward("saving")', 'forward("grad")'))
 
 
 def test_a_new_source_is_one_class_and_follows_the_rules():

@@ -1,4 +1,5 @@
 import ctypes
+import re
 import subprocess
 from pathlib import Path
 
@@ -43,6 +44,17 @@ def test_a_batched_handler_sees_one_full_leading_axis(capsule):
     assert_close(multiply(x, w), x * w)
     assert_close(multiply(w[0], w[1]), w[0] * w[1])
     assert "while" not in lowered(jax.vmap(multiply, (0, None)), x, w)
+
+
+def test_a_program_names_a_handler_by_its_code_or_version(capsule):
+    def target(name, **options):
+        dot = jo.from_ffi(DOT, cpu=capsule(name), **options)
+        return re.search(r"jax_ops_ffi_\w+", lowered(dot, normal(3), normal(3)))[0]
+
+    first, other, again = map(target, ["DotFloat", "DotInt", "DotFloat"])
+    assert first == again and first.startswith("jax_ops_ffi_dot_from_handlers_so_")
+    assert not other.startswith(first)
+    assert target("DotInt", version="2") == target("DotFloat", version="2").removesuffix("_again")
 
 
 def test_handlers_by_dtype(capsule):

@@ -277,3 +277,10 @@ def test_exported_program_takes_and_returns_matrices():
     a = CSR.from_dense(A)
     stored = jo.export(jax.jit(lambda a: a.T))(a).serialize()
     assert_close(jax.export.deserialize(stored).call(a).to_dense(), A.T)
+
+
+def test_a_product_is_not_upset_by_an_earlier_one_of_another_dtype():
+    dense = np.array([[1, 0, 2, 0, 0, 0, 7], [0, 3, 0, 0, 0, 0, 0]])
+    for dtype in (np.complex64, np.float32, np.int32, bool):
+        a, b = CSR.from_dense(dense.astype(dtype), capacity=6), np.full((2, 7), 2, dtype)
+        assert np.array_equal((a * b).to_dense(), dense.astype(dtype) * b)

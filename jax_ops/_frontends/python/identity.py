@@ -80,7 +80,9 @@ def _contents(value: object, home: str) -> list[object]:
     if isinstance(value, ModuleType | np.ufunc):
         return [value.__name__]
     if isinstance(value, type):
-        if _is_foreign(value.__module__, home):
+        # A class that `exec` made may claim to be one of the builtins.
+        is_made = value.__module__ == "builtins" and "__module__" in vars(value)
+        if _is_foreign(value.__module__, home) and not is_made:
             return [value.__qualname__]
         own = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("__")}
         return [value.__bases__, own]
