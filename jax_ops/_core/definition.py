@@ -121,10 +121,6 @@ class Definition:
         return tuple(dict.fromkeys(dtypes for _, dtypes in self.kernels))
 
     @property
-    def reference(self) -> UserFunction | None:
-        return getattr(self.sources[-1], "function", None) if self.has_reference else None
-
-    @property
     def has_reference(self) -> bool:
         return any(source.evaluates for source in self.sources)
 

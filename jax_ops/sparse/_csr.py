@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._base import _dtypes
-from jax_ops.sparse import _indices, _kernels, _scipy
+from jax_ops._core import scipy_matrices
+from jax_ops.sparse import _indices, _kernels
 from jax_ops.sparse._matrix import (
     Matrix,
     as_dense,
@@ -65,7 +66,9 @@ class CSR(Matrix):
     def from_scipy(cls, matrix: Any, capacity: int | None = None) -> Self:
         """From a scipy.sparse array or matrix of any format."""
         capacity = None if capacity is None else as_size("CSR.from_scipy", "capacity", capacity)
-        data, indices, indptr = _scipy.to_csr("CSR.from_scipy: the matrix", matrix, capacity)
+        data, indices, indptr = scipy_matrices.to_csr(
+            "CSR.from_scipy: the matrix", matrix, capacity
+        )
         return cls(data, indices, indptr, matrix.shape)
 
     @classmethod
@@ -84,7 +87,9 @@ class CSR(Matrix):
 
     def to_scipy(self, format: str = "csr") -> Any:
         data, indices, indptr = self._on_host()
-        return _scipy.from_csr("CSR.to_scipy", data, indices, indptr, self.shape).asformat(format)
+        return scipy_matrices.from_csr("CSR.to_scipy", data, indices, indptr, self.shape).asformat(
+            format
+        )
 
     @follows_structure
     def _without_padding(self) -> Self:

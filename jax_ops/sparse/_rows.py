@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._base import _dtypes
-from jax_ops.sparse import _indices, _kernels, _scipy
+from jax_ops._core import scipy_matrices
+from jax_ops.sparse import _indices, _kernels
 from jax_ops.sparse._csr import CSR, add_at, take
 from jax_ops.sparse._matrix import (
     Matrix,
@@ -60,7 +61,7 @@ class RowSparse(Matrix):
         """Stores the rows that have entries, of a scipy.sparse array or matrix of any format."""
         owner = "RowSparse.from_scipy"
         capacity = None if capacity is None else as_size(owner, "capacity", capacity)
-        data, indices, count = _scipy.to_rows(f"{owner}: the matrix", matrix, capacity)
+        data, indices, count = scipy_matrices.to_rows(f"{owner}: the matrix", matrix, capacity)
         return cls(data, indices, matrix.shape, count)
 
     @classmethod
@@ -84,7 +85,7 @@ class RowSparse(Matrix):
 
     def to_scipy(self, format: str = "csr") -> Any:
         data, indices, count = self._on_host()
-        coo = _scipy.from_rows("RowSparse.to_scipy", data, indices, count, self.shape)
+        coo = scipy_matrices.from_rows("RowSparse.to_scipy", data, indices, count, self.shape)
         return coo.asformat(format)
 
     def _rows(self) -> jax.Array:

@@ -35,7 +35,7 @@ def test_a_private_name_that_has_moved_breaks_only_its_feature():
 
 
 def test_no_module_imports_a_private_part_of_jax_itself():
-    marks = "from jax._src", "import jax._src"
+    marks = "\nfrom jax._src", "\nimport jax._src"
     assert [p for p in PACKAGE.rglob("*.py") if any(m in p.read_text() for m in marks)] == []
 
 

@@ -42,7 +42,7 @@ def op(
     served = combinations(parsed, dtypes, list(_dtypes.CODES))
 
     def decorate(function: UserFunction) -> Op:
-        _check_signature(parsed.declared, function)
+        check_signature(parsed.declared, function)
         on_arrays = matrices.on_parts(parsed, function, batched) if parsed.is_sparse else function
         body = Body(parsed, on_arrays, batched)
         kernels: dict[str, Lowering] = {
@@ -61,7 +61,7 @@ def op(
     return decorate
 
 
-def _check_signature(schema: Schema, function: object) -> None:
+def check_signature(schema: Schema, function: object) -> None:
     if not callable(function):
         raise TypeError(schema.explain(f"jax_ops.op decorates a function, not {function!r:.60}"))
     try:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from jax_ops._base.errors import SchemaError
+from jax_ops._core import scipy_matrices
 from jax_ops._core.storage import groups
 from jax_ops._frontends.python.returned import Misuse
 from jax_ops._schema import Array, Schema, Size
-from jax_ops.sparse import _scipy
 
-_READERS = {"csr": _scipy.from_csr, "rows": _scipy.from_rows}
-_WRITERS = {"csr": _scipy.to_csr, "rows": _scipy.to_rows}
+_READERS = {"csr": scipy_matrices.from_csr, "rows": scipy_matrices.from_rows}
+_WRITERS = {"csr": scipy_matrices.to_csr, "rows": scipy_matrices.to_rows}
 
 
 def on_parts(schema: Schema, function: Callable[..., Any], batched: bool) -> Callable[..., Any]:
