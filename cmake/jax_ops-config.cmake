@@ -163,6 +163,7 @@ function(_jax_ops_add_library with_cuda name)
 
   # Each file is in a library once. So nvcc takes the place of the host compiler for a file in both
   # lists, and compiles it for each variant, as it does for jo.load.
+  set(targets "")
   set(sources "")
   set(cuda_sources "")
   if(with_cuda)
@@ -202,6 +203,7 @@ function(_jax_ops_add_library with_cuda name)
       set(suffix .${level}.so)
     endif()
     add_library(${target} MODULE ${sources})
+    list(APPEND targets ${target})
     _jax_ops_configure_target(${target} ${with_cuda} "${flags};${${level}_flags}" "${arg_LINK}")
     set_target_properties(${target} PROPERTIES
       PREFIX lib OUTPUT_NAME ${name} SUFFIX ${suffix} LINKER_LANGUAGE CXX)
@@ -211,6 +213,63 @@ function(_jax_ops_add_library with_cuda name)
     endif()
     install(TARGETS ${target} LIBRARY DESTINATION "${arg_DESTINATION}")
   endforeach()
+  # Last in this folder, since LINK may name a target that is defined further down.
+  cmake_language(EVAL CODE "cmake_language(DEFER CALL _jax_ops_add_source_digest ${name}
+    [==[${targets}]==] [==[${arg_SOURCES};${arg_CUDA_SOURCES}]==] [==[${arg_LINK}]==])")
+endfunction()
+
+# Puts a digest of the sources into each variant, by which an exported program accepts a rebuild.
+# Without Python there is none, and the library serves only programs exported with this very build.
+function(_jax_ops_add_source_digest name targets sources libraries)
+  find_package(Python 3.11 QUIET COMPONENTS Interpreter)
+  set(root "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/..")
+  set(script "${root}/_base/source_digest.py")
+  if(NOT EXISTS "${script}")  # A checkout.
+    set(script "${root}/jax_ops/_base/source_digest.py")
+  endif()
+  if(NOT Python_FOUND OR NOT EXISTS "${script}")
+    return()
+  endif()
+
+  set(output "${CMAKE_CURRENT_BINARY_DIR}/${name}_digest.cc")
+  set(step "${CMAKE_CURRENT_BINARY_DIR}/${name}_digest$<CONFIG>.cmake")
+  add_custom_target(${name}_digest COMMAND "${CMAKE_COMMAND}" -P "${step}" BYPRODUCTS "${output}"
+                    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}" VERBATIM)
+  set_source_files_properties("${output}" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  foreach(target IN LISTS targets)
+    target_sources(${target} PRIVATE "${output}")
+    add_dependencies(${target} ${name}_digest)
+  endforeach()
+
+  separate_arguments(flags UNIX_COMMAND "${CMAKE_CXX_FLAGS}")
+  foreach(library IN LISTS libraries)
+    if(TARGET "${library}")
+      get_target_property(type ${library} TYPE)
+      get_target_property(imported ${library} IMPORTED)
+      if(imported)
+        list(APPEND flags "-l${library}")
+      elseif(type STREQUAL "OBJECT_LIBRARY")
+        list(APPEND flags "$<TARGET_OBJECTS:${library}>")
+      elseif(NOT type STREQUAL "INTERFACE_LIBRARY")
+        list(APPEND flags "$<TARGET_FILE:${library}>")
+      endif()
+      add_dependencies(${name}_digest ${library})
+    elseif(library MATCHES "^[-/]")
+      list(APPEND flags "${library}")
+    else()
+      list(APPEND flags "-l${library}")
+    endif()
+  endforeach()
+  # Only file(GENERATE) can evaluate flags that depend on the language.
+  file(GENERATE OUTPUT "${step}" CONTENT "
+    set(folders [==[$<TARGET_PROPERTY:${name},INCLUDE_DIRECTORIES>]==])
+    set(macros [==[$<TARGET_PROPERTY:${name},COMPILE_DEFINITIONS>]==])
+    set(words [==[${sources};--;${flags};$<TARGET_PROPERTY:${name},COMPILE_OPTIONS>]==])
+    list(TRANSFORM folders PREPEND -I)
+    list(TRANSFORM macros PREPEND -D)
+    execute_process(COMMAND [==[${Python_EXECUTABLE}]==] -I [==[${script}]==] [==[${output}]==]
+                    \${words} \${folders} \${macros} COMMAND_ERROR_IS_FATAL ANY)"
+    CONDITION "$<COMPILE_LANGUAGE:CXX>" TARGET ${name})
 endfunction()
 
 function(_jax_ops_find_best_level result)

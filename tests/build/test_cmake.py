@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from jax_ops._base.source_digest import marked_digest, source_digest
 from jax_ops._build import best_variant, cmake_dir, cpu_features, include_dir
 from jax_ops._build.cpu import best_level
 
@@ -114,6 +115,27 @@ def test_the_native_variant_comes_with_a_baseline(project):
         f"libf.{best_level()}.so",
     }
     assert project.call(baseline) == 1128
+
+
+def test_a_library_says_which_sources_it_was_built_from(project):
+    project.write("h.cc", "int h() { return 1; }")
+    lists = LISTS.replace("LINK settings", "LINK settings helper") + "add_library(helper h.cc)"
+    options = (
+        "-DJAX_OPS_CUDA=OFF",
+        "-DJAX_OPS_PORTABLE=OFF",
+        f"-DPython_EXECUTABLE={sys.executable}",
+    )
+    library = install(project, cmake_dir(), *options, lists=lists)
+    digests = set()
+    for edited in ("level.h", "h.cc", None):
+        digest = marked_digest(library.read_bytes())
+        assert digest == source_digest(["f.cc", "g.cc"], ["-DBASE=1000", "out/libhelper.a"])
+        digests.add(digest)
+        if edited:
+            with open(edited, "a") as file:
+                file.write(f"\nint more{len(digests)} = 2;\n")
+            subprocess.run(["cmake", "--build", "out", "--target", "install"], check=True)
+    assert len(digests) == 3
 
 
 def test_a_build_for_this_machine_alone(project):
