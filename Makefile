@@ -6,7 +6,7 @@ PINS ?=
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+PYTEST := PATH="$$PATH:$(abspath $(BIN))" $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 BRIDGE_FILES := pyproject.toml CMakeLists.txt xla_ffi/include/jax_ops $(shell find xla_ffi/bridge xla_ffi/include -type f)
 OLDEST_JAXLIB := $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml)
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu' '*.cuh')
@@ -40,8 +40,8 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed
 # The peers are not locked, since the right build of PyTorch depends on the machine.
 # A suite runs on the newest JAX if it imports there, and else on the locked one.
 SUITES ?= $(filter-out __init__,$(basename $(notdir $(wildcard benchmarks/suites/*.py))))
-bench: $(VENV)/test.installed $(VENV)/bridge.installed $(VENV)/newest-jax
-	$(INSTALL_BRIDGE) ".[bench]" $(or $(PINS),--constraint locks/test.txt)
+bench: $(VENV)/digits.installed $(VENV)/bridge.installed $(VENV)/newest-jax
+	$(INSTALL_BRIDGE) ".[bench]" $(or $(PINS),--constraint locks/digits.txt)
 	for suite in $(SUITES); do \
 	  export PYTHONPATH=$(VENV)/newest-jax; \
 	  $(BIN)/python -c "import benchmarks.suites.$$suite" 2>/dev/null || unset PYTHONPATH; \

@@ -31,3 +31,19 @@ def x64():
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=40, help="of loading and compiling, for leaks")
+    parser.addoption("--without-nnx", action="store_true", help="skip whatever uses flax.nnx")
+
+
+class SkipsItsUser:
+    def __getattr__(self, name):
+        if name.startswith("_"):  # pytest looks into every name of a test module.
+            raise AttributeError(name)
+        pytest.skip("needs flax.nnx", allow_module_level=True)
+
+
+def pytest_configure(config):
+    # flax.nnx tends not to import under a JAX that is newer than it.
+    if config.getoption("without_nnx"):
+        import flax
+
+        flax.nnx = SkipsItsUser()
