@@ -36,6 +36,7 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # The peers are not locked, since the right build of PyTorch depends on the machine.
 # A suite runs on the newest JAX if it imports there, and else on the locked one.

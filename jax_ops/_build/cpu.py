@@ -59,6 +59,8 @@ def _is_x86() -> bool:
 
 
 def native_flags() -> list[str]:
+    if _is_x86() and os.environ.get("JAX_OPS_ISA"):
+        return level_flags()
     if _is_x86():
         wide = ["-mprefer-vector-width=512"] if "avx512f" in cpu_features() else []
         return ["-march=native", *wide]

@@ -78,7 +78,7 @@ def build(name: str, *, cuda: bool) -> Path:
     whole = "".join(f'#include "{path.name}"\n' for path in sorted(folder.glob("*.cc")))
     gcc_flags = _SETTINGS[name]["gcc_flags"].split() if host.is_gcc(host.find_compiler()) else []
     return _build.build(
-        [_build.stage(whole, ".cc", name), *([_cuda_source(name)] if cuda else [])],
+        [_build.stage(whole, ".cc", f"all_of_{name}"), *([_cuda_source(name)] if cuda else [])],
         name=name,
         cflags=["-DNDEBUG", "-iquote", folder, *cpu.level_flags(), *gcc_flags],
         cuda_cflags=["-Xcompiler=-O1"],

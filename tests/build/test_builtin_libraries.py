@@ -15,7 +15,7 @@ WIDTH = "#ifdef __AVX2__\nint width() { return 256; }\n#else\nint width() { retu
 @pytest.fixture(autouse=True)
 def tiny_rows(project, monkeypatch):
     """Stands two short files in for the sources of `rows`, and leaves nothing prebuilt."""
-    project.source("width()", "int width();", name="kernels/rows/a.cc")
+    project.source("width()", "int width();", name="kernels/rows/rows.cc")
     project.write("kernels/rows/b.cc", WIDTH)
     project.write("cuda/rows.cu", "")
     monkeypatch.setattr(builtin, "sources_dir", lambda: project.folder)

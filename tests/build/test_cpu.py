@@ -6,7 +6,8 @@ import pytest
 from jax_ops._build import best_variant, cpu, cpu_features
 
 
-def test_features_agree_with_the_compiler(project):
+def test_features_agree_with_the_compiler(project, monkeypatch):
+    monkeypatch.delenv("JAX_OPS_ISA", raising=False)
     words = [*shlex.split(project.real_compiler), *cpu.native_flags(), "-dM", "-E", "-xc++", "-"]
     macros = subprocess.check_output(words, input="", text=True).split()
     names = {
@@ -37,6 +38,15 @@ def test_best_variant(tmp_path, monkeypatch, features, cap, shipped, expected):
     for level in shipped:
         (tmp_path / f"libf.{level}.so").touch()
     assert best_variant(tmp_path / "libf.so") == tmp_path / expected
+
+
+@pytest.mark.skipif(not cpu_features() >= cpu._V3, reason="needs AVX2")
+def test_the_cap_holds_for_what_is_compiled_here(project, monkeypatch):
+    levels = "#if __AVX512F__\n#define L 3\n#elif __AVX2__\n#define L 2\n#else\n#define L 1\n#endif"
+    project.source("L", levels)
+    for level, cap in enumerate(["baseline", "avx2"], start=1):
+        monkeypatch.setenv("JAX_OPS_ISA", cap)
+        assert project.result() == level
 
 
 def test_unknown_cap_lists_the_choices(tmp_path, monkeypatch):
