@@ -28,6 +28,11 @@ def gemm_rate() -> float:
     return 2 * len(x) * w.size / min(harness.race(contenders, turns=5).values())
 
 
+def partitioning_row(seconds: float, compile_seconds: float) -> Row:
+    """XLA's compile is different work, so it gives a scale and no ratio."""
+    return Row(f"partitioning, beside {compile_seconds:.1f} s of XLA's compile", {OURS: seconds})
+
+
 def compare(
     model: Any,
     inputs: Sequence[np.ndarray],
@@ -71,4 +76,4 @@ def compare(
         yield Row(f"forward, against {peer}", figures, least, flops=flops)
     ideal = {OURS: seconds[OURS], "products alone": flops / rate}
     yield Row(f"forward, as a share of the gemm rate of {rate / 1e9:.0f} GFLOP/s", ideal)
-    yield Row("partitioning", {OURS: partitioning, "XLA's compile": compile_seconds}, 5)
+    yield partitioning_row(partitioning, compile_seconds)

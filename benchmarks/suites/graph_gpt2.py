@@ -6,7 +6,7 @@ PyTorch is that library's model, with its fused attention.
 
 The arithmetic counts the matrix products, with half of each causal score matrix. The gemm rate is
 the best of XLA, PyTorch and `jo.nn.linear` on 1,024 x 768 by 768 x 3,072. Partitioning is all that
-happens between tracing and lowering, with the kernels' libraries open; the peer is XLA's compile of
+happens between tracing and lowering, with the kernels' libraries open. XLA's time is for
 the plain model. With so many rows no weight is packed.
 """
 

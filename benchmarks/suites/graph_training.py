@@ -16,6 +16,7 @@ from flax import nnx
 
 import jax_ops as jo
 from benchmarks import harness
+from benchmarks.models.comparison import partitioning_row
 from examples.train_gpt import GPT, LEARNING_RATE, VOCABULARY, Config
 
 CONFIG = Config()
@@ -58,7 +59,4 @@ def run() -> Iterator[harness.Row]:
     flops = 6 * CONFIG.batch * CONFIG.length * per_token
     seconds = harness.race({harness.OURS: ours, "jax.jit": plain}, turns=5)
     yield harness.Row("training step", seconds, 1.8, flops=flops)
-    partitioning = fast.explain(model, text).seconds
-    yield harness.Row(
-        "partitioning", {harness.OURS: partitioning, "XLA's compile": compile_seconds}, 5
-    )
+    yield partitioning_row(fast.explain(model, text).seconds, compile_seconds)

@@ -8,11 +8,13 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend import core, source_info_util
 
-from jax_ops._base._jax import Aval, Jaxpr
+from jax_ops._base._jax import Aval, Jaxpr, private
 
 Equation: TypeAlias = core.JaxprEqn
 Params = Mapping[str, Any]  # Each primitive has its own.
 Shardings = list[jax.sharding.Sharding | None]
+
+_trace_context = private("jax._src.config.trace_context", "jax_ops.optimize_for")
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _BUILTIN_RULES = ("relu", "_softmax", "_logsumexp_impl")
@@ -28,9 +30,7 @@ _BODIES = {
 
 def trace_context() -> Hashable:
     """The settings that a trace depends on, such as x64, the mesh and the matmul precision."""
-    from jax._src.config import trace_context
-
-    return trace_context()
+    return _trace_context()
 
 
 def outside_traces() -> AbstractContextManager[object]:
@@ -144,7 +144,3 @@ def is_plain_array(aval: Aval) -> bool:
         and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
         and all(type(size) is int or not jax.export.is_symbolic_dim(size) for size in aval.shape)
     )
-
-
-def has_explicit_sharding(aval: Aval) -> bool:
-    return any(axis is not None for axis in aval.sharding.spec)

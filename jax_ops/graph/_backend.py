@@ -1,13 +1,15 @@
 """What the author of a back end writes against."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
+import jax
+
 from jax_ops.graph._evaluate import evaluate
-from jax_ops.graph._graph import Graph
-from jax_ops.graph._nodes import Derivative, Node, Program
+from jax_ops.graph._graph import Graph, Options
+from jax_ops.graph._nodes import Derivative, Function, Node
 
 
 class BackendError(RuntimeError):
@@ -26,31 +28,28 @@ class Subgraph:
     __module__ = "jax_ops.graph"
 
     def __init__(self, graph: Graph, nodes: Sequence[Node]) -> None:
-        inside = set(nodes)
+        inside, ends = set(nodes), set(graph.outputs)
         self.nodes = tuple(nodes)
         self.inputs = tuple({v: None for n in nodes for v in n.inputs if v.node not in inside})
         self.outputs = tuple(
             value
             for node in nodes
             for value in node.outputs
-            if value in graph._places or not inside.issuperset(value._users)
+            if value in ends or not inside.issuperset(value.users)
         )
         self.options = graph.options
         self.attrs: dict[str, Any] = {}  # For the review to fill, and `build` to read.
-        self._reason = "the review rejected it"
+        self.reason = "the review rejected it"
 
     def reject(self, reason: str) -> bool:
         """Returns False, for a review to return, and keeps the reason for `explain`."""
-        self._reason = reason
+        self.reason = reason
         return False
 
-    def __call__(self, *arrays: Any) -> list[Any]:
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         if len(arrays) != len(self.inputs):
             raise TypeError(f"the subgraph takes {len(self.inputs)} arrays, not {len(arrays)}")
-        return evaluate(self._program(), {}, *arrays)
-
-    def _program(self) -> Program:
-        return Program(self.inputs, self.nodes, self.outputs)
+        return evaluate(self, {}, *arrays)
 
     def __repr__(self) -> str:
         return f"<Subgraph of {', '.join(node.op for node in self.nodes)}>"
@@ -65,6 +64,16 @@ class Strategy:
 
     `derivative` says what differentiates a replacement: "own" rules, those of the "original"
     nodes, or "auto", which is its own where it has them and the nodes have no custom derivative.
+
+        class QuickSine(Strategy):
+            def supports(self, node):
+                return node.op == "sin"
+
+            def review(self, subgraph):
+                return len(subgraph.nodes) == 1
+
+            def build(self, subgraph):
+                return lambda x: x - x**3 / 6
     """
 
     __module__ = "jax_ops.graph"
@@ -99,7 +108,7 @@ class Strategy:
         """Accepts or rejects a candidate, and may fill its `attrs`."""
         return True
 
-    def build(self, subgraph: Subgraph) -> Callable[..., Any]:
+    def build(self, subgraph: Subgraph) -> Function:
         """Returns a JAX function from the subgraph's inputs to its outputs.
 
         It is called once for a subgraph, so the function's closure is the op's state. Arrays that
@@ -107,7 +116,8 @@ class Strategy:
         """
         raise NotImplementedError(f"{self.name} has no build method")
 
-    def _groups(self, graph: Graph) -> Iterator[Sequence[Node]]:
+    def select_groups(self, graph: Graph) -> Iterator[Sequence[Node]]:
+        """Yields the groups of a whole graph, by way of the selector's methods."""
         nodes = graph.nodes
         taken = {node for node in nodes if node.has_effects}
         barren: set[Node] = set()
@@ -129,13 +139,13 @@ class Strategy:
         group, inside = [first], {first}
         for node in group:
             producers = [value.node for value in node.inputs if value.node]
-            users = [user for value in node.outputs for user in value._users]
+            users = [user for value in node.outputs for user in value.users]
             for joins, others in ((self.grow_input, producers), (self.grow_output, users)):
                 for other in others:
                     if other not in inside and other not in taken and joins(group, node, other):
                         group.append(other)
                         inside.add(other)
-        return sorted(group, key=lambda node: node._index)
+        return sorted(group, key=lambda node: node.index)
 
 
 Step = Strategy | Callable[[Graph], None]
@@ -145,13 +155,15 @@ class Backend:
     """Passes and strategies that run in order. A pass is a function that edits a `Graph`.
 
     `options` maps the name of each option to its default. Where the steps depend on the options,
-    override `steps`.
+    override `steps`, which is called once for each signature.
+
+        fast = jax_ops.optimize_for(f, Backend("quick", [QuickSine()], options={"terms": 2}))
     """
 
     __module__ = "jax_ops.graph"
 
     def __init__(
-        self, name: str, steps: Sequence[Step] = (), options: Mapping[str, Any] | None = None
+        self, name: str, steps: Sequence[Step] = (), options: Options | None = None
     ) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"a back end's name is a string that is not empty, not {name!r:.60}")
@@ -159,7 +171,7 @@ class Backend:
         self.options = MappingProxyType(dict(options or {}))
         self._steps = tuple(steps)
 
-    def steps(self, options: Mapping[str, Any]) -> Sequence[Step]:
+    def steps(self, options: Options) -> Sequence[Step]:
         return self._steps
 
     def __repr__(self) -> str:

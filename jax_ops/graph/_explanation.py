@@ -1,12 +1,43 @@
 """Tells what the back ends did to a graph."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from jax_ops.graph._entries import Miss, Replaced
-from jax_ops.graph._graph import Graph
-from jax_ops.graph._nodes import Node, Program, Value, is_weight, source_of
+from jax_ops.graph._nodes import Body, Node, Value, is_weight, source_of
+
+
+@dataclass(frozen=True)
+class Replaced:
+    backend: str
+    name: str
+    ops: tuple[str, ...]  # Of the nodes that it replaced.
+    signature: str
+    inside: tuple[str, ...]  # The loops, branches and calls around it, outermost first.
+    source: str
+
+    def __str__(self) -> str:
+        ops = ", ".join(op + f" x{n}" * (n > 1) for op, n in Counter(self.ops).items())
+        parts = [f"{self.backend}: {self.name} {self.signature}"]
+        parts += [f"in {'/'.join(self.inside)}"] if self.inside else []
+        parts += [f"at {self.source}"] if self.source else []
+        return " ".join(parts) + (f", for {ops}" if ops else "")
+
+
+@dataclass(frozen=True)
+class Miss:
+    """Nodes that a back end looked at and left as they were."""
+
+    backend: str
+    name: str
+    reason: str
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.backend}: {self.name} at {self.source}: {self.reason}"
+
+
+Edits = Mapping[object, Sequence[Replaced]]  # By graph.
 
 
 class Explanation:
@@ -18,9 +49,9 @@ class Explanation:
 
     __module__ = "jax_ops.graph"
 
-    def __init__(self, graph: Graph, seconds: float) -> None:
-        self.replaced = list(_replaced(graph, ()))
-        self.missed: list[Miss] = list(graph._session.misses)
+    def __init__(self, graph: Body, edits: Edits, misses: Sequence[Miss], seconds: float) -> None:
+        self.replaced = list(_replaced(graph, edits, ()))
+        self.missed = list(misses)
         self.seconds = seconds
         self._graph = graph
 
@@ -34,24 +65,24 @@ class Explanation:
     def to_dot(self) -> str:
         """The partitioned graph in Graphviz's language, with a box around each replacement."""
         drawing = _Drawing()
-        program = self._graph._program()
+        program = self._graph
         inputs = [drawing.vertex(f"input {k}", "oval") for k in range(len(program.inputs))]
         for k, end in enumerate(drawing.program(program, inputs)):
             drawing.edge(end, drawing.vertex(f"output {k}", "oval"), program.outputs[k])
         return "\n".join(["digraph {", *drawing.lines, *drawing.edges, "}", ""])
 
 
-def _replaced(graph: Graph, inside: tuple[str, ...]) -> Iterator[Replaced]:
-    yield from (replace(edit, inside=inside) for edit in graph._edits)
+def _replaced(graph: Body, edits: Edits, inside: tuple[str, ...]) -> Iterator[Replaced]:
+    yield from (replace(edit, inside=inside) for edit in edits.get(graph, ()))
     for node in graph.nodes:
-        if made := node._replacement:
+        if made := node.replacement:
             old = made.original.nodes if made.original else []
             inputs = ", ".join(map(repr, node.inputs[: len(made.program.inputs)]))
             signature = f"({inputs}) -> {', '.join(map(repr, node.outputs))}"
-            ops = tuple(n.params["name"] if n._replacement else n.op for n in old)
+            ops = tuple(n.params["name"] if n.replacement else n.op for n in old)
             yield Replaced(made.backend, made.name, ops, signature, inside, source_of(old))
-        for body in node._bodies:
-            yield from _replaced(body, (*inside, node.op))
+        for body in node.bodies:
+            yield from _replaced(body, edits, (*inside, node.op))
 
 
 def _quoted(text: str) -> str:
@@ -72,7 +103,7 @@ class _Drawing:
         if start:
             self.edges.append(f"{start} -> {end} [label={_quoted(repr(value))}];")
 
-    def program(self, program: Program, inputs: Sequence[str | None]) -> list[str | None]:
+    def program(self, program: Body, inputs: Sequence[str | None]) -> list[str | None]:
         drawn = dict(zip(program.inputs, inputs))
 
         def find(value: Value) -> str | None:
@@ -85,18 +116,18 @@ class _Drawing:
         return [find(value) for value in program.outputs]
 
     def _node(self, node: Node, inputs: Sequence[str | None]) -> Sequence[str | None]:
-        if made := node._replacement:
+        if made := node.replacement:
             label = f"{made.backend}: {made.name}"
             return self._box(label, "filled", made.original or made.program, inputs)
         name = self.vertex(node.op)
         for start, value in zip(inputs, node.inputs):
             self.edge(start, name, value)
-        for body in node._bodies:
-            self._box(f"body of {node.op}", "dashed", body._program(), [name] * len(body.inputs))
+        for body in node.bodies:
+            self._box(f"body of {node.op}", "dashed", body, [name] * len(body.inputs))
         return [name] * len(node.outputs)
 
     def _box(
-        self, label: str, style: str, program: Program, inputs: Sequence[str | None]
+        self, label: str, style: str, program: Body, inputs: Sequence[str | None]
     ) -> list[str | None]:
         self.lines.append(f"subgraph cluster_{len(self.lines)} {{")
         self.lines.append(f"label={_quoted(label)}; style={style}; fillcolor=lightblue;")

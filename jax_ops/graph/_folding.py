@@ -1,22 +1,33 @@
 """Computes the values that depend on weights and literals alone."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 
 from jax_ops._base import jaxprs
-
-if TYPE_CHECKING:
-    from jax_ops.graph._nodes import Node, Value
+from jax_ops._base._jax import Aval
 
 
-def _broadcast(x: np.ndarray, params: Any) -> np.ndarray:
+def compute(
+    equation: jaxprs.Equation, arrays: list[np.ndarray]
+) -> Sequence[np.ndarray | jax.Array]:
+    """The results of an equation, or arrays that broadcast to them."""
+    due: Aval = equation.outvars[0].aval
+    with np.errstate(all="ignore"):
+        result = _shortcut(equation.primitive.name, equation.params, due, arrays)
+        if result is not None:
+            return [np.asarray(result).astype(due.dtype, copy=False)]
+    with jaxprs.outside_traces():
+        return jaxprs.bind(equation, arrays)
+
+
+def _broadcast(x: np.ndarray, params: jaxprs.Params) -> np.ndarray:
     sizes = dict(zip(params["broadcast_dimensions"], x.shape))
     return x.reshape([sizes.get(axis, 1) for axis in range(len(params["shape"]))])
 
 
-def _iota(params: Any) -> np.ndarray:
+def _iota(params: jaxprs.Params) -> np.ndarray:
     shape = [n if axis == params["dimension"] else 1 for axis, n in enumerate(params["shape"])]
     return np.arange(np.prod(shape), dtype=params["dtype"]).reshape(shape)
 
@@ -26,9 +37,10 @@ def _compact(x: np.ndarray) -> np.ndarray:
     return x[(..., *(slice(None) if stride else slice(1) for stride in x.strides))]
 
 
-def _shortcut(node: "Node", arrays: list[np.ndarray]) -> Any:
+def _shortcut(
+    op: str, params: jaxprs.Params, result: Aval, arrays: list[np.ndarray]
+) -> np.ndarray | None:
     """NumPy's result where it equals XLA's. An eager JAX op compiles, which takes far longer."""
-    op, params, result = node.op, node.params, node.outputs[0]
     if op == "iota":
         return _iota(params)
     if op in ("copy", "stop_gradient", "pvary"):
@@ -61,7 +73,7 @@ def _shortcut(node: "Node", arrays: list[np.ndarray]) -> Any:
     return None
 
 
-_UFUNCS: dict[str, Callable[..., Any]] = {
+_UFUNCS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -79,34 +91,3 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-
-
-def fill(wanted: "Value") -> None:
-    """Caches the contents of a constant value, and of those that it is computed from."""
-    stack = [wanted]
-    while stack:
-        value = stack.pop()
-        if value._cached is not None:
-            continue
-        sources = value.node.inputs if value.node else [value._outer] if value._outer else []
-        if missing := [source for source in sources if source._cached is None]:
-            stack += [value, *missing]
-        elif value.node:
-            arrays: list[Any] = [source._cached for source in sources]
-            for output, result in zip(value.node.outputs, _compute(value.node, arrays)):
-                if output.is_constant:
-                    _store(output, result)
-        else:
-            _store(value, sources[0]._cached if sources else value._array)
-
-
-def _compute(node: "Node", arrays: list[np.ndarray]) -> Any:
-    with np.errstate(all="ignore"):
-        if (result := _shortcut(node, arrays)) is not None:
-            return [np.asarray(result).astype(node.outputs[0].dtype, copy=False)]
-    with jaxprs.outside_traces():
-        return jaxprs.bind(node._equation, arrays)
-
-
-def _store(value: "Value", array: Any) -> None:
-    value._cached = np.broadcast_to(np.asarray(array, value.dtype), value.shape)

@@ -1,47 +1,46 @@
 """A jaxpr as a graph that passes can edit."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Literal, Var
 
 from jax_ops._base import jaxprs
+from jax_ops._base._jax import Aval, Jaxpr
 from jax_ops.graph import _schedule
-from jax_ops.graph._entries import Miss, Replaced
-from jax_ops.graph._nodes import UNPLACED, Derivative, Node, Program, Replacement, Value, source_of
+from jax_ops.graph._explanation import Miss, Replaced
+from jax_ops.graph._nodes import (
+    UNPLACED,
+    Derivative,
+    Function,
+    Node,
+    Program,
+    Replacement,
+    Value,
+    source_of,
+)
+from jax_ops.graph._weights import Weights
 
-
-class Kernel:
-    """A hashable function that means the same at every call, so that equal ones are traced once."""
+Options = Mapping[str, Any]  # A back end's own, of any type.
 
 
 @dataclass
 class Session:
     """What the graphs of one trace share."""
 
-    # Copied and packed weights. It outlives the trace, so that all signatures share them.
-    derived: MutableMapping[Any, jax.Array] = field(default_factory=dict)
+    weights: Weights
     backend: str = ""
     step: str = ""
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Options = field(default_factory=dict)
     misses: list[Miss] = field(default_factory=list)
-    memo: dict[Any, Any] = field(default_factory=dict)  # What one back end has found out.
-    traced: dict[Any, Program] = field(default_factory=dict)
-    copies: dict[int, tuple[Any, jax.Array]] = field(default_factory=dict)
+    # The edits of each graph that leave no replacement's node behind.
+    edits: dict[object, list[Replaced]] = field(default_factory=dict)
+    traced: dict[Hashable, Program] = field(default_factory=dict)
     reads_tracers: bool = False
-
-    def snapshot(self, array: Any, dtype: np.dtype) -> jax.Array:
-        """A copy of a NumPy array, which could change later, and which device_put may alias."""
-        if id(array) not in self.copies:
-            now = np.ascontiguousarray(array, dtype)
-            key = (now.shape, dtype, now.ravel()[:: 1 + now.size // 64].tobytes())
-            held = self.derived.get(key)
-            if held is None or not np.array_equal(np.asarray(held).view("u1"), now.view("u1")):
-                held = self.derived[key] = jax.device_put(now.copy())
-            self.copies[id(array)] = array, held
-        return self.copies[id(array)][1]
 
 
 class Graph:
@@ -49,28 +48,33 @@ class Graph:
 
     A pass reads `nodes`, `inputs` and `outputs`, and edits through the methods alone. Nodes that
     an edit leaves unused disappear.
+
+        def halve_sines(graph):
+            for node in graph.nodes:
+                if node.op == "sin":
+                    graph.replace(node.outputs[0], graph.add(lambda y: y / 2, node.outputs[0]))
     """
 
     __module__ = "jax_ops.graph"
 
-    def __init__(self, jaxpr: Any, session: Session, outer: Sequence[Value] = ()) -> None:
+    def __init__(self, jaxpr: Jaxpr, session: Session, outer: Sequence[Value] = ()) -> None:
         self._session = session
         self._nodes: dict[Node, None] = {}
-        self._held: dict[Any, Any] = {}  # Weights, literals and constant nodes, each made once.
-        self._edits: list[Replaced] = []  # Those that leave no replacement's node behind.
+        self._held: dict[Hashable, Value] = {}  # Weights and literals, each made once.
+        self._constant_nodes: dict[Hashable, Node] = {}
         self._changed = self._unsorted = False
         avals = [var.aval for var in jaxprs.unpack(jaxpr)[0].invars]
         self.inputs = tuple(map(Value, avals))
         for value, source in zip(self.inputs, outer):
             if source.is_constant:
-                value._outer, value.is_constant = source, True
+                value.outer, value.is_constant = source, True
         self._outputs = self._read(jaxpr, self.inputs)
         self._places: dict[Value, list[int]] = {}
         for k, value in enumerate(self._outputs):
             self._places.setdefault(value, []).append(k)
         self._prune(*self._nodes)
         for index, node in enumerate(self._nodes):
-            node._index = index
+            node.index = index
 
     @property
     def nodes(self) -> list[Node]:
@@ -84,25 +88,44 @@ class Graph:
         return tuple(self._outputs)
 
     @property
-    def options(self) -> Mapping[str, Any]:
+    def options(self) -> Options:
         """The options of the back end that is running."""
         return self._session.options
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether it, or a body within it, differs from the jaxpr that it was read from."""
+        return self._changed or any(b.is_changed for node in self._nodes for b in bodies(node))
 
     def __contains__(self, node: object) -> bool:
         return node in self._nodes
 
-    def weight(self, array: Any) -> Value:
+    def weight(self, array: jax.typing.ArrayLike) -> Value:
         """Adds a weight, which reaches the executable as an argument."""
-        array = jax.device_put(array.copy() if isinstance(array, np.ndarray) else array)
+        held = jax.device_put(array.copy() if isinstance(array, np.ndarray) else array)
+        return self._hold(held, jax.typeof(held))
+
+    def precompute(
+        self, function: Callable[..., jax.Array], value: Value, *options: Hashable
+    ) -> Value:
+        """Adds the weight `function(array, *options)`, for the array of a constant value.
+
+        Where that value is a weight, all signatures share one result.
+        """
+        _check_values([value], "precompute")
+        if not value.is_constant:
+            raise ValueError(f"precompute was given {value}, which is not constant")
+        source = value.constant if value.array is None else value.array
+        array = self._session.weights.derive(function, source, options)
         return self._hold(array, jax.typeof(array))
 
-    def add(self, function: Callable[..., Any], *inputs: Value) -> Any:
+    def add(self, function: Function, *inputs: Value) -> Any:
         """Adds the nodes of a JAX function, which later steps see like any others.
 
         Returns its Value, or a tuple if there are several.
         """
         _check_values(inputs, "add")
-        jaxpr = jax.make_jaxpr(lambda *arrays: function(*arrays))(*(v._aval for v in inputs))
+        jaxpr = jax.make_jaxpr(lambda *arrays: function(*arrays))(*(v.type for v in inputs))
         if jaxpr.effects:
             raise ValueError("add was given a function that has side effects")
         self._unsorted = True
@@ -111,17 +134,19 @@ class Graph:
 
     def call(
         self,
-        function: Callable[..., Any],
+        function: Function,
         *inputs: Value,
         name: str | None = None,
         derivative: Derivative = "auto",
+        reuse: bool = False,
     ) -> Any:
         """As `add`, but the function becomes one node. `derivative` is as in `Strategy`.
 
         Once its Value replaces another, the nodes from `inputs` to that one are its original.
+        With `reuse`, equal functions are traced once for inputs of equal types.
         """
-        name = name or getattr(function, "__name__", "call")
-        node = self._make_call(function, inputs, name, derivative)
+        name = name or str(getattr(function, "__name__", "call"))
+        node = self._make_call(function, inputs, name, derivative, reuse)
         self._insert(node)
         self._unsorted = True
         return node.outputs[0] if len(node.outputs) == 1 else node.outputs
@@ -132,12 +157,12 @@ class Graph:
         if old is new:
             return
         added = self._unplaced(new)
-        if not added or not added[0]._replacement:
+        if not added or not added[0].replacement:
             self._record(old.node, f"{old} -> {new}")
         elif len(added[0].outputs) == 1 and old.node:
             self._remember_original(added[0], old)
         for node in added:
-            node._index = old.node._index if old.node else 0
+            node.index = old.node.index if old.node else 0
         self._reroute(old, new, set(added))
         self._prune(old.node)
 
@@ -149,7 +174,7 @@ class Graph:
         inputs[position] = value
         self._record(node, f"input {position}, {old}")
         for added in self._unplaced(value):
-            added._index = node._index
+            added.index = node.index
         self._connect(node, inputs)
         self._prune(old.node)
 
@@ -160,21 +185,16 @@ class Graph:
     def _record(self, node: Node | None, what: str) -> None:
         session, nodes = self._session, [node] if node else []
         ops = tuple(node.op for node in nodes)
-        self._edits.append(Replaced(session.backend, session.step, ops, what, (), source_of(nodes)))
+        edit = Replaced(session.backend, session.step, ops, what, (), source_of(nodes))
+        session.edits.setdefault(self, []).append(edit)
 
-    def _program(self) -> Program:
-        return Program(self.inputs, self.nodes, self.outputs)
-
-    def _is_changed(self) -> bool:
-        return self._changed or any(b._is_changed() for node in self._nodes for b in node._bodies)
-
-    def _read(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
+    def _read(self, closed: Jaxpr, operands: Sequence[Value]) -> list[Value]:
         jaxpr, consts = jaxprs.unpack(closed)
         known = dict(zip(jaxpr.invars, operands))
         known.update((v, self._hold(c, v.aval)) for v, c in zip(jaxpr.constvars, consts))
 
-        def find(atom: Any) -> Value:
-            return self._hold(atom.val, atom.aval) if jaxprs.is_literal(atom) else known[atom]
+        def find(atom: Literal | Var) -> Value:
+            return self._hold(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
 
         for equation in jaxpr.eqns:
             inputs = [find(atom) for atom in equation.invars]
@@ -183,51 +203,56 @@ class Graph:
             known.update(zip(equation.outvars, results))
         return [find(atom) for atom in jaxpr.outvars]
 
-    def _hold(self, array: Any, aval: Any) -> Value:
+    def _hold(self, array: jax.Array, aval: Aval) -> Value:
         traced = jaxprs.is_tracer(array)
         self._session.reads_tracers |= traced
         constant = not traced and jaxprs.is_plain_array(aval)
         literal = constant and aval.shape == ()
         if constant and not literal and not isinstance(array, jax.Array):
-            array = self._session.snapshot(array, aval.dtype)
+            array = self._session.weights.copy(array, aval.dtype)
+        if not literal or isinstance(array, jax.Array):
+            self._session.weights.read.append(array)
         key = (aval, np.asarray(array).tobytes()) if literal else id(array)
         if key not in self._held:
             self._held[key] = value = Value(aval, is_constant=constant)
-            value._array = array
+            value.array = array
             # A body that is bound as it came would have this weight baked in.
             self._changed |= not literal
         return self._held[key]
 
-    def _add(self, equation: Any, inputs: Sequence[Value]) -> Sequence[Value]:
+    def _add(self, equation: jaxprs.Equation, inputs: Sequence[Value]) -> Sequence[Value]:
         node = Node(inputs, equation)
         constant = not node.has_effects and all(value.is_constant for value in inputs)
         if constant:
             # Every layer builds the same mask. Merged, it is computed and examined once.
             key = (equation.primitive, node.inputs, *equation.params.items())
             try:
-                twin = self._held.setdefault(key, node)
+                twin = self._constant_nodes.setdefault(key, node)
                 if twin is not node and twin.inputs == node.inputs:
                     return twin.outputs
             except TypeError:
                 pass
         node.outputs = tuple(Value(var.aval, node, constant) for var in equation.outvars)
-        bodies = jaxprs.bodies(node.op, node.params)
-        # The primitive that keeps a custom derivative for a new body cannot carry effects.
-        if bodies and not (node.has_effects and node.op.startswith("custom_")):
-            pairs = zip(bodies, _invariants(node))
-            node._bodies = [Graph(body, self._session, outer) for body, outer in pairs]
+        if inner := jaxprs.bodies(node.op, node.params):
+            pairs = zip(inner, _invariants(node))
+            node.bodies = [Graph(body, self._session, outer) for body, outer in pairs]
         self._insert(node)
         return node.outputs
 
     def _make_call(
-        self, function: Any, inputs: Sequence[Value], name: str, derivative: Derivative
+        self,
+        function: Function,
+        inputs: Sequence[Value],
+        name: str,
+        derivative: Derivative,
+        reuse: bool = False,
     ) -> Node:
         if derivative not in ("auto", "own", "original"):
             raise ValueError(f"derivative is {derivative!r}, not 'auto', 'own' or 'original'")
         _check_values(inputs, "call")
-        program = self._trace(function, tuple(value._aval for value in inputs), name)
+        program = self._trace(function, tuple(value.type for value in inputs), name, reuse)
         node = Node(inputs, Replacement(self._session.backend, name, program, derivative))
-        node.outputs = tuple(Value(value._aval, node) for value in program.outputs)
+        node.outputs = tuple(Value(value.type, node) for value in program.outputs)
         return node
 
     def _substitute(self, pairs: Sequence[tuple[Program, Node]]) -> None:
@@ -236,8 +261,8 @@ class Graph:
         for original, call in pairs:
             for node in original.nodes:
                 self._remove(node)
-            assert call._replacement
-            call._replacement.original, call._index = original, original.nodes[-1]._index
+            assert call.replacement
+            call.replacement.original, call.index = original, original.nodes[-1].index
             self._insert(call)
         for original, call in pairs:
             for old, new in zip(original.outputs, call.outputs):
@@ -246,16 +271,18 @@ class Graph:
 
     def _settle(self) -> None:
         """Ends a step: sorts, and drops the calls that it left unused."""
-        if self._unsorted or any(node._index == UNPLACED for node in self._nodes):
+        if self._unsorted or any(node.index == UNPLACED for node in self._nodes):
             self._sort(final=True)
             self._prune(*self._nodes)
 
-    def _trace(self, function: Any, avals: tuple[Any, ...], name: str) -> Program:
-        shared = isinstance(function, Kernel)
-        cache, key = (self._session.traced, (function, avals)) if shared else ({}, None)
+    def _trace(
+        self, function: Function, avals: tuple[Aval, ...], name: str, reuse: bool
+    ) -> Program:
+        cache, key = (self._session.traced, (function, avals)) if reuse else ({}, None)
         if key not in cache:
             jaxpr = jax.make_jaxpr(lambda *arrays: function(*arrays))(*avals)
-            cache[key] = Graph(jaxpr, self._session)._program()
+            graph = Graph(jaxpr, self._session)
+            cache[key] = Program(graph.inputs, graph.nodes, graph.outputs)
             if any(node.has_effects for node in cache[key].nodes):
                 raise ValueError(f"{name} has side effects, which the nodes that it replaces lack")
         return cache[key]
@@ -278,11 +305,11 @@ class Graph:
         stack = [start]
         while stack:
             node = stack.pop()
-            for body, outer in zip(node._bodies, _invariants(node)):
+            for body, outer in zip(bodies(node), _invariants(node)):
                 for value, source in zip(body.inputs, outer):
-                    if value._outer:
-                        value._outer = source if source.is_constant else None
-                        value.is_constant, value._cached = bool(value._outer), None
+                    if value.outer:
+                        value.outer = source if source.is_constant else None
+                        value.is_constant, value._cached = bool(value.outer), None
                         for user in value._users:
                             body._refresh(user)
             constant = all(value.is_constant for value in node.inputs)
@@ -306,7 +333,7 @@ class Graph:
         stack = [value]
         while stack:
             node = stack.pop().node
-            if node and node._index == UNPLACED and node not in found:
+            if node and node.index == UNPLACED and node not in found:
                 found[node] = None
                 stack += node.inputs
         return list(found)
@@ -314,11 +341,8 @@ class Graph:
     def _remember_original(self, call: Node, old: Value) -> None:
         """Keeps the nodes between a call's inputs and `old`, if those inputs determine it."""
         given = set(call.inputs)
-        if old in given or not call._replacement:
-            return
-        first = min(
-            (v.node._index if v.node else -1 for v in given if not v.is_constant), default=0
-        )
+        assert call.replacement
+        first = min((v.node.index if v.node else -1 for v in given if not v.is_constant), default=0)
         between: dict[Node, None] = {}
         extra: dict[Value, None] = {}
         stack = [old]
@@ -328,15 +352,15 @@ class Graph:
                 continue
             if value.is_constant and value is not old:
                 extra[value] = None
-            elif not value.node or value.node.has_effects or value.node._index < first:
+            elif not value.node or value.node.has_effects or value.node.index < first:
                 return
             else:
                 between[value.node] = None
                 stack += value.node.inputs
         # Copies, since nodes that others still use may be edited later.
-        nodes = [node._copy() for node in _ordered(list(between))]
+        nodes = [copy.copy(node) for node in _ordered(list(between))]
         self._connect(call, [*call.inputs, *extra])
-        call._replacement.original = Program(call.inputs, nodes, [old])
+        call.replacement.original = Program(call.inputs, nodes, [old])
 
     def _prune(self, *starts: Node | None) -> None:
         stack = list(starts)
@@ -366,13 +390,17 @@ class Graph:
         self._nodes = dict.fromkeys(_ordered(list(self._nodes)))
         for index, node in enumerate(self._nodes):
             # Within a step an added node stays unplaced, so that `replace` knows it for a new one.
-            if final or node._index != UNPLACED:
-                node._index = index
+            if final or node.index != UNPLACED:
+                node.index = index
         self._unsorted = False
 
 
+def bodies(node: Node) -> list[Graph]:
+    return [body for body in node.bodies if isinstance(body, Graph)]
+
+
 def _ordered(nodes: list[Node]) -> list[Node]:
-    nodes.sort(key=lambda node: node._index)
+    nodes.sort(key=lambda node: node.index)
     places = {node: k for k, node in enumerate(nodes)}
     # Most edits put a node where the one that it replaces was, and so keep the order.
     if all(v.node not in places or places[v.node] < places[n] for n in nodes for v in n.inputs):
@@ -399,7 +427,7 @@ def _invariants(node: Node) -> list[Sequence[Value]]:
     return [node.inputs]
 
 
-def _check_values(values: Sequence[Any], method: str) -> None:
+def _check_values(values: Sequence[object], method: str) -> None:
     if strangers := [value for value in values if not isinstance(value, Value)]:
         kind = type(strangers[0]).__name__
         raise TypeError(f"{method} takes Values, not {kind}. Add an array with graph.weight")

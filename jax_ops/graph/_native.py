@@ -1,15 +1,15 @@
 """Drives a back end that a C++ library declares with JO_BACKEND.
 
 The library has one op for it, `jo_backend_NAME`. Its kernel runs subgraphs, and its shape function
-doubles as the way in at trace time: given the size "host", the address of a callback, it asks that
-callback what to do. xla_ffi/include/jax_ops/graph/exchange.h describes the messages.
+doubles as the way in at trace time: given the function "partitioner", it asks that function
+what to do. xla_ffi/include/jax_ops/graph/exchange.h describes the messages.
 """
 
 import ctypes
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from types import UnionType
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,13 @@ from jax_ops._base import _dtypes, jaxprs
 from jax_ops._core.op import Op
 from jax_ops._native.library import Library
 from jax_ops.graph._backend import Backend, Step, Strategy, Subgraph
-from jax_ops.graph._graph import Graph
-from jax_ops.graph._nodes import Node, Program, Value
+from jax_ops.graph._graph import Graph, Options
+from jax_ops.graph._nodes import Body, Function, Node, Program, Value
 
 _PREFIX = "jo_backend_"
 _FORMAT = 1
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-_OPTION_TYPES: dict[str, tuple[Any, Callable[[str], Any]]] = {
+_OPTION_TYPES: dict[str, tuple[type | UnionType, Callable[[str], object]]] = {
     "bool": (bool | np.bool_, lambda text: text == "1"),
     "int": (numbers.Integral, int),
     "float": (numbers.Real, float),
@@ -48,7 +48,7 @@ class NativeBackend(Backend):
         options = {name: _OPTION_TYPES[kind][1](text) for name, kind, text in declared}
         super().__init__(op.name.removeprefix(_PREFIX), options=options)
 
-    def steps(self, options: Mapping[str, Any]) -> Sequence[Step]:
+    def steps(self, options: Options) -> Sequence[Step]:
         for name, kind in self._types.items():
             if not isinstance(options[name], _OPTION_TYPES[kind][0]):
                 raise TypeError(f"the option {name} must be {kind}, not {options[name]!r:.60}")
@@ -58,7 +58,7 @@ class NativeBackend(Backend):
         ]
 
 
-def _encode(words: Iterable[Any]) -> bytes:
+def _encode(words: Iterable[object]) -> bytes:
     """Each word as its length in bytes, a colon and its text."""
     encoded = (str(int(w) if isinstance(w, bool | np.bool_) else w).encode() for w in words)
     return b"".join(b"%d:%s" % (len(word), word) for word in encoded)
@@ -73,7 +73,7 @@ def _decode(message: bytes) -> list[str]:
     return words
 
 
-def _number_lists(param: Any) -> list[list[float]]:
+def _number_lists(param: object) -> list[list[float]]:
     """A parameter's numbers: one list for a number or a tuple, and several for nested tuples."""
     if isinstance(param, numbers.Real):
         return [[float(param)]]
@@ -84,7 +84,7 @@ def _number_lists(param: Any) -> list[list[float]]:
     return [numbers for item in param for numbers in _number_lists(item)]
 
 
-def _describe_param(param: Any) -> Iterator[Any]:
+def _describe_param(param: object) -> Iterator[object]:
     lists = _number_lists(param)
     plain = isinstance(param, str | numbers.Real | np.dtype | None) or lists
     # The text of other objects may be a whole jaxpr, or hold an address that defeats caches.
@@ -97,14 +97,14 @@ def _describe_param(param: Any) -> Iterator[Any]:
 class _Dialogue:
     """One call into the library, during which it may send messages about one program."""
 
-    def __init__(self, op: Op, program: Program | None = None) -> None:
+    def __init__(self, op: Op, program: Body | None = None) -> None:
         self._op, self._program = op, program or Program((), (), ())
         self.nodes = list(self._program.nodes)
         used = (value for node in self.nodes for value in (*node.inputs, *node.outputs))
         self.values = list(dict.fromkeys([*self._program.inputs, *used, *self._program.outputs]))
-        self._replies: list[Any] = []  # The library may read them until it returns.
+        self._replies: list[np.ndarray] = []  # The library may read them until it returns.
 
-    def describe(self, options: Mapping[str, Any], attrs: Mapping[str, Any]) -> Iterator[Any]:
+    def describe(self, options: Options, attrs: Options) -> Iterator[object]:
         ids = {value: k for k, value in enumerate(self.values)}
         yield len(ids)
         for value in ids:
@@ -123,7 +123,7 @@ class _Dialogue:
             yield from (len(settings), *(word for item in settings.items() for word in item))
 
     def ask(
-        self, *request: Any, edit: Callable[[list[str], int], Iterable[Any]] | None = None
+        self, *request: object, edit: Callable[[list[str], int], Iterable[object]] | None = None
     ) -> list[list[str]]:
         """Sends a request, and returns the messages that neither this nor `edit` has answered."""
         messages: list[list[str]] = []
@@ -145,10 +145,11 @@ class _Dialogue:
                 return None
 
         callback = _CALLBACK(answer)
-        definition = self._op._definition
-        host = {"host": ctypes.cast(callback, ctypes.c_void_p).value}
+        address = ctypes.cast(callback, ctypes.c_void_p).value
+        serve = self._op._definition.shape_functions[0]
         try:
-            definition.shape_functions[0]((), {"subgraph": ""}, host)
+            # A library of ABI version 1 looks for the function among the sizes, as "host".
+            serve((), {"subgraph": ""}, {"host": address}, partitioner=address)
         except ValueError as error:
             said = str(error).removeprefix(f"{self._op.name}: ").partition(". Schema: ")[0]
             raise errors[0] if errors else RuntimeError(said) from None
@@ -156,7 +157,7 @@ class _Dialogue:
             raise errors[0]
         return messages
 
-    def _hold(self, reply: Any) -> int:
+    def _hold(self, reply: bytes | np.ndarray | None) -> int:
         array = np.frombuffer(reply + b"\0", np.uint8) if isinstance(reply, bytes) else reply
         self._replies.append(np.require(array, requirements=["C", "A"]))
         return self._replies[-1].ctypes.data
@@ -164,10 +165,10 @@ class _Dialogue:
 
 def _code(value: Value) -> int:
     """0 for a type that C++ cannot be given, such as a PRNG key."""
-    return _dtypes.CODES.get(value.dtype, 0) if jaxprs.is_plain_array(value._aval) else 0
+    return _dtypes.CODES.get(value.dtype, 0) if jaxprs.is_plain_array(value.type) else 0
 
 
-def _describe_value(value: Value) -> list[Any]:
+def _describe_value(value: Value) -> list[object]:
     shape = [size if isinstance(size, numbers.Integral) else -1 for size in value.shape]
     return [_code(value), value.is_constant and _code(value) > 0, len(shape), *shape]
 
@@ -178,8 +179,8 @@ class _Strategy(Strategy):
     def __init__(self, op: Op, index: int, name: str) -> None:
         self._op, self._index, self.name = op, index, name
 
-    def _groups(self, graph: Graph) -> Iterator[Sequence[Node]]:
-        dialogue = _Dialogue(self._op, graph._program())
+    def select_groups(self, graph: Graph) -> Iterator[Sequence[Node]]:
+        dialogue = _Dialogue(self._op, graph)
         for kind, *ids in dialogue.ask(
             "select", self._index, *dialogue.describe(graph.options, {})
         ):
@@ -192,7 +193,7 @@ class _Strategy(Strategy):
         for value in (*subgraph.inputs, *subgraph.outputs):
             if not _code(value):
                 return subgraph.reject(f"a C++ op cannot take or return {value}")
-        dialogue = _Dialogue(self._op, subgraph._program())
+        dialogue = _Dialogue(self._op, subgraph)
         described = dialogue.describe(subgraph.options, {})
         for kind, *words in dialogue.ask("review", self._index, *described):
             if kind == "reject":
@@ -200,14 +201,12 @@ class _Strategy(Strategy):
             subgraph.attrs[words[0]] = words[1]
         return True
 
-    def build(self, subgraph: Subgraph) -> Callable[..., Any]:
-        described = _Dialogue(self._op, subgraph._program()).describe(
-            subgraph.options, subgraph.attrs
-        )
+    def build(self, subgraph: Subgraph) -> Function:
+        described = _Dialogue(self._op, subgraph).describe(subgraph.options, subgraph.attrs)
         text = _encode([_FORMAT, self._index, *described]).decode()
 
         # A list of a schema has one dtype, so the op has a list for each.
-        def run(*arrays: Any) -> list[Any]:
+        def run(*arrays: jax.Array) -> list[jax.Array]:
             pairs = list(zip(arrays, subgraph.inputs))
             lists = [[x for x, value in pairs if _code(value) == code] for code in _dtypes.BY_CODE]
             with jax.enable_x64(True):  # The schema has 64-bit lists, even if they are empty.
@@ -222,11 +221,11 @@ class _Pass:
         self._op, self._index, self.__name__ = op, index, name
 
     def __call__(self, graph: Graph) -> None:
-        dialogue = _Dialogue(self._op, graph._program())
+        dialogue = _Dialogue(self._op, graph)
         described = dialogue.describe(graph.options, {})
         dialogue.ask("pass", self._index, *described, edit=partial(self._edit, graph, dialogue))
 
-    def _edit(self, graph: Graph, dialogue: _Dialogue, words: list[str], data: int) -> list[Any]:
+    def _edit(self, graph: Graph, dialogue: _Dialogue, words: list[str], data: int) -> list[object]:
         values, nodes = dialogue.values, dialogue.nodes
         match words:
             case ["replace", old, new]:
@@ -242,9 +241,9 @@ class _Pass:
                 values.append(graph.add(_function(op), *(values[int(k)] for k in ids)))
             case ["repeat", node, *ids]:
                 model = nodes[int(node)]
-                if not model._equation or len(model.outputs) != 1:
+                if not model.equation or len(model.outputs) != 1:
                     raise ValueError(f"add cannot repeat {model}: it is no primitive of one result")
-                bound = lambda *arrays: jaxprs.bind(model._equation, arrays)  # noqa: E731
+                bound = partial(_bind, model.equation)
                 values.append(graph.add(bound, *(values[int(k)] for k in ids)))
             case ["cast", value, code]:
                 cast = partial(lax.convert_element_type, new_dtype=_dtypes.BY_CODE[int(code)])
@@ -256,6 +255,10 @@ class _Pass:
         return _describe_value(values[-1])
 
 
+def _bind(equation: jaxprs.Equation, *arrays: jax.Array) -> Sequence[jax.Array]:
+    return jaxprs.bind(equation, arrays)
+
+
 def _read(address: int, dtype: np.dtype, sizes: Sequence[str]) -> np.ndarray:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise TypeError(f"a weight of {dtype} needs jax_enable_x64")
@@ -264,7 +267,7 @@ def _read(address: int, dtype: np.dtype, sizes: Sequence[str]) -> np.ndarray:
     return array
 
 
-def _function(name: str) -> Callable[..., Any]:
+def _function(name: str) -> Function:
     for module in (jnp, lax, jax.nn):
         if callable(function := getattr(module, name, None)):
             return function

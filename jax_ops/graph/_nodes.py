@@ -1,47 +1,50 @@
 """The values and nodes of a graph."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal, Protocol
 
+import jax
 import numpy as np
 
 from jax_ops._base import jaxprs
+from jax_ops._base._jax import Aval
 from jax_ops.graph import _folding
 
-if TYPE_CHECKING:
-    from jax_ops.graph._graph import Graph
-
 Derivative = Literal["auto", "own", "original"]
+Function = Callable[..., jax.Array | Sequence[jax.Array]]  # A JAX function of arrays.
 UNPLACED = 2**62  # The index of a node that a step has added, until it replaces something.
 
 
 class Value:
-    """An array of a graph: an input, a weight, a literal, or a result of `node`."""
+    """An array of a graph: an input, a weight, a literal, or a result of `node`.
+
+    `type` is what `jax.typeof` gives. `is_constant` says that it depends on weights and literals
+    alone. A weight or a literal has its `array`. An input of a body that is the same constant at
+    every step has that value of the enclosing graph as its `outer`.
+    """
 
     __module__ = "jax_ops.graph"
     __slots__ = (
-        "_array",
-        "_aval",
         "_cached",
-        "_outer",
         "_users",
+        "array",
         "dtype",
         "is_constant",
         "node",
+        "outer",
         "shape",
+        "type",
     )
 
-    def __init__(self, aval: Any, node: "Node | None" = None, is_constant: bool = False) -> None:
-        self.node = node
+    def __init__(self, aval: Aval, node: "Node | None" = None, is_constant: bool = False) -> None:
+        self.node, self.type = node, aval
         self.shape: tuple[int, ...] = getattr(aval, "shape", ())
-        self.dtype: Any = getattr(aval, "dtype", None)
-        # Whether it depends on weights and literals alone.
+        self.dtype: np.dtype = getattr(aval, "dtype", jax.float0)  # A token has neither.
         self.is_constant = is_constant and jaxprs.is_plain_array(aval)
-        self._aval = aval
+        self.array: jax.Array | None = None
+        self.outer: Value | None = None
         self._users: dict[Node, None] = {}
-        self._array: Any = None  # Of a weight or a literal.
-        self._outer: Value | None = None  # What a body's input is at every step.
         self._cached: np.ndarray | None = None
 
     @property
@@ -51,12 +54,41 @@ class Value:
     @property
     def constant(self) -> np.ndarray | None:
         """Its contents, read-only, or None unless `is_constant`. Computed at the first request."""
-        if self.is_constant and self._cached is None:
-            _folding.fill(self)
+        stack = [self] if self.is_constant else []
+        while stack:  # No recursion, since a chain of constants may be long.
+            stack += stack.pop()._fill()
         return self._cached
+
+    def _fill(self) -> list["Value"]:
+        """Caches its contents, or else returns itself and the values that must come first."""
+        if self._cached is not None:
+            return []
+        sources = self.node.inputs if self.node else [self.outer] if self.outer else []
+        arrays = [source._cached for source in sources if source._cached is not None]
+        if len(arrays) < len(sources):
+            return [self, *sources]
+        if self.node and self.node.equation:
+            found = list(zip(self.node.outputs, _folding.compute(self.node.equation, arrays)))
+        else:
+            found = [(self, arrays[0] if arrays else np.asarray(self.array))]
+        for value, array in found:
+            if value.is_constant:
+                value._cached = np.broadcast_to(np.asarray(array, value.dtype), value.shape)
+        return []
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Body(Protocol):
+    """A graph, or a part of one."""
+
+    @property
+    def inputs(self) -> Sequence[Value]: ...
+    @property
+    def nodes(self) -> Sequence["Node"]: ...
+    @property
+    def outputs(self) -> Sequence[Value]: ...
 
 
 @dataclass(frozen=True)
@@ -80,52 +112,54 @@ class Replacement:
 
 
 class Node:
-    """One equation of a jaxpr, or a back end's replacement for several, whose `op` is "replaced".
+    """One `equation` of a jaxpr, or a back end's `replacement` for several.
 
-    `op` and `params` are the name and parameters of the JAX primitive.
+    `op` and `params` are the name and parameters of the JAX primitive. A replacement's `op` is
+    "replaced". `index` rises along the graph's nodes. A loop, a branch or a call has `bodies`.
     """
 
     __module__ = "jax_ops.graph"
     __slots__ = (
-        "_bodies",
-        "_equation",
-        "_index",
-        "_replacement",
+        "bodies",
+        "equation",
         "has_effects",
+        "index",
         "inputs",
         "op",
         "outputs",
         "params",
+        "replacement",
     )
 
-    def __init__(self, inputs: Sequence[Value], source: Any) -> None:
-        made = isinstance(source, Replacement)
-        self._replacement: Replacement | None = source if made else None
-        self._equation: Any = None if made else source
-        self._bodies: Sequence[Graph] = ()
-        self._index = UNPLACED
-        self.op: str = "replaced" if made else source.primitive.name
-        self.params: Mapping[str, Any] = (
-            {"backend": source.backend, "name": source.name} if made else source.params
-        )
+    def __init__(self, inputs: Sequence[Value], source: jaxprs.Equation | Replacement) -> None:
         self.inputs = tuple(inputs)
         self.outputs: tuple[Value, ...] = ()
-        # XLA's own generator has state, which JAX does not declare as an effect.
-        self.has_effects = not made and (bool(source.effects) or self.op == "rng_uniform")
+        self.bodies: Sequence[Body] = ()
+        self.index = UNPLACED
+        self.equation: jaxprs.Equation | None = None
+        self.replacement: Replacement | None = None
+        self.params: jaxprs.Params
+        if isinstance(source, Replacement):
+            self.replacement, self.op, self.has_effects = source, "replaced", False
+            self.params = {"backend": source.backend, "name": source.name}
+        else:
+            self.equation, self.op, self.params = source, source.primitive.name, source.params
+            # XLA's own generator has state, which JAX does not declare as an effect.
+            self.has_effects = bool(source.effects) or self.op == "rng_uniform"
 
-    def _copy(self) -> "Node":
-        twin = Node(self.inputs, self._replacement or self._equation)
-        twin.outputs, twin._bodies, twin._index = self.outputs, self._bodies, self._index
-        return twin
+    @property
+    def jax_rule(self) -> str | None:
+        """The function's name, if this calls JAX's relu, softmax or logsumexp with JAX's rule."""
+        return jaxprs.builtin_rule(self.op, self.params)
 
     def __repr__(self) -> str:
-        name = self.params["name"] if self._replacement else self.op
+        name = self.replacement.name if self.replacement else self.op
         return f"{name}({', '.join(map(repr, self.inputs))})"
 
 
 def is_weight(value: Value) -> bool:
     """Scalars are literals: the compiler should see them."""
-    return value._array is not None and not (value.is_constant and value.shape == ())
+    return value.array is not None and not (value.is_constant and value.shape == ())
 
 
 def nested_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -136,23 +170,24 @@ def nested_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
             yield from nested_nodes(program.nodes)
 
 
-def programs(node: Node) -> list[Program]:
-    if made := node._replacement:
+def programs(node: Node) -> Sequence[Body]:
+    if made := node.replacement:
         return [made.program, made.original] if made.original else [made.program]
-    return [body._program() for body in node._bodies]
+    return node.bodies
 
 
-def weights_of(found: Sequence[Program]) -> dict[int, Any]:
+def weights_of(found: Sequence[Body]) -> dict[int, jax.Array]:
     """The arrays of the weights that programs read at any depth, by their ids."""
     arrays = {}
     for program in found:
-        values = [*program.outputs, *(value for node in program.nodes for value in node.inputs)]
         given = set(program.inputs)
-        arrays.update({id(v._array): v._array for v in values if is_weight(v) and v not in given})
+        for value in (*program.outputs, *(v for node in program.nodes for v in node.inputs)):
+            if value.array is not None and is_weight(value) and value not in given:
+                arrays[id(value.array)] = value.array
         arrays.update(weights_of([inner for node in program.nodes for inner in programs(node)]))
     return arrays
 
 
 def source_of(nodes: Sequence[Node]) -> str:
-    equations = [node._equation for node in nested_nodes(nodes[-1:]) if node._equation]
-    return jaxprs.source(equations[0]) if equations else ""
+    equations = (node.equation for node in nested_nodes(nodes[-1:]) if node.equation)
+    return next(map(jaxprs.source, equations), "")

@@ -1,25 +1,28 @@
 """Traces a function, has back ends rewrite it, and runs the result."""
 
+import contextlib
 import functools
 import inspect
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType, MethodType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 
 from jax_ops._base import jaxprs
-from jax_ops.graph import _partition, _registry, _state
+from jax_ops._base._jax import Aval, Jaxpr
+from jax_ops.graph import _partition, _registry, _state, _weights
 from jax_ops.graph._backend import Backend
 from jax_ops.graph._evaluate import evaluate
 from jax_ops.graph._explanation import Explanation
-from jax_ops.graph._graph import Graph, Session
+from jax_ops.graph._graph import Graph, Options, Session
 from jax_ops.graph._nodes import weights_of
+from jax_ops.graph._registry import Choice
+from jax_ops.graph._state import Arguments
 
 _CACHED_SIGNATURES = 256
 _TRACED = (jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray, np.generic, float, complex)
@@ -32,15 +35,21 @@ _HINTS = {
 }
 
 
-def optimize_for(fn: Callable[..., Any], backend: Any = "default", **options: Any) -> "Optimized":
+def optimize_for(
+    fn: Callable[..., object], backend: Choice | Sequence[Choice] = "default", **options: object
+) -> "Optimized":
     """Returns `fn`, jitted, with parts of its graph replaced by a back end.
 
     `backend` is a name, a `Backend`, a loaded library, or a list of those to run in order. Each
     gets the options that it declares.
 
     Arrays and floats among the arguments are traced; other values, ints too, are static. The arrays
-    that `fn` closes over are its weights. They are a snapshot, taken at the first call with each
-    signature: after changing them, call `optimize_for` again.
+    that `fn` closes over are its weights. They are a snapshot, taken at the first call: after
+    changing them, call `optimize_for` again.
+
+        fast = optimize_for(model)
+        y = fast(x)
+        print(fast.explain(x))
     """
     if not callable(fn):
         raise TypeError(f"optimize_for takes a function or a module, not {fn!r:.60}")
@@ -57,55 +66,67 @@ def optimize_for(fn: Callable[..., Any], backend: Any = "default", **options: An
 
 
 @dataclass(frozen=True)
+class _Signature:
+    """A call's arguments, less the values of those that are traced."""
+
+    tree: jax.tree_util.PyTreeDef
+    static: Mapping[int, object]  # By the place of the leaf.
+    types: Sequence[Aval]  # Of the other leaves.
+
+    def arguments(self, arrays: Sequence[jax.Array]) -> Arguments:
+        given, places = iter(arrays), range(self.tree.num_leaves)
+        return self.tree.unflatten(
+            self.static[k] if k in self.static else next(given) for k in places
+        )
+
+
+@dataclass(frozen=True)
 class _Plan:
-    graph: Graph
-    seconds: float
-    weights: list[Any]
-    run: Any  # Jitted. It takes the weights, and then the traced arguments.
+    signature: _Signature
+    snapshot: list[jax.Array]  # The weights as the function read them.
+    weights: list[jax.Array]  # As the back ends left them.
+    run: jax.stages.Wrapped  # It takes `weights`, and then the traced arguments.
     updates: bool  # Whether `run` returns a pair: the result, and the new values of variables.
+    explain: Callable[[], Explanation]
 
 
 class Optimized:
     """The function that `optimize_for` returns."""
 
-    def __init__(
-        self, fn: Callable[..., Any], chain: Sequence[tuple[Backend, Mapping[str, Any]]]
-    ) -> None:
+    def __init__(self, fn: Callable[..., object], chain: Sequence[tuple[Backend, Options]]) -> None:
         functools.update_wrapper(self, fn, updated=())
         if not inspect.isroutine(fn):
             self.__name__ = getattr(fn, "__name__", type(fn).__name__)
         self._fn, self._chain = fn, chain
-        self._plans: OrderedDict[Hashable, _Plan] = OrderedDict()
-        self._derived: WeakValueDictionary[Any, jax.Array] = WeakValueDictionary()
+        self._plans: OrderedDict[tuple[object, ...], _Plan] = OrderedDict()
+        self._shared = _weights.Shared()
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        plan, arrays = self._plan(args, kwargs)
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        plan, arrays = self._plan((args, kwargs))
         result = plan.run(plan.weights, *arrays)
         if plan.updates:
             result, values = result
-            _state.update(args, kwargs, values)
+            _state.update((args, kwargs), values)
         return result
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> "Optimized | MethodType":
         return self if instance is None else MethodType(self, instance)
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+    def explain(self, /, *args: object, **kwargs: object) -> Explanation:
         """What a call with these arguments replaces. ShapeDtypeStructs may stand for arrays."""
-        plan, _ = self._plan(args, kwargs)
-        return Explanation(plan.graph, plan.seconds)
+        return self._plan((args, kwargs))[0].explain()
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program to inspect. It takes a list of the weights, and then the flat arguments."""
-        plan, arrays = self._plan(args, kwargs)
+        plan, arrays = self._plan((args, kwargs))
         return plan.run.lower(plan.weights, *arrays)
 
-    def _plan(self, args: Any, kwargs: Any) -> tuple[_Plan, list[Any]]:
-        tree: Any
-        leaves, tree = jax.tree.flatten((args, kwargs))
+    def _plan(self, arguments: Arguments) -> tuple[_Plan, list[object]]:
+        leaves, tree = jax.tree.flatten(arguments)
         traced = [isinstance(leaf, _TRACED) for leaf in leaves]
         arrays = [leaf for leaf, on in zip(leaves, traced) if on]
         types = (jax.typeof(leaf) if on else (type(leaf), leaf) for leaf, on in zip(leaves, traced))
-        key: Any = (tree, jaxprs.trace_context(), *types)
+        key: tuple[object, ...] = (tree, jaxprs.trace_context(), *types)
         try:
             plan = self._plans.get(key)
         except TypeError as error:
@@ -115,41 +136,68 @@ class Optimized:
             ) from None
         if plan:
             return plan, arrays
-
-        def flat(*values: Any) -> Any:
-            given = iter(values)
-            args, kwargs = tree.unflatten(next(given) if on else x for x, on in zip(leaves, traced))
-            return _state.call(self._fn, args, kwargs)
-
-        plan = self._make(flat, arrays)
+        static = {k: leaf for k, (leaf, on) in enumerate(zip(leaves, traced)) if not on}
+        session = Session(_weights.Weights(self._shared))
+        plan = self._make(_Signature(tree, static, list(map(jax.typeof, arrays))), session)
         # A tracer that the function closes over is good for this call alone.
-        if not plan.graph._session.reads_tracers:
+        if not session.reads_tracers:
             self._plans[key] = plan
             if len(self._plans) > _CACHED_SIGNATURES:
                 self._plans.popitem(last=False)
         return plan, arrays
 
-    def _make(self, flat: Callable[..., Any], arrays: Sequence[Any]) -> _Plan:
+    def _trace(self, signature: _Signature) -> tuple[Jaxpr, tuple[object, dict[int, object]]]:
+        def flat(*arrays: jax.Array) -> object:
+            return _state.call(self._fn, signature.arguments(arrays))
+
         flat.__name__ = self.__name__
         try:
-            jaxpr, (shapes, updates) = jax.make_jaxpr(flat, return_shape=True)(*arrays)
+            return jax.make_jaxpr(flat, return_shape=True)(*signature.types)
         except Exception as error:
             for name in _HINTS.keys() & {kind.__name__ for kind in type(error).__mro__}:
                 error.add_note(_HINTS[name])
             raise
-        start = time.perf_counter()
-        with jaxprs.outside_traces():
-            graph = Graph(jaxpr, Session(self._derived))
-            for backend, options in self._chain:
-                _partition.apply(backend, MappingProxyType(options), graph)
-        program = graph._program()
-        results: Any = jax.tree.structure((shapes, updates) if updates else shapes)
-        weights, types = weights_of([program]), jaxpr.out_avals
 
-        def run(held: Sequence[Any], *values: Any) -> Any:
-            outputs = evaluate(program, dict(zip(weights, held)), *values)
-            return results.unflatten(map(jaxprs.like, outputs, types))
+    def _make(self, signature: _Signature, session: Session) -> _Plan:
+        jaxpr, (shapes, updates) = self._trace(signature)
+        with jaxprs.outside_traces():
+            start = time.perf_counter()
+            graph = Graph(jaxpr, session)
+            snapshot = list(session.weights.read)
+            for backend, options in self._chain:
+                _partition.apply(backend, MappingProxyType(options), graph, session)
+            weights, types = weights_of([graph]), jaxpr.out_avals
+            seconds = time.perf_counter() - start
+        if not session.reads_tracers:
+            self._check_snapshot(signature, snapshot)
+        results = jax.tree.structure((shapes, updates) if updates else shapes)
+
+        def run(held: Sequence[jax.Array], *values: jax.Array) -> object:
+            outputs = evaluate(graph, dict(zip(weights, held)), *values)
+            return jax.tree.unflatten(results, map(jaxprs.like, outputs, types))
 
         run.__name__ = self.__name__
-        seconds = time.perf_counter() - start
-        return _Plan(graph, seconds, list(weights.values()), jax.jit(run), bool(updates))
+        explain = functools.partial(Explanation, graph, session.edits, session.misses, seconds)
+        held = list(weights.values())
+        return _Plan(signature, snapshot, held, jax.jit(run), bool(updates), explain)
+
+    def _check_snapshot(self, signature: _Signature, snapshot: Sequence[jax.Array]) -> None:
+        """Refuses a new signature that would have newer weights than the others.
+
+        Two signatures may rightly read different arrays, but two traces of one may not. So where
+        there is doubt, the earlier signature that is most like this one is traced again.
+        """
+        plans = [p for p in self._plans.values() if _weights.may_have_changed(p.snapshot, snapshot)]
+        if not plans:
+            return
+        earlier = max(reversed(plans), key=lambda plan: plan.signature.static == signature.static)
+        now = Session(_weights.Weights(self._shared))
+        # One from inside a shard_map, for example, cannot be traced outside it.
+        with contextlib.suppress(Exception):
+            Graph(self._trace(earlier.signature)[0], now)
+        if (weight := _weights.changed(earlier.snapshot, now.weights.read)) is not None:
+            raise RuntimeError(
+                f"optimize_for: a weight of {self.__name__}, of shape {weight.shape}, has changed "
+                "since the first call. Arguments of earlier shapes get the old weights, and these "
+                "would get the new. Call optimize_for again, or pass the weights as an argument"
+            )

@@ -1,45 +1,45 @@
 """Runs a back end's steps over a graph and the bodies within it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from jax_ops.graph._backend import Backend, BackendError, Step, Strategy, Subgraph
-from jax_ops.graph._graph import Graph
-from jax_ops.graph._nodes import Node, source_of
+from jax_ops.graph._graph import Graph, Options, Session, bodies
+from jax_ops.graph._nodes import Node, Program, source_of
 from jax_ops.graph._schedule import schedule
 
 
-def apply(backend: Backend, options: Mapping[str, Any], graph: Graph) -> None:
-    graph._session.backend, graph._session.options = backend.name, options
-    graph._session.memo.clear()
+def apply(backend: Backend, options: Options, graph: Graph, session: Session) -> None:
+    session.backend, session.options = backend.name, options
     with _blame(backend.name, "steps"):
         steps = list(backend.steps(options))
         for step in steps:
             if isinstance(step, type) or not (isinstance(step, Strategy) or callable(step)):
                 raise TypeError(f"a step is a pass or an instance of Strategy, not {step!r:.80}")
-    _walk(backend.name, steps, graph)
+    _walk(session, steps, graph)
 
 
-def _walk(backend: str, steps: Sequence[Step], graph: Graph) -> None:
+def _walk(session: Session, steps: Sequence[Step], graph: Graph) -> None:
     for step in steps:
         if isinstance(step, Strategy):
-            _partition(backend, step, graph)
+            _partition(session.backend, step, graph)
             continue
-        graph._session.step = getattr(step, "__name__", type(step).__name__)
-        with _blame(backend, f"the pass {graph._session.step}"):
+        session.step = getattr(step, "__name__", type(step).__name__)
+        with _blame(session.backend, f"the pass {session.step}"):
             if step(graph) is not None:
                 raise TypeError("a pass edits the graph in place, and returns None")
             graph._settle()
     # Bodies come last, so that a step may first take a loop or a custom derivative whole.
     for node in graph.nodes:
-        for body in node._bodies:
-            _walk(backend, steps, body)
+        for body in bodies(node):
+            _walk(session, steps, body)
 
 
 def _partition(backend: str, strategy: Strategy, graph: Graph) -> None:
     with _blame(backend, f"the selection of {strategy.name}"):
-        group_of = {node: k for k, group in enumerate(strategy._groups(graph)) for node in group}
+        group_of = {
+            node: k for k, group in enumerate(strategy.select_groups(graph)) for node in group
+        }
     if not group_of:
         return
     # All reviews come before any edit, after which a constant input would no longer be one.
@@ -52,10 +52,11 @@ def _partition(backend: str, strategy: Strategy, graph: Graph) -> None:
             if verdict not in (True, False):
                 raise TypeError(f"it returned {verdict!r:.60}, not True or False")
         if not verdict:
-            graph.note(piece[-1], strategy.name, subgraph._reason)
+            graph.note(piece[-1], strategy.name, subgraph.reason)
             continue
         with _blame(backend, f"{strategy.name}.build", piece):
-            accepted.append((subgraph._program(), _build(strategy, subgraph, graph)))
+            original = Program(subgraph.inputs, subgraph.nodes, subgraph.outputs)
+            accepted.append((original, _build(strategy, subgraph, graph)))
     graph._substitute(accepted)
     graph._settle()
 

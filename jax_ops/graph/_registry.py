@@ -1,12 +1,14 @@
 """Finds back ends by name."""
 
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 from jax_ops._native.library import BACKENDS, Library
 from jax_ops.graph import _native
 from jax_ops.graph._backend import Backend
 
 Source = TypeVar("Source", Backend, Library)
+Choice = str | Backend | Library
 
 # Each with the loaded back end of its name that it hides, if any. A later load shows again.
 _registered: dict[str, tuple[Backend, object]] = {}
@@ -16,6 +18,9 @@ def register_backend(backend: Source) -> Source:
     """Lets `optimize_for` find a back end, or those of a loaded library, by name.
 
     It takes the place of an earlier one of that name.
+
+        register_backend(Backend("quick", [QuickSine()]))
+        fast = jax_ops.optimize_for(f, "quick")
     """
     if not isinstance(backend, Backend | Library):
         raise TypeError(f"register_backend takes a Backend or a Library, not {backend!r:.60}")
@@ -24,7 +29,7 @@ def register_backend(backend: Source) -> Source:
     return backend
 
 
-def resolve(choice: Any) -> list[Backend]:
+def resolve(choice: Choice | Sequence[Choice]) -> list[Backend]:
     if isinstance(choice, Backend):
         return [choice]
     if isinstance(choice, str):
@@ -46,11 +51,7 @@ def _by_name(name: str) -> Backend:
         return _registered[name][0]
     if name in loaded:
         return _native.NativeBackend(loaded[name])
-    if name == "default":
-        from jax_ops.graph._default import DEFAULT  # It brings in jo.nn.
-
-        return DEFAULT
-    known = ", ".join(map(repr, sorted({"default", *_registered, *loaded})))
+    known = ", ".join(map(repr, sorted({*_registered, *loaded})))
     raise ValueError(
         f"no back end is named {name!r}, only {known}. Load its library with jax_ops.load, or "
         "add it with jax_ops.graph.register_backend"

@@ -67,7 +67,7 @@ def schedule(nodes: Sequence[Node], group_of: Mapping[Node, int]) -> Iterator[li
             continue
         depth: dict[Node, int] = {}
         pieces: dict[tuple[int, bool, int], list[Node]] = defaultdict(list)
-        for node in sorted((n for k in component for n in units[k]), key=lambda n: n._index):
+        for node in sorted((n for k in component for n in units[k]), key=lambda n: n.index):
             steps = (
                 depth[other] + (other in group_of and unit_of[other] != unit_of[node])
                 for other in before[node]

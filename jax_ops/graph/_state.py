@@ -7,19 +7,26 @@ counter would otherwise stay as they were.
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import jax
 
+Arguments = tuple[Sequence[object], Mapping[str, object]]  # By position, and by keyword.
 
-def call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, dict[int, Any]]:
+
+class Variable(Protocol):
+    def get_raw_value(self) -> object: ...
+    def set_raw_value(self, value: object) -> None: ...
+
+
+def call(function: Callable[..., object], arguments: Arguments) -> tuple[object, dict[int, object]]:
     """The result, and the new value of each variable that changed, by its index."""
-    variables = _variables((args, kwargs))
+    variables = _variables(arguments)
     before = [jax.tree.leaves(variable) for variable in variables]
-    result = function(*args, **kwargs)
+    result = function(*arguments[0], **arguments[1])
     known = set(map(id, variables + _variables(result)))
-    if added := [v for v in _variables((args, kwargs)) if id(v) not in known]:
+    if added := [v for v in _variables(arguments) if id(v) not in known]:
         raise ValueError(
             f"optimize_for: the function adds a variable of type {type(added[0]).__name__} to an "
             "argument, where it would be lost. Return it, for example with nnx.pop"
@@ -31,8 +38,8 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, dic
     }
 
 
-def update(args: Any, kwargs: Any, values: Mapping[int, Any]) -> None:
-    variables = _variables((args, kwargs))
+def update(arguments: Arguments, values: Mapping[int, object]) -> None:
+    variables = _variables(arguments)
     places = Counter(map(id, variables))
     if shared := [variables[k] for k in values if places[id(variables[k])] > 1]:
         raise ValueError(
@@ -44,7 +51,7 @@ def update(args: Any, kwargs: Any, values: Mapping[int, Any]) -> None:
         variables[k].set_raw_value(value)
 
 
-def _variables(tree: Any) -> list[Any]:
+def _variables(tree: object) -> list[Variable]:
     if not (nnx := sys.modules.get("flax.nnx")):
         return []
     leaves = jax.tree.leaves(tree, lambda node: isinstance(node, nnx.Variable))

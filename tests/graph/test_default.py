@@ -1,63 +1,23 @@
 """The back end "default": it finds every spelling of a layer, and leaves look-alikes alone."""
 
+import ast
 import math
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from graph.layers import LABELS, PADDING, TRIANGLE, B, G, K, Q, V, W, X, check, names
 from support import assert_close, lowered, normal
 
 import jax_ops as jo
 
-# Square, so that a mistaken axis would not show as a mistaken shape.
-X, G, B, W = normal(2, 8, 8) + 0.5, normal(8), normal(8, seed=1), normal(8, 8) / 3
-LABELS = np.arange(16).reshape(2, 8) % 7
-Q, K, V = (normal(2, 8, 4, 8, seed=seed) for seed in range(3))
-TRIANGLE = np.tri(8, dtype=bool)
-# The second sequence is all padding, so each of its queries sees no key.
-PADDING = np.arange(8) < np.array([5, 0])[:, None, None, None]
-
-
-def names(f, *args, **options):
-    return sorted(entry.name for entry in jo.optimize_for(f, **options).explain(*args).replaced)
-
-
-def check(f, *args, expected, tol=2e-5, gradients=True):
-    fast = jo.optimize_for(f)
-    report = fast.explain(*args)
-    assert sorted(entry.name for entry in report.replaced) == sorted(expected), report
-
-    def results(g):
-        if not gradients:
-            return g(*args)
-        y, pull_back = jax.vjp(g, *args)
-        pulled = pull_back(normal(*y.shape, seed=9).astype(y.dtype))
-        return y, [dx for dx in jax.tree.leaves(pulled) if dx.dtype != jax.float0]
-
-    assert_close(*jax.jit(lambda: (results(fast), results(f)))(), tol)
-
 
 def mean(x, axis=-1):
     return x.mean(axis, keepdims=True)
-
-
-def applied(module):
-    """A Linen norm as a function of its input and weights."""
-    return lambda x, g, b: module.apply({"params": {"scale": g, "bias": b}}, x)
-
-
-def nnx_norm(kind):
-    def f(x, g, b):
-        layer = kind(8, rngs=nnx.Rngs(0))
-        layer.scale[...] = g
-        if kind is nnx.LayerNorm:
-            layer.bias[...] = b
-        return layer(x)
-
-    return f
 
 
 def root(x):
@@ -65,14 +25,9 @@ def root(x):
 
 
 NORMS = {
-    "nnx": ("layer_norm", nnx_norm(nnx.LayerNorm)),
-    "linen": ("layer_norm", applied(linen.LayerNorm())),
-    "two passes": ("layer_norm", applied(linen.LayerNorm(use_fast_variance=False))),
     "var": ("layer_norm", lambda x, g, b: b + g * (x - mean(x)) / root(x.var(-1)[..., None])),
     "standardize": ("layer_norm", lambda x, g, b: jax.nn.standardize(x) * (1 + g)),
     "two axes": ("layer_norm", lambda x, g, b: jax.nn.standardize(x, (1, 2))),
-    "nnx rms": ("rms_norm", nnx_norm(nnx.RMSNorm)),
-    "linen rms": ("rms_norm", applied(linen.RMSNorm())),
     "power": ("rms_norm", lambda x, g, b: g * ((mean(x * x) + 1e-3) ** -0.5 * x) + b),
 }
 
@@ -112,6 +67,41 @@ SOFTMAXES = {
 @pytest.mark.parametrize("case", SOFTMAXES)
 def test_softmax_and_cross_entropy(case):
     check(SOFTMAXES[case][1], X, LABELS, expected=[SOFTMAXES[case][0]])
+
+
+def by_index(x, labels):
+    return x[jnp.arange(len(labels)), labels]
+
+
+PICKS = {
+    "index": by_index,
+    "fill": lambda x, y: picked(x, y)[:, 0],
+    "clip": lambda x, y: jnp.take_along_axis(x, y[:, None], -1, mode="clip")[:, 0],
+}
+LOSSES = {
+    "log_softmax": lambda pick: lambda x, y: -pick(jax.nn.log_softmax(x), y),
+    "logsumexp": lambda pick: lambda x, y: jax.nn.logsumexp(x, -1) - pick(x, y),
+}
+
+
+@pytest.mark.parametrize("pick", PICKS)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_label_that_is_no_class_has_the_value_and_the_gradient_that_jax_gives(loss, pick):
+    logits, labels = normal(32, 21), np.arange(32) % 21
+    labels[:4] = 255, -100, 21, -1
+    logits[0, -1], logits[4] = -np.inf, -1e9
+    check(LOSSES[loss](PICKS[pick]), logits, labels, expected=["cross_entropy"])
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_logsumexp_of_a_wholly_masked_row_rounds_as_it_does_in_jax(name):
+    def f(x):
+        log = x - jax.nn.logsumexp(x, -1, keepdims=True)
+        return jnp.exp(log) if name == "softmax" else log
+
+    x = normal(32, 16)
+    x[0], x[1], x[2, :5], x[3, :5] = -1e9, np.finfo(np.float32).min, -1e9, -np.inf
+    check(f, x, expected=[name])
 
 
 def tanh_gelu(z, cubic=0.044715):
@@ -169,26 +159,17 @@ def by_hand(change=lambda s: s, axis=-1, after=lambda p: p):
     return f
 
 
-def flax_mask(padding):
-    return nnx.combine_masks(nnx.make_causal_mask(jnp.ones((2, 8))), padding)
-
-
 ATTENTIONS = {
     "jax.nn": lambda q, k, v, m: jax.nn.dot_product_attention(q, k, v, mask=m, is_causal=True),
-    "no mask": lambda q, k, v, m: nnx.dot_product_attention(q, k, v),
     "one key head": lambda q, k, v, m: jax.nn.dot_product_attention(q, k[:, :, :1], v[:, :, :1]),
     "grouped": lambda q, k, v, m: jax.nn.dot_product_attention(
         q, k[:, :, :2], v[:, :, :2], bias=v[:1].transpose(0, 2, 1, 3)
     ),
-    "nnx": lambda q, k, v, m: nnx.dot_product_attention(q, k, v, mask=flax_mask(m)),
-    "linen": lambda q, k, v, m: linen.dot_product_attention(q, k, v, mask=flax_mask(m)),
-    "one query": lambda q, k, v, m: linen.dot_product_attention(q[:1, :1], k[:1], v[:1]),
     "one head": lambda q, k, v, m: jax.nn.softmax(q[0, :, 0] @ k[0, :, 0].T) @ v[0, :, 0],
     "causal": by_hand(lambda s: jnp.where(~TRIANGLE, -jnp.inf, s)),
     "additive": by_hand(lambda s: -1e9 * ~TRIANGLE + s),
     "anticausal": by_hand(lambda s: jnp.where(TRIANGLE.T, s, -1e9)),
     "blind is uniform": by_hand(lambda s: s + jnp.where(PADDING, 0, -1e30)),
-    "bias alone": lambda q, k, v, m: nnx.dot_product_attention(q, k, v, v.transpose(0, 2, 1, 3)),
     "alibi": by_hand(lambda s: jnp.where(TRIANGLE, s, -1e9) - W),
 }
 
@@ -216,12 +197,64 @@ def test_a_query_whose_scores_are_all_minus_infinity_gets_nan(hide):
     check(f, Q, K, V, expected=["attention"], gradients=False)
 
 
+LOWEST = np.finfo(np.float32).min
+
+
+@pytest.mark.parametrize(
+    ("fill", "low"), [(LOWEST, LOWEST), (-1e9, LOWEST), (-1e9, -np.inf), (-np.inf, LOWEST)]
+)
+def test_a_bias_at_left_padding_competes_with_the_mask(fill, low):
+    def f(q, k, v, bias):
+        return by_hand(lambda s: jnp.where(TRIANGLE, s + bias, fill))(q, k, v)
+
+    bias = np.where(LEFT_PADDING, 0, low).astype(np.float32)
+    check(f, Q, K, V, bias, expected=["attention"])
+
+
+@pytest.mark.parametrize("low", [LOWEST, -np.inf])
+def test_jax_attention_at_left_padding(low):
+    def f(q, k, v, bias):
+        return jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2], bias, is_causal=True)
+
+    bias = np.where(LEFT_PADDING, 0, low).astype(np.float32)
+    check(f, Q, K, V, bias, expected=["attention"], gradients=low == LOWEST)
+
+
+def test_left_padding_in_some_members_of_a_vmap():
+    def f(q, bias):
+        k, v = (x[:, :, :2] for x in (K, V))
+        s = jnp.einsum("bthgd,bshd->bhgts", q.reshape(2, 8, 2, 2, 8), k) + bias[:, None]
+        return jnp.einsum("bhgts,bshd->bthgd", jax.nn.softmax(jnp.where(TRIANGLE, s, LOWEST)), v)
+
+    def both(g):
+        mapped = jax.vmap(g, (None, 0))
+        slope = jax.grad(lambda q, biases: jnp.sin(mapped(q, biases)).sum())
+        return jax.jit(lambda biases: (mapped(Q, biases), slope(Q, biases)))
+
+    fast, plain = both(jo.optimize_for(f)), both(f)
+    left, right = (np.where(m, 0, LOWEST).astype("f") for m in (LEFT_PADDING, np.arange(8) < 5))
+    for first in (left, right):
+        biases = np.stack(np.broadcast_arrays(first, right, left)[:2])
+        assert_close(fast(biases), plain(biases), 1e-4)
+    # Both branches would run under a select.
+    assert "stablehlo.case" in lowered(jax.vmap(jo.optimize_for(f), (None, 0)), Q, biases)
+
+
+@pytest.mark.parametrize(("mask", "expected"), [(TRIANGLE, "attention"), (PADDING, "softmax")])
+def test_attention_through_logsumexp_is_fused_unless_a_query_may_see_no_key(mask, expected):
+    def f(q, k, v):
+        s = jnp.where(mask, jnp.einsum("bthd,bshd->bhts", q, k), -1e9)
+        return jnp.einsum("bhts,bshd->bthd", jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True)), v)
+
+    check(f, Q, K, V, expected=[expected], tol=1e-4)
+
+
 def test_the_result_of_attention_is_not_transposed_there_and_back():
     report = jo.optimize_for(jax.nn.dot_product_attention).explain(Q, K, V)
     assert "-> float32[2,8,4,8]" in str(report)
 
 
-@pytest.mark.parametrize("case", ["jax.nn", "nnx", "linen", "causal", "additive"])
+@pytest.mark.parametrize("case", ["jax.nn", "causal", "additive"])
 def test_a_causal_mask_is_never_built(case):
     text = jo.optimize_for(ATTENTIONS[case]).lower(Q, K, V, PADDING).as_text()
     assert "8x8xi1>" not in text and "<8x8xf32>" not in text
@@ -287,39 +320,6 @@ def test_near_misses_of_attention_are_explained(reason, f):
     assert reason in str(report)
 
 
-class Block(nnx.Module):
-    def __init__(self, **options):
-        options["rngs"] = nnx.Rngs(0)
-        self.norm = nnx.LayerNorm(8, **options)
-        self.attention = nnx.MultiHeadAttention(2, 8, decode=False, **options)
-        self.up, self.down = nnx.Linear(8, 40, **options), nnx.Linear(40, 8, **options)
-
-    def __call__(self, x):
-        x = x + self.attention(self.norm(x), mask=nnx.make_causal_mask(x[..., 0]))
-        return x + self.down(nnx.gelu(self.up(x)))
-
-
-def block(**options):
-    shapes = nnx.eval_shape(lambda: Block(**options))
-    return jax.tree.map(lambda x: jnp.asarray(normal(*x.shape) / 3, x.dtype), shapes)
-
-
-IN_A_BLOCK = ["attention", *["dense"] * 5, "dense_gelu", "layer_norm"]
-
-
-def test_a_block_whose_weights_are_arguments():
-    check(lambda model, x: model(x), block(), X, expected=IN_A_BLOCK, tol=1e-4)
-
-
-def test_a_block_whose_weights_are_constants():
-    check(block(), X, expected=IN_A_BLOCK, tol=1e-4)
-
-
-def test_a_block_in_bfloat16():
-    model, x = block(dtype=jnp.bfloat16), X.astype(jnp.bfloat16)
-    check(model, x, expected=IN_A_BLOCK, tol=0.06, gradients=False)
-
-
 def test_layers_are_found_in_a_scan_and_under_vmap():
     def f(x):
         step = jax.checkpoint(lambda h, w: (jax.nn.softmax(jax.nn.silu(h @ w + B)), None))
@@ -327,12 +327,6 @@ def test_layers_are_found_in_a_scan_and_under_vmap():
 
     check(f, X, expected=["dense_silu", "softmax"])
     assert_close(jax.vmap(jo.optimize_for(f))(X), jax.jit(f)(X))
-
-
-def test_options_switch_patterns_off():
-    assert names(block(), X, attention=False, dense=False, norms=False) == ["softmax"]
-    with pytest.raises(jo.graph.BackendError, match="dense must be True or False, not 'no'"):
-        names(jnp.sin, X, dense="no")
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -348,7 +342,7 @@ def test_constant_weights_are_packed_once(transposed):
     assert names(f, x, pack=False) == names(f, x[0, :1]) == names(f, normal(600, 300)) == unpacked
     fast = jo.optimize_for(f)
     assert_close(jax.vmap(fast)(x), fast(x))
-    assert sum(array.ndim == 3 for array in fast._derived.values()) == 1
+    assert sum(array.ndim == 3 for array in fast._shared.values()) == 1
     program = fast.lower(x).compile().as_text()
     assert "linear_packed" in program and " transpose(" not in program
     assert "jax_ops" not in lowered(fast, x, platform="cuda")
@@ -404,9 +398,17 @@ def test_explicit_shardings_and_symbolic_shapes_are_left_alone():
         assert_close(fast(x), jax.nn.softmax(x))
 
 
-def test_keys_and_dropout_pass_through():
-    def f(key, x):
-        return linen.dot_product_attention(x, x, x, dropout_rng=key, dropout_rate=0.5)
-
-    check(lambda x: f(jax.random.key(0), x), Q, expected=["softmax"], gradients=False)
-    assert "dropout" in str(jo.optimize_for(f).explain(jax.random.key(0), Q))
+def test_it_is_written_from_the_public_interface():
+    public = {"jax_ops": ["nn"], "jax_ops.graph": jo.graph.__all__, "jax_ops.nn": jo.nn.__all__}
+    files = list(Path(jo.graph.__file__).with_name("_default").glob("*.py"))
+    assert files
+    for path in files:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+                is_allowed = node.attr == "_replace" or ast.unparse(node.value) == "self"
+                assert is_allowed, (path.name, node.attr)
+            if isinstance(node, ast.Import):
+                assert "jax_ops" not in ast.unparse(node), path.name
+            if isinstance(node, ast.ImportFrom) and re.match("jax_ops(?!.*_default)", node.module):
+                taken = {alias.name for alias in node.names}
+                assert taken <= set(public.get(node.module, ())), (path.name, node.module)

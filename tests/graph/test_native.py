@@ -1,5 +1,7 @@
 """Back ends written in C++."""
 
+import lzma
+import platform
 from pathlib import Path
 
 import jax
@@ -52,6 +54,17 @@ def test_a_filter_that_keeps_nothing_is_explained():
 
 def test_a_library_stands_for_its_back_ends(library):
     assert_close(jo.optimize_for(f, library)(X), f(X))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored library is for x86-64")
+def test_a_back_end_that_was_built_by_the_first_release_runs(tmp_path):
+    """The file holds examples/exp_log_backend.cc, with its back ends renamed, and never changes."""
+    stored = Path(__file__).with_name("backend_abi1.xz").read_bytes()
+    (tmp_path / "libstored.so").write_bytes(lzma.decompress(stored))
+    jo.load(tmp_path / "libstored.so")
+    fast = jo.optimize_for(f, "stored_exp_log")
+    assert groups(fast, X) == [("exp", "exp", "log"), ("log",)]
+    assert_close(fast(X), f(X))
 
 
 def test_the_review_reads_a_weight_and_the_op_keeps_state():

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from graph.backends import OnHost, Take, backend, groups
 from support import assert_close, normal
 
@@ -99,18 +98,48 @@ def test_the_review_sees_types_options_and_weights_and_attaches_attributes():
 
 
 def test_weights_are_a_snapshot_and_reach_the_executable_as_arguments():
-    layer, offset = nnx.Linear(3, 400, rngs=nnx.Rngs(0)), normal(400)
+    weights = {"kernel": jnp.asarray(normal(3, 400)), "offset": normal(400)}
 
     def f(x):
-        return jax.jit(layer.__call__)(x) + offset
+        return jax.jit(lambda x: x @ weights["kernel"])(x) + weights["offset"]
 
     fast, before = jo.optimize_for(f, backend(Take("dot_general"))), f(X)
     text = fast.lower(X).as_text()
     assert len(text) < 3000 and "tensor<3x400xf32>" in text.split("{\n")[1]
-    layer.kernel[...] *= 2
-    offset += 1
+    weights["kernel"] *= 2
+    weights["offset"] += 1
     assert_close(fast(X), before)
-    assert_close(jo.optimize_for(layer, backend())(X), layer(X))
+    assert_close(jo.optimize_for(f, backend())(X), f(X))
+
+
+@pytest.mark.parametrize("change", ["replace", "in place", "scalar", "swap", "donate"])
+def test_a_new_shape_is_refused_once_a_weight_has_changed(change):
+    w = [jnp.asarray(normal(3)), jnp.asarray(normal(3, seed=1)), normal(3), jnp.float32(2)]
+    fast = jo.optimize_for(lambda x: (x * w[0] + w[1] + w[2]) * w[3], backend())
+    fast.explain(X)
+    match change:
+        case "replace":
+            w[0] = 2 * w[0]
+        case "in place":
+            w[2] += 1
+        case "scalar":
+            w[3] = jnp.float32(3)
+        case "swap":
+            w[:2] = w[1], w[0]
+        case "donate":
+            w[0] = jax.jit(jnp.sin, donate_argnums=0)(w[0])
+    with pytest.raises(RuntimeError, match=r"has changed since the first call.*optimize_for again"):
+        fast(X[:1])
+
+
+def test_signatures_may_read_different_weights():
+    heads = [jnp.asarray(normal(3, seed=k)) for k in range(3)]
+    fast = jo.optimize_for(lambda x, k: x * heads[k] + np.full(3, len(x), "f"), backend())
+    for x, k in [(X, 0), (X, 1), (X, 2), (X[:1], 1)]:
+        assert_close(fast(x, k), x * heads[k] + len(x))
+    heads[0] = -heads[0]
+    with pytest.raises(RuntimeError, match="has changed"):
+        fast(X[:1], 0)
 
 
 def test_back_ends_and_strategies_chain():
@@ -207,13 +236,11 @@ def test_a_result_keeps_its_weak_type():
     assert jo.optimize_for(jnp.sin, backend(OnHost("sin")))(1.0).weak_type
 
 
-def test_signatures_share_the_copy_of_a_numpy_weight_until_it_changes():
+def test_signatures_share_the_copy_of_a_numpy_weight():
     w = normal(3, 400)
     fast = jo.optimize_for(lambda x: x @ w, backend())
     fast.explain(X), fast.explain(X[0])
     assert len({id(plan.weights[0]) for plan in fast._plans.values()}) == 1
-    w[0, 1] += 1
-    assert_close(fast(X[:1]), X[:1] @ w)
 
 
 def test_a_strategy_may_set_its_name():
@@ -252,6 +279,42 @@ def test_an_op_without_a_rule_gives_the_value_and_the_jaxpr_gives_the_derivative
     fast = jo.optimize_for(lambda x: jnp.sin(x), backend(strategy))
     assert_close(jax.value_and_grad(fast)(0.5), (np.sin(0.5) + 1, np.cos(0.5)))
     assert_close(jax.hessian(fast)(0.5), -np.sin(0.5))
+
+
+def host_sine(rule):
+    op = jo.op("host_sine(x: T) -> T", batched=True)(lambda x: np.sin(x))
+    if rule == "first order":
+        op.def_vjp(lambda inputs, _, dy: (dy * host_cosine(inputs[0]),))
+    return op
+
+
+@jo.op("host_cosine(x: T) -> T", batched=True)
+def host_cosine(x):
+    return np.cos(x)
+
+
+@jax.custom_vjp
+def reverse_only(x):
+    return jnp.sin(x)
+
+
+reverse_only.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (dy * jnp.cos(x),))
+
+
+@pytest.mark.parametrize("rule", ["none", "first order", "reverse only"])
+def test_the_replaced_nodes_give_each_derivative_that_an_op_lacks(rule):
+    strategy = Take("sin")
+    strategy.build = lambda _: reverse_only if rule == "reverse only" else host_sine(rule)
+    fast = jo.optimize_for(lambda x: jnp.sin(x), backend(strategy))
+    found = jax.jit(lambda x: [d(fast)(x) for d in (jax.grad, jax.jacfwd, jax.hessian)])(0.5)
+    assert_close(found, [np.cos(0.5), np.cos(0.5), -np.sin(0.5)])
+
+
+def test_a_linear_op_without_a_rule_transposes():
+    strategy = Take("neg")
+    strategy.build = lambda _: jo.op("negate(x: T) -> T", batched=True)(lambda x: -x)
+    fast = jo.optimize_for(jnp.negative, backend(strategy))
+    assert_close(jax.linear_transpose(fast, X)(W), -W)
 
 
 def test_a_replacement_transposes_and_leaves_unmapped_results_unmapped():

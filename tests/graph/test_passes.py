@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 from graph.backends import Take, backend
-from support import assert_close, example, normal
+from support import assert_close, normal
 
 import jax_ops as jo
 from jax_ops.graph import BackendError
@@ -85,28 +84,40 @@ def test_a_faulty_pass_is_named(edit, text):
         jo.optimize_for(lambda x: jnp.sin(jnp.cos(x)), backend(edit))(X)
 
 
-def test_batch_norm_folds_into_nnx_layers():
-    rngs, images = nnx.Rngs(0), 3 * normal(4, 6, 6, 3) + 1
-    model = nnx.Sequential(
-        nnx.Conv(3, 6, (3, 3), rngs=rngs),
-        nnx.BatchNorm(6, momentum=0.1, rngs=rngs),
-        nnx.Linear(6, 6, use_bias=False, rngs=rngs),
-        nnx.BatchNorm(6, momentum=0.1, rngs=rngs),
-    )
-    nnx.jit(lambda m: m(images))(model)
-    model.eval()
-    fast = jo.optimize_for(model, example("fold_batch_norm").FOLD)
-    assert_close(fast(images), jax.jit(model.__call__)(images), 1e-4)
-    text = fast.lower(images).as_text()
-    assert "rsqrt" not in text and "multiply" not in text and text.count("stablehlo.add") == 2
+def test_a_call_on_the_value_that_it_replaces_has_the_derivative_of_the_identity():
+    def rounds(graph):
+        y = find(graph, "sin").outputs[0]
+        graph.replace(y, graph.call(jnp.round, y, derivative="original"))
+
+    fast = jo.optimize_for(lambda x: jnp.sin(x), backend(rounds))
+    assert_close(jax.value_and_grad(fast)(1.0), (1.0, np.cos(1)))
 
 
-def test_folding_is_skipped_for_weights_that_are_arguments():
-    model = linen.Sequential([linen.Dense(4), linen.BatchNorm(use_running_average=True)])
-    variables = jax.tree.map(lambda x: x + 0.5, jax.jit(model.init)(jax.random.key(0), X))
-    fold = example("fold_batch_norm").FOLD
-    fast = jo.optimize_for(model.apply, fold)
-    assert "has no value" in fast.explain(variables, X).missed[0].reason
-    closed = jo.optimize_for(lambda x: model.apply(variables, x), fold)
-    assert closed.explain(X).replaced
-    assert_close(closed(X), fast(variables, X))
+def test_an_original_derivative_that_cannot_be_found_is_an_error():
+    def forgets_an_input(graph):
+        graph.replace(
+            graph.outputs[0], graph.call(jnp.round, graph.inputs[0], derivative="original")
+        )
+
+    fast = jo.optimize_for(jnp.add, backend(forgets_an_input))
+    assert fast(1.25, 0.0) == 1
+    with pytest.raises(NotImplementedError, match=r"the replacement round: .*all the inputs"):
+        jax.grad(fast)(1.25, 0.0)
+
+
+def test_signatures_share_what_is_precomputed_from_a_weight():
+    runs = []
+
+    def scaled(w, factor):
+        runs.append(factor)
+        return w * factor
+
+    def triple(graph):
+        node = find(graph, "dot_general")
+        graph.set_input(node, 1, graph.precompute(scaled, node.inputs[1], 3))
+
+    fast = jo.optimize_for(lambda x: x @ W, backend(triple))
+    assert_close([fast(X), fast(X[0])], [3 * X @ W, 3 * X[0] @ W])
+    assert runs == [3]
+    with pytest.raises(BackendError, match=r"precompute was given float32\[3,4\], which is not"):
+        jo.optimize_for(jnp.dot, backend(triple))(X, W)

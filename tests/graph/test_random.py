@@ -9,7 +9,7 @@ from graph.backends import Take, backend
 from support import assert_close, normal
 
 import jax_ops as jo
-from jax_ops.graph import _graph, _schedule
+from jax_ops.graph import _graph, _schedule, _weights
 
 W = normal(4, 4) / 2
 
@@ -96,7 +96,7 @@ def test_values_and_gradients_are_unchanged(seed):
 def test_any_grouping_gets_an_order_that_can_run():
     rng = random.Random(0)
     jaxpr = jax.make_jaxpr(random_function(rng, 40, 0))(W, W)
-    nodes = _graph.Graph(jaxpr, _graph.Session()).nodes
+    nodes = _graph.Graph(jaxpr, _graph.Session(_weights.Weights(_weights.Shared()))).nodes
     for _ in range(200):
         count = rng.randrange(1, 40)
         group_of = {node: rng.randrange(count) for node in nodes if rng.random() < 0.7}

@@ -1,9 +1,11 @@
-"""The back end "default": finds layers by what they compute, and runs them with jax_ops.nn."""
+"""The back end "default": finds layers by what they compute, and runs them with jax_ops.nn.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+It is written as a user's would be: from the public names of jax_ops.graph and jax_ops.nn alone.
+"""
 
-from jax_ops.graph._backend import Backend, Step
+from collections.abc import Callable, Mapping, Sequence
+
+from jax_ops.graph import Backend, Graph
 from jax_ops.graph._default.dense import dense_layers
 from jax_ops.graph._default.norms import norms
 from jax_ops.graph._default.softmax import softmaxes
@@ -12,7 +14,7 @@ _SWITCHES = ("attention", "softmax", "cross_entropy", "norms", "dense", "pack")
 
 
 class _Default(Backend):
-    def steps(self, options: Mapping[str, Any]) -> Sequence[Step]:
+    def steps(self, options: Mapping[str, object]) -> Sequence[Callable[[Graph], None]]:
         for name, value in options.items():
             if value not in (True, False):
                 raise TypeError(f"the option {name} must be True or False, not {value!r:.60}")

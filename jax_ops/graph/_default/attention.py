@@ -1,30 +1,40 @@
 """Finds attention around a softmax."""
 
 import math
-from collections.abc import Sequence, Set
-from functools import reduce
-from typing import Any
+from collections.abc import Hashable, Sequence, Set
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
 
-from jax_ops._base import _dtypes
+from jax_ops.graph import Graph, Node
 from jax_ops.graph._default import fusion, layout, scores
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import View
 from jax_ops.graph._default.scores import Scores
-from jax_ops.graph._graph import Graph
-from jax_ops.graph._nodes import Node
-from jax_ops.nn._attention import dot_product_attention
+from jax_ops.nn import dot_product_attention
 
 # Labels beyond those of the scores' axes.
 _WIDTH, _VALUE_WIDTH = 100, 200
+# The score that jax.nn and jax_ops.nn give a masked key.
+_KERNEL_FILL = -0.7 * float(jnp.finfo(jnp.float32).max)
+_BLOCK = 64
+
+# What each constant mask was found to be. Every layer has the same one.
+MaskKinds = dict[Hashable, str | None]
 
 
-def replace(graph: Graph, x: View, row: Set[int], weights: Sequence[View]) -> None:
-    """`weights` are the values that equal the softmax of the scores x."""
+def replace(
+    graph: Graph, x: View, row: Set[int], weights: Sequence[View], kinds: MaskKinds, rounds: bool
+) -> None:
+    """`weights` are the values that equal the softmax of the scores x.
+
+    With `rounds` they are spelled `exp(x - logsumexp(x))`.
+    """
     own = {at.value.node for at in weights}
     uses = [(user, at) for at in weights for user in at.value.users if user not in own]
     if len(row) != 1 or not _leads_to_product([user for user, _ in uses], 4):
@@ -32,7 +42,7 @@ def replace(graph: Graph, x: View, row: Set[int], weights: Sequence[View]) -> No
     [key_axis] = row
     if not (found := scores.read(x, key_axis)):
         return
-    if len(uses) > 1 or any(at.value in graph._places for at in weights):
+    if len(uses) > 1 or any(at.value in graph.outputs for at in weights):
         raise NearMiss("the attention weights are also used elsewhere")
     if uses[0][0].op != "dot_general":
         raise NearMiss(f"{uses[0][0].op} comes between the softmax and the values, as in dropout")
@@ -42,11 +52,14 @@ def replace(graph: Graph, x: View, row: Set[int], weights: Sequence[View]) -> No
         raise NearMiss("the values do not have the shape of the keys")
 
     # XLA does not always cancel a transpose of the result against the one that follows.
-    while result.value not in graph._places and (later := layout.step_on(result)):
+    while result.value not in graph.outputs and (later := layout.step_on(result)):
         result = later
 
     free = [label for label in q.named if label not in k.named]
-    causal = next(([n] for n in free if _drop_causal(graph, found, n, key_axis, x)), [])
+    causal = next(([n] for n in free if _drop_causal(kinds, found, n, key_axis, x)), [])
+    extreme = [bias for bias in found.biases if not scores.is_mild(*bias)]
+    if rounds and (extreme or (found.masks and found.fill != -math.inf)):
+        raise NearMiss("exp(s - logsumexp(s)) gives every key weight 1 where all are masked")
     # With one query, the only axis that the keys lack may be that of grouped heads. It is all one.
     length = tuple(causal or sorted(free, key=q.sizes.__getitem__)[-1:])
     shared = [label for label in q.named if label in k.named and label != _WIDTH]
@@ -70,7 +83,8 @@ def replace(graph: Graph, x: View, row: Set[int], weights: Sequence[View]) -> No
         is_causal=bool(causal),
         factors=tuple(factor for _, factor in found.biases),
         shows=tuple(shows for _, shows in found.masks),
-        blind_is_nan=found.fill in (None, -math.inf),
+        fill=found.fill if found.fill and (causal or found.masks) else -math.inf,
+        competes=bool(extreme and (causal or found.masks)),
     )
 
 
@@ -125,15 +139,15 @@ def _values(dot: Node, weights: View, key_axis: int) -> tuple[View, View]:
     return _source(v), layout.view(dot.outputs[0], labels)
 
 
-def _drop_causal(graph: Graph, found: Scores, query_axis: int, key_axis: int, x: View) -> bool:
+def _drop_causal(kinds: MaskKinds, found: Scores, query_axis: int, key_axis: int, x: View) -> bool:
     """Removes the constant masks and biases that show everything, or just the lower triangle."""
     axes, sizes, causal = [query_axis, key_axis], x.sizes, False
 
     def kind(at: View, shows: bool | float) -> str | None:
-        key = ("mask", at, repr(shows), query_axis, key_axis)
-        if key not in graph._session.memo:
-            graph._session.memo[key] = _classify(at, shows, axes, [sizes[k] for k in axes])
-        return graph._session.memo[key]
+        key = (at, repr(shows), query_axis, key_axis)
+        if key not in kinds:
+            kinds[key] = _classify(at, shows, axes, [sizes[k] for k in axes])
+        return kinds[key]
 
     for mask in list(found.masks):
         if mask[0].value.is_constant and (what := kind(*mask)):
@@ -169,33 +183,98 @@ def _attend(
     k: jax.Array,
     v: jax.Array,
     *grids: jax.Array,
-    dtype: Any,
+    dtype: DTypeLike,
     scale: float,
     is_causal: bool,
     factors: Sequence[float],
     shows: Sequence[bool],
-    blind_is_nan: bool,
+    fill: float,
+    competes: bool,
 ) -> jax.Array:
+    """`competes` says that a bias may take a score as low as a mask does."""
     common = reduce(jnp.promote_types, (q.dtype, k.dtype, v.dtype, dtype))
-    wide = _dtypes.compute(np.dtype(common))
+    wide = jnp.promote_types(common, jnp.float32)
     biases = [b.astype(wide) if f == 1 else b.astype(wide) * f for b, f in zip(grids, factors)]
     masks = [mask if show else ~mask for mask, show in zip(grids[len(factors) :], shows)]
     bias = reduce(jnp.add, biases) if biases else None
     mask = reduce(jnp.logical_and, masks) if masks else None
     q, k, v = (x.astype(common) for x in (q, k, v))
-    out = dot_product_attention(q, k, v, bias, mask, scale=scale, is_causal=is_causal)
-    if not (blind_is_nan and grids):
-        return out
+    length = q.shape[1]
+
+    def kernel(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None) -> jax.Array:
+        return dot_product_attention(q, k, v, bias, mask, scale=scale, is_causal=is_causal)
+
+    if competes and not math.isclose(fill, _KERNEL_FILL, rel_tol=1e-6):
+        # A query whose bias sinks all that the mask shows also attends to what the mask hides, and
+        # how much depends on the fill. That is rare, and is left to the formula.
+        blind = _blind(bias, masks, length, is_causal, max(fill, _KERNEL_FILL) / 2)
+        if masks and fill > -math.inf:
+            blind &= ~_blind(None, masks, length, is_causal)
+        formula = partial(_formula, mask=mask, scale=scale, is_causal=is_causal, fill=fill)
+        return lax.cond(_any(blind), jax.checkpoint(formula), kernel, q, k, v, bias)
+    out = kernel(q, k, v, bias)
     # The softmax of a row of -inf is NaN, which callers test for. The kernel gives a mean.
-    blind = _blind(bias, masks, q.shape[1], is_causal)
+    if competes:  # The row is -inf throughout only if it has no masked key.
+        blind = _blind(bias, [], length, False)
+        blind &= True if mask is None else mask.all(3)
+        blind &= jnp.arange(length)[None, None] >= (k.shape[1] - 1 if is_causal else 0)
+    elif grids and fill == -math.inf:
+        blind = _blind(bias, masks, length, is_causal)
+    else:
+        return out
     return out * jnp.where(blind, jnp.nan, 1).astype(common).swapaxes(1, 2)[..., None]
 
 
-def _blind(bias: Any, masks: list[jax.Array], length: int, is_causal: bool) -> jax.Array:
-    """Which queries see no key, by batch, head and position."""
+def _formula(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    bias: jax.Array,
+    *,
+    mask: jax.Array | None,
+    scale: float,
+    is_causal: bool,
+    fill: float,
+) -> jax.Array:
+    """By blocks of queries, since XLA sets memory aside even for a branch that never runs."""
+
+    def attend(position: jax.Array) -> jax.Array:
+        def row(grid: jax.Array) -> jax.Array:
+            return grid[:, :, jnp.minimum(position, grid.shape[2] - 1)]
+
+        query = q[:, position].reshape(len(q), k.shape[2], -1, k.shape[3])
+        s = jnp.einsum("bhgd,bshd->bhgs", query, k, preferred_element_type=bias.dtype)
+        z = s.reshape(len(q), -1, k.shape[1]) * scale + row(bias)
+        z = z if mask is None else jnp.where(row(mask), z, fill)
+        if is_causal:
+            z = jnp.where(lax.broadcasted_iota("int32", z.shape, 2) <= position, z, fill)
+        weights = jax.nn.softmax(z).astype(v.dtype).reshape(s.shape)
+        return jnp.einsum("bhgs,bshd->bhgd", weights, v).reshape(len(q), *q.shape[2:])
+
+    positions = jnp.arange(q.shape[1], dtype="int32")
+    return lax.map(jax.checkpoint(attend), positions, batch_size=_BLOCK).swapaxes(0, 1)
+
+
+@custom_vmap
+def _any(flags: jax.Array) -> jax.Array:
+    """One answer for a whole vmap too, under which a cond would otherwise run both branches."""
+    return flags.any()
+
+
+_any.def_vmap(lambda _size, _mapped, flags: (_any(flags), False))
+
+
+def _blind(
+    bias: jax.Array | None,
+    masks: list[jax.Array],
+    length: int,
+    is_causal: bool,
+    floor: float = -math.inf,
+) -> jax.Array:
+    """Which queries see no key whose bias is above `floor`, by batch, head and position."""
 
     def seen(keys: slice) -> jax.Array:
-        finite = [] if bias is None else [bias[..., keys] != -jnp.inf]
+        finite = [] if bias is None else [~(bias[..., keys] <= floor)]
         return reduce(jnp.logical_and, [mask[..., keys] for mask in masks] + finite)
 
     def search() -> jax.Array:

@@ -2,24 +2,22 @@
 
 import math
 from collections.abc import Iterator
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from jax_ops.graph import Graph, Node, Value
 from jax_ops.graph._default import fusion, layout, packing
 from jax_ops.graph._default.algebra import Algebra, Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import View
-from jax_ops.graph._derivatives import Borrower
-from jax_ops.graph._graph import Graph
-from jax_ops.graph._nodes import Node, Value
-from jax_ops.nn._linear import linear, packed_linear
-from jax_ops.nn._products import ACTIVATIONS, ops
+from jax_ops.nn import linear
 
 _DEPTH = 100  # The first label of a contracted axis.
+_Operands = tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]
 _NONLINEAR = {"relu", "maximum", "tanh", "erf", "erfc", "logistic", "exp"}
 
 
@@ -71,7 +69,7 @@ def _replace(graph: Graph, dot: Node) -> None:
 
 
 def _only_user(graph: Graph, value: Value) -> Node | None:
-    return value.users[0] if len(value._users) == 1 and value not in graph._places else None
+    return users[0] if len(users := value.users) == 1 and value not in graph.outputs else None
 
 
 def _bias(graph: Graph, at: View) -> tuple[View, View] | None:
@@ -139,10 +137,10 @@ def _is_enclosed(graph: Graph, start: Value, end: Value) -> bool:
     stack, seen = [start], {start, end}
     while stack:
         value = stack.pop()
-        if value in graph._places or not value.node or not end.node:
+        if value in graph.outputs or not value.node or not end.node:
             return False
         for user in value.users:
-            if user._index > end.node._index or user.has_effects:
+            if user.index > end.node.index or user.has_effects:
                 return False
             stack += [result for result in user.outputs if result not in seen]
             seen.update(user.outputs)
@@ -150,37 +148,25 @@ def _is_enclosed(graph: Graph, start: Value, end: Value) -> bool:
 
 
 def _linear(
-    x: Any, w: Any, b: Any, panels: Any, *, dtype: Any, activation: str | None, way: str | None
+    x: jax.Array,
+    w: jax.Array,
+    b: jax.Array | None,
+    panels: jax.Array | None,
+    *,
+    dtype: DTypeLike,
+    activation: str | None,
+    way: str | None,
 ) -> jax.Array:
     common = reduce(jnp.promote_types, (x.dtype, w.dtype, dtype))
-    x, w, b = (None if array is None else array.astype(common) for array in (x, w, b))
-    if not way and activation != "maximum":
-        return linear(x, w, b, activation=activation)
+    arrays = x.astype(common), w.astype(common), None if b is None else b.astype(common), panels
+
+    def layer(arrays: _Operands, activation: str | None) -> jax.Array:
+        x, w, b, panels = arrays
+        return linear(x, w, b, activation=activation, packed=panels, transposed=way == "transposed")
+
+    if activation != "maximum":
+        return layer(arrays, activation)
     # maximum(z, 0) has relu's values, but a slope of 1/2 at 0, which padding makes common.
-    fused = "relu" if activation == "maximum" else activation
-
-    def plain(x: Any, w: Any, panels: Any, b: Any) -> jax.Array:
-        w = w.T if way == "transposed" else w
-        if activation == "maximum":
-            return jnp.maximum(linear(x, w, b), 0)
-        return linear(x, w, b, activation=activation)
-
-    def in_place(x: Any, w: Any, panels: Any, b: Any) -> jax.Array:
-        z = ops().linear_input_grad(x, w)
-        return ACTIVATIONS[fused or "none"](z if b is None else z + jnp.broadcast_to(b, z.shape))
-
-    def forward(x: Any, w: Any, panels: Any, b: Any) -> jax.Array:
-        if way == "packed":
-            return packed_linear(x, panels, b, n=w.shape[1], activation=fused)
-        if way == "transposed":
-            return jax.lax.platform_dependent(x, w, panels, b, cpu=in_place, default=plain)
-        return linear(x, w, b, activation=fused)
-
-    tree: Any
-    arrays, tree = jax.tree.flatten((x, w, panels, b))
-
-    def flat(function: Any) -> Any:
-        return lambda *leaves: [function(*tree.unflatten(leaves))]
-
-    layer = Borrower(flat(forward), lambda _: (flat(plain), True), lambda on: (any(on),), "dense")
-    return layer(*arrays)[0]
+    maximum = jax.custom_jvp(lambda arrays: layer(arrays, "relu"))
+    maximum.defjvp(partial(jax.jvp, lambda arrays: jnp.maximum(layer(arrays, None), 0)))
+    return maximum(arrays)

@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_ops._base import jaxprs
+from jax_ops.graph import Graph, Node, Value
 from jax_ops.graph._default import layout, picks
 from jax_ops.graph._default.algebra import Algebra, Polynomial
 from jax_ops.graph._default.layout import Labels, View
-from jax_ops.graph._graph import Graph
-from jax_ops.graph._nodes import Node, Value
 
 # No pattern is larger, and these bounds keep the search linear in the size of the graph.
 _MOST_NODES = 96
@@ -50,10 +48,10 @@ class Formulas:
         waiting, seen = [], set()
         fresh: Sequence[Value] = [x]
         for _ in range(_MOST_NODES):
-            for user in (user for value in fresh for user in _first(value._users)):
+            for user in (user for value in fresh for user in value.users[:_MOST_NODES]):
                 if user not in seen:
                     seen.add(user)
-                    waiting.append((user._index, len(seen), user))
+                    waiting.append((user.index, len(seen), user))
             heapq.heapify(waiting)
             if not waiting:
                 break
@@ -94,12 +92,12 @@ class Formulas:
         if node.op == "gather" and (found := picks.gathered(node, first.labels, self.row)):
             picked = self.algebra.reduce("pick", first.polynomial, found[0])
             return Formula(picked, found[1], first.precision)
-        rule = jaxprs.builtin_rule(node.op, node.params) if len(node.inputs) == 1 else None
+        rule = node.jax_rule if len(node.inputs) == 1 else None
         if rule == "relu":
             return first._replace(polynomial=self.algebra.atom("relu", first.polynomial))
-        if rule and node._bodies:
+        if rule and node.bodies:
             # The other rules are the derivatives of their bodies.
-            body = node._bodies[0]
+            body = node.bodies[0]
             self._found[body.inputs[0]] = first
             for inner in body.nodes:
                 self._visit(inner)
@@ -208,7 +206,3 @@ class Formulas:
         if (atom := polynomial.as_atom()) and atom.kind == "sum":
             return bool((inner := atom.args[0].as_atom()) and inner.kind == "exp")
         return bool(self.row) and polynomial == self.algebra.variance
-
-
-def _first(users: Collection[Node]) -> Iterator[Node]:
-    return (user for user, _ in zip(users, range(_MOST_NODES)))

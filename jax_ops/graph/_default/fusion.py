@@ -1,18 +1,17 @@
 """Puts a kernel into the graph, between the layouts that the graph has and those that it takes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from numbers import Integral
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from jax_ops._base import jaxprs
+from jax_ops.graph import Graph, Node, Value
 from jax_ops.graph._default import layout
 from jax_ops.graph._default.layout import Labels, View
-from jax_ops.graph._graph import Graph, Kernel
-from jax_ops.graph._nodes import Node, Value
 
 # For each axis that a kernel takes, the labels that are merged into it.
 Groups = tuple[tuple[int, ...], ...]
@@ -28,7 +27,9 @@ def apart(labels: Iterable[int]) -> Groups:
     return tuple((label,) for label in labels)
 
 
-def arrange(array: Any, labels: Labels, groups: Groups, sizes: Mapping[int, int]) -> Any:
+def arrange(
+    array: jax.Array, labels: Labels, groups: Groups, sizes: Mapping[int, int]
+) -> jax.Array:
     """An axis has size 1 where the array has none of its labels."""
     named = [label for label in labels if label is not None]
     used = [group if not set(group).isdisjoint(named) else () for group in groups]
@@ -43,15 +44,15 @@ def arrange(array: Any, labels: Labels, groups: Groups, sizes: Mapping[int, int]
 
 
 @dataclass(frozen=True)
-class _Arranged(Kernel):
+class _Arranged:
     function: Callable[..., jax.Array]
-    attrs: tuple[tuple[str, Any], ...]
+    attrs: tuple[tuple[str, Hashable], ...]
     sizes: tuple[tuple[int, int], ...]
     # None for an absent operand, and no groups for one that is to be passed as it is.
     operands: tuple[tuple[Labels, Groups | None] | None, ...]
     result: tuple[Groups, Labels, tuple[int, ...]]
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         sizes, given = dict(self.sizes), iter(arrays)
@@ -74,13 +75,14 @@ def fuse(
     operands: Sequence[tuple[View, Groups | None] | None],
     result: tuple[View, Groups],
     end: Value | None = None,
-    **attrs: Any,
+    **attrs: Hashable,
 ) -> None:
     """Replaces the result, or `end`, a reshape of it, by `function(*operands, dtype=, **attrs)`."""
     views = [operand[0] for operand in operands if operand]
     target, groups = result
     end = end or target.value
-    if any(jaxprs.has_explicit_sharding(value._aval) for value in (end, *(v.value for v in views))):
+    specs = [value.type.sharding.spec for value in (end, *(at.value for at in views))]
+    if any(axis is not None for spec in specs for axis in spec):
         raise NearMiss("an operand is sharded along an explicit mesh axis")
     sizes = {label: size for at in (*views, target) for label, size in at.sizes.items()}
     kernel = _Arranged(
@@ -92,11 +94,12 @@ def fuse(
         end.shape,
         end.dtype,
     )
-    graph.replace(end, graph.call(kernel, *(at.value for at in views), name=name, derivative="own"))
+    inputs = [at.value for at in views]
+    graph.replace(end, graph.call(kernel, *inputs, name=name, derivative="own", reuse=True))
 
 
 def is_eligible(value: Value) -> bool:
-    return layout.is_float(value) and jaxprs.is_plain_array(value._aval) and 0 not in value.shape
+    return layout.is_float(value) and all(isinstance(n, Integral) and n for n in value.shape)
 
 
 def check_product(dot: Node) -> None:

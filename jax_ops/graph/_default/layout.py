@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_ops._base import _dtypes
-from jax_ops.graph._nodes import Node, Value
+from jax_ops.graph import Node, Value
 
 # One for each axis. None marks an axis of size 1, or one along which nothing varies.
 Labels = tuple[int | None, ...]
@@ -40,14 +39,17 @@ def size(value: Value) -> int:
 
 
 def is_float(value: Value) -> bool:
-    return value.dtype in _dtypes.FLOATS
+    return value.dtype in _MANTISSAS
 
 
 def precision(value: Value) -> int:
     return _MANTISSAS[value.dtype]
 
 
-_MANTISSAS = {dtype: int(jnp.finfo(dtype).nmant) for dtype in _dtypes.FLOATS}
+_MANTISSAS = {
+    jnp.dtype(name): int(jnp.finfo(name).nmant)
+    for name in ("float16", "bfloat16", "float32", "float64")
+}
 
 
 def is_cast(node: Node) -> bool:
@@ -107,7 +109,7 @@ def step_back(at: View) -> View | None:
 
 def step_on(at: View) -> View | None:
     """The view of the result, if all that reads the value is a move that copies no element."""
-    if len(at.value._users) != 1 or (axes := sources(node := at.value.users[0])) is None:
+    if len(users := at.value.users) != 1 or (axes := sources(node := users[0])) is None:
         return None
     same = node.inputs[0] is at.value and size(node.outputs[0]) == size(at.value)
     return View(node.outputs[0], moved(at.labels, axes)) if same else None

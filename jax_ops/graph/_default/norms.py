@@ -1,17 +1,16 @@
 """Finds layer norm and RMS norm."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jax_ops import nn
+from jax_ops.graph import Graph
 from jax_ops.graph._default import fusion, layout
 from jax_ops.graph._default.algebra import Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import View
-from jax_ops.graph._graph import Graph
 
 
 def norms(graph: Graph) -> None:
@@ -93,6 +92,14 @@ def _weights(y: Polynomial, normalised: Polynomial) -> list[View | None] | None:
     return None
 
 
-def _norm(x: jax.Array, scale: Any, bias: Any, *, dtype: Any, rms: bool, eps: float) -> jax.Array:
+def _norm(
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    dtype: DTypeLike,
+    rms: bool,
+    eps: float,
+) -> jax.Array:
     x = x.astype(jnp.promote_types(x.dtype, dtype))
     return nn.rms_norm(x, scale, eps=eps) if rms else nn.layer_norm(x, scale, bias, eps=eps)

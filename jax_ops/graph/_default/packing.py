@@ -2,17 +2,16 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from jax_ops.graph import Graph
 from jax_ops.graph._default import fusion, layout
 from jax_ops.graph._default.fusion import Groups
-from jax_ops.graph._default.layout import Labels, View
-from jax_ops.graph._graph import Graph
-from jax_ops.graph._nodes import Value
-from jax_ops.nn._linear import pack_weight
+from jax_ops.graph._default.layout import View
+from jax_ops.nn import pack_weight
 
 # With fewer rows the kernel reads a weight where it lies. With more, the packing that it does
 # itself is lost in the product.
@@ -20,13 +19,13 @@ _ROWS_THAT_GAIN = range(5, 129)
 
 
 def choose(
-    graph: Graph, x: View, w: View, groups: Groups, dtype: Any
+    graph: Graph, x: View, w: View, groups: Groups, dtype: DTypeLike
 ) -> tuple[str | None, View | None]:
     """The way: "packed" with the panels, "transposed" for a weight stored so, or None."""
     depth, width = (math.prod(w.sizes[label] for label in group) for group in groups)
     if (
         not x.value.dtype == w.value.dtype == dtype
-        or any(value._aval.sharding.mesh.size > 1 for value in (x.value, w.value))
+        or any(value.type.sharding.mesh.size > 1 for value in (x.value, w.value))
         # A small weight stays in cache, and a narrow one is XLA's.
         or depth * width <= 1 << 16
         or min(depth, width) < 16
@@ -35,8 +34,8 @@ def choose(
     source = layout.peel(w)
     source = source if len(source.named) == len(w.named) else w
     root = source.value
-    while root._outer:
-        root = root._outer
+    while root.outer:
+        root = root.outer
     transposed = source.named == [*groups[1], *groups[0]]
     if graph.options["pack"] and root.is_constant and dtype == jnp.float32:
         # Packing also saves each call the making of any other weight.
@@ -44,22 +43,11 @@ def choose(
         is_ready = is_stored and (transposed or source.named == [*groups[0], *groups[1]])
         gains = not is_ready or layout.size(x.value) // depth in _ROWS_THAT_GAIN
         if gains and jax.default_backend() == "cpu":
-            panels = _panels(graph, root, source.labels, groups)
-            if panels.ndim > 2:
-                return "packed", View(graph._hold(panels, jax.typeof(panels)), ())
+            order = tuple(tuple(map(source.labels.index, group)) for group in groups)
+            panels = graph.precompute(_pack, root, order)
+            if len(panels.shape) > 2:
+                return "packed", View(panels, ())
     return "transposed" if transposed else None, None
-
-
-def _panels(graph: Graph, weight: Value, labels: Labels, groups: Groups) -> jax.Array:
-    order = tuple(tuple(map(labels.index, group)) for group in groups)
-    # By the array, where there is one, so that all signatures of the function share one copy. A
-    # graph that holds the copy holds the array too, so its id is not used again.
-    stored = weight._array is not None
-    cache = graph._session.derived if stored else graph._session.memo
-    key = ("packed", id(weight._array) if stored else weight, order)
-    if (panels := cache.get(key)) is None:
-        panels = cache[key] = _pack(weight._array if stored else weight.constant, order)
-    return panels
 
 
 @partial(jax.jit, static_argnums=1)

@@ -6,14 +6,23 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jax_ops.graph import Node
 from jax_ops.graph._default import layout
 from jax_ops.graph._default.layout import Labels, View
-from jax_ops.graph._nodes import Node
 
 
 class Pick(NamedTuple):
     labels: View
-    outside: Literal["nan", "clip", "zero"]  # What a label that is no class gives.
+    # What a label that is no class gives: NaN, 0, or the nearest class. "clip" passes a gradient
+    # to that class, and "nearest", which is what indexing does, passes none.
+    outside: Literal["nan", "zero", "clip", "nearest"]
+
+
+_MODES: dict[str, Literal["nan", "clip", "nearest"]] = {
+    "FILL_OR_DROP": "nan",
+    "CLIP": "clip",
+    "PROMISE_IN_BOUNDS": "nearest",
+}
 
 
 def gathered(node: Node, labels: Labels, row: Set[int]) -> tuple[Pick, Labels] | None:
@@ -36,13 +45,13 @@ def gathered(node: Node, labels: Labels, row: Set[int]) -> tuple[Pick, Labels] |
     covers = math.prod(found.sizes.values()) == math.prod(index.shape)
     if indexed != list(row) or not covers or {*found.named, *row} != set(labels) - {None}:
         return None
-    fills = node.params["mode"].name == "FILL_OR_DROP"
-    if fills and not math.isnan(node.params["fill_value"]):
+    outside = _MODES.get(node.params["mode"].name)
+    if not outside or (outside == "nan" and not math.isnan(node.params["fill_value"])):
         return None
     batch = iter(found.labels)
     axes = range(len(node.outputs[0].shape))
     result = tuple(None if axis in numbers.offset_dims else next(batch) for axis in axes)
-    return Pick(layout.peel(found), "nan" if fills else "clip"), result
+    return Pick(layout.peel(found), outside), result
 
 
 def one_hot(at: View, row: Set[int]) -> Pick | None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops.graph import Node, Value
 from jax_ops.graph._default import layout
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import View
-from jax_ops.graph._nodes import Node, Value
 
 # A score this low has no weight beside any that a model gives, and absorbs what is added to it.
 _HIDDEN = -1e9
@@ -97,11 +97,18 @@ def _read_mask(scores: Scores, node: Node, row: int) -> None:
     masks = _conjuncts(test, shows)
     # The kernel masks last. The order matters to a row in which a later bias hides what is left.
     for bias, factor in scores.biases if fill > -math.inf else ():
-        mild = bias.value.is_constant and abs(factor) * abs(compact(bias)[0]).max() < 1e6
-        if not _leaves_a_key(test, shows, row) or not mild:
+        if not _leaves_a_key(test, shows, row) or not is_mild(bias, factor):
             raise NearMiss("a bias is added after the mask, and may outweigh it")
     scores.product, scores.fill = cases[shows], fill
     scores.masks += masks
+
+
+def is_mild(bias: View, factor: float) -> bool:
+    """Whether a bias is known to hide no key."""
+    largest = float(jnp.finfo(bias.value.dtype).max) if layout.is_float(bias.value) else math.inf
+    return bias.value.is_constant and abs(factor) * float(abs(compact(bias)[0]).max()) < min(
+        1e6, largest / 4
+    )
 
 
 def hides(score: float, like: Value) -> bool:

@@ -1,8 +1,9 @@
 // Declares a back end as one ordinary op, `jo_backend_NAME`, so that it needs nothing of the ABI
 // that other ops lack. The op's kernel runs subgraphs. Its shape function gives their results'
-// shapes, and also serves the partitioner, which calls it with a callback as the size "host".
+// shapes, and also serves the partitioner, which calls it with the function "partitioner".
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <string>
@@ -167,10 +168,13 @@ class Declaration {
   }
 
   void trace(const JoCall& call) const {
-    Shapes shapes(call);
-    if (call.host->lookup(&call, "size host")) {
-      return serve({reinterpret_cast<Callback>(shapes.size("host"))});
+    const JoValue* partitioner = call.host->lookup(&call, "function partitioner");
+    if (partitioner && partitioner->kind == JO_VALUE_FUNCTION) {
+      Host host;
+      std::memcpy(&host.callback, partitioner->data, sizeof(host.callback));
+      return serve(host);
     }
+    Shapes shapes(call);
     const Parsed parsed(call);
     for (const char* dtype : dtype_names) shapes.set_count(std::string("y_") + dtype, 0);
     for (const Value* output : parsed.subgraph.outputs) {

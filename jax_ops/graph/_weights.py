@@ -1,0 +1,73 @@
+"""The snapshot of a function's weights, which all its signatures share."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from weakref import WeakValueDictionary
+
+import jax
+import numpy as np
+
+from jax_ops._base import jaxprs
+
+# Copied and precomputed weights. Each lasts as long as the graph of some signature holds it.
+Shared = WeakValueDictionary[Hashable, jax.Array]
+
+
+class Weights:
+    """The weights of one trace."""
+
+    def __init__(self, shared: Shared) -> None:
+        self.read: list[jax.Array] = []  # In the order in which the function reads them.
+        self._shared = shared
+        # By the id of the source, which is held so that no other array gets that id.
+        self._made: dict[Hashable, tuple[object, jax.Array]] = {}
+
+    def copy(self, array: np.ndarray, dtype: np.dtype) -> jax.Array:
+        """A copy of a NumPy array, which could change later, and which device_put may alias."""
+        if id(array) not in self._made:
+            now = np.ascontiguousarray(array, dtype)
+            key = (now.shape, dtype, now.ravel()[:: 1 + now.size // 64].tobytes())
+            held = self._shared.get(key)
+            if held is None or not _same_bits(held, now):
+                held = self._shared[key] = jax.device_put(now.copy())
+            self._made[id(array)] = array, held
+        return self._made[id(array)][1]
+
+    def derive(
+        self, function: Callable[..., jax.Array], array: object, options: tuple[Hashable, ...]
+    ) -> jax.Array:
+        key = (function, id(array), options)
+        if (held := self._shared.get(key)) is None:
+            held = self._shared[key] = jax.device_put(function(array, *options))
+        self._made[key] = array, held
+        return held
+
+
+def may_have_changed(old: Sequence[jax.Array], new: Sequence[jax.Array]) -> bool:
+    """Whether the traces of two signatures read other arrays of one shape and dtype.
+
+    They may do so rightly, as when a static argument picks a layer.
+    """
+
+    def by_type(arrays: Sequence[jax.Array]) -> dict[Hashable, list[int]]:
+        found: dict[Hashable, list[int]] = defaultdict(list)
+        for array in arrays:
+            found[array.shape, array.dtype].append(id(array))
+        return found
+
+    before, after = by_type(old), by_type(new)
+    return any(before[key] != after[key] for key in before.keys() & after.keys())
+
+
+def changed(old: Sequence[jax.Array], new: Sequence[jax.Array]) -> jax.Array | None:
+    """The first weight that differs between two traces of one signature."""
+    for a, b in zip(old, new):
+        if a is not b and (a.shape, a.dtype) == (b.shape, b.dtype):
+            comparable = jaxprs.is_plain_array(jax.typeof(b)) and not a.is_deleted()
+            if not (comparable and _same_bits(a, b)):
+                return b
+    return None
+
+
+def _same_bits(a: jax.Array, b: jax.Array | np.ndarray) -> bool:
+    return np.array_equal(np.ravel(a).view("u1"), np.ravel(b).view("u1"))
