@@ -1,20 +1,22 @@
 """Reads and replays jaxprs, in ways that hold for every supported version of JAX."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core, source_info_util
 
-from jax_ops._base._jax import Aval, Jaxpr, private
+from jax_ops._base._jax import Aval, Jaxpr, equations, private
 
 Equation: TypeAlias = core.JaxprEqn
 Params = Mapping[str, Any]  # Each primitive has its own.
 Shardings = list[jax.sharding.Sharding | None]
 
 _trace_context = private("jax._src.config.trace_context", "jax_ops.optimize_for")
+
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _BUILTIN_RULES = ("relu", "_softmax", "_logsumexp_impl")
@@ -96,6 +98,13 @@ def bind(
         params = primitive.get_bind_params({**equation.params, **changed})
         results = primitive.bind(*operands, **params)
     return results if primitive.multiple_results else [results]
+
+
+def nested(equation: Equation) -> Iterator[Equation]:
+    """An equation, and all within it."""
+    yield equation
+    for inner in core.jaxprs_in_params(equation.params):
+        yield from equations(inner)
 
 
 def source(equation: Equation) -> str:

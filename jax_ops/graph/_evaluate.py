@@ -8,7 +8,7 @@ from jax import lax
 
 from jax_ops._base import jaxprs
 from jax_ops._base.jaxprs import Params
-from jax_ops.graph import _replacements
+from jax_ops.graph import _policies, _replacements
 from jax_ops.graph._graph import bodies
 from jax_ops.graph._nodes import Body, Node, Replacement, Value, programs, weights_of
 
@@ -42,6 +42,8 @@ def _run(node: Node, weights: Weights, operands: Arrays) -> Sequence[jax.Array]:
     if node.op.startswith("custom_"):  # The call keeps its rules.
         jaxpr = jax.make_jaxpr(functions[0])(*operands)
         return jaxprs.bind(node.equation, operands, call_jaxpr=jaxpr)
+    if node.op == "remat2":
+        return _checkpoint(node, operands, *functions)
     return _CONTROL_FLOW[node.op](node.params, operands, *functions)
 
 
@@ -102,12 +104,16 @@ def _cond(params: Params, operands: Arrays, *branches: Flat) -> Arrays:
     return lax.switch(operands[0], [partial(branch, *operands[1:]) for branch in branches])
 
 
-def _checkpoint(params: Params, operands: Arrays, body: Flat) -> Arrays:
-    barrier = params["prevent_cse"]
-    if params["differentiated"]:
+def _checkpoint(node: Node, operands: Arrays, body: Flat) -> Arrays:
+    barrier, policy = node.params["prevent_cse"], node.params["policy"]
+    if node.params["differentiated"]:
         # This is a backward pass's recomputation, which must not merge with the forward pass.
         operands = lax.optimization_barrier(operands) if barrier else operands
-    return jax.checkpoint(body, prevent_cse=bool(barrier), policy=params["policy"])(*operands)
+    if policy:
+        policy = _policies.seeing_products(
+            policy, node, lambda program: partial(evaluate, program, {})
+        )
+    return jax.checkpoint(body, prevent_cse=bool(barrier), policy=policy)(*operands)
 
 
 def _jit(params: Params, operands: Arrays, body: Flat) -> Arrays:
@@ -119,6 +125,5 @@ _CONTROL_FLOW: dict[str, Flat] = {
     "scan": _scan,
     "while": _while,
     "cond": _cond,
-    "remat2": _checkpoint,
     "jit": _jit,
 }

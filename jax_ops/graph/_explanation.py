@@ -2,39 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from jax_ops._base import jaxprs
+from jax_ops.graph._entries import Miss, Replaced
 from jax_ops.graph._nodes import Body, Node, Value, is_weight, source_of
 
-
-@dataclass(frozen=True)
-class Replaced:
-    backend: str
-    name: str
-    ops: tuple[str, ...]  # Of the nodes that it replaced.
-    signature: str
-    inside: tuple[str, ...]  # The loops, branches and calls around it, outermost first.
-    source: str
-
-    def __str__(self) -> str:
-        ops = ", ".join(op + f" x{n}" * (n > 1) for op, n in Counter(self.ops).items())
-        parts = [f"{self.backend}: {self.name} {self.signature}"]
-        parts += [f"in {'/'.join(self.inside)}"] if self.inside else []
-        parts += [f"at {self.source}"] if self.source else []
-        return " ".join(parts) + (f", for {ops}" if ops else "")
-
-
-@dataclass(frozen=True)
-class Miss:
-    """Nodes that a back end looked at and left as they were."""
-
-    backend: str
-    name: str
-    reason: str
-    source: str
-
-    def __str__(self) -> str:
-        return f"{self.backend}: {self.name} at {self.source}: {self.reason}"
+_HEAVY = {*jaxprs.PRODUCTS, "fft", "sort"}
 
 
 Edits = Mapping[object, Sequence[Replaced]]  # By graph.
@@ -44,14 +18,14 @@ class Explanation:
     """What was `replaced`, what was `missed` and why, and the `seconds` that it took after tracing.
 
     An entry of either list has `backend`, `name` and `source`. A replacement also has `ops` and
-    `inside`, and a miss has `reason`.
+    `inside`, and a miss has `reason`. The last misses are the heavy operations left to XLA.
     """
 
     __module__ = "jax_ops.graph"
 
     def __init__(self, graph: Body, edits: Edits, misses: Sequence[Miss], seconds: float) -> None:
         self.replaced = list(_replaced(graph, edits, ()))
-        self.missed = list(misses)
+        self.missed = [*misses, *_heavy(graph)]
         self.seconds = seconds
         self._graph = graph
 
@@ -83,6 +57,17 @@ def _replaced(graph: Body, edits: Edits, inside: tuple[str, ...]) -> Iterator[Re
             yield Replaced(made.backend, made.name, ops, signature, inside, source_of(old))
         for body in node.bodies:
             yield from _replaced(body, edits, (*inside, node.op))
+
+
+def _heavy(graph: Body) -> Iterator[Miss]:
+    for node in graph.nodes:
+        for body in node.bodies:
+            yield from _heavy(body)
+        for equation in jaxprs.nested(node.equation) if node.equation and not node.bodies else ():
+            if equation.primitive.name in _HEAVY:
+                types = " and ".join(repr(Value(atom.aval)) for atom in equation.invars)
+                reason = f"no back end took it, on {types}"
+                yield Miss("XLA", equation.primitive.name, reason, jaxprs.source(equation))
 
 
 def _quoted(text: str) -> str:

@@ -12,7 +12,7 @@ from jax.extend.core import Literal, Var
 from jax_ops._base import jaxprs
 from jax_ops._base._jax import Aval, Jaxpr
 from jax_ops.graph import _schedule
-from jax_ops.graph._explanation import Miss, Replaced
+from jax_ops.graph._entries import Miss, Replaced
 from jax_ops.graph._nodes import (
     UNPLACED,
     Derivative,

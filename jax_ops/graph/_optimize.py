@@ -11,37 +11,42 @@ from types import MappingProxyType, MethodType
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_ops._base import jaxprs
-from jax_ops._base._jax import Aval, Jaxpr
+from jax_ops._base._jax import Jaxpr
 from jax_ops.graph import _partition, _registry, _state, _weights
+from jax_ops.graph._arguments import Arguments, Chosen, Names, Numbers, Signature, flatten
 from jax_ops.graph._backend import Backend
 from jax_ops.graph._evaluate import evaluate
 from jax_ops.graph._explanation import Explanation
 from jax_ops.graph._graph import Graph, Options, Session
 from jax_ops.graph._nodes import weights_of
 from jax_ops.graph._registry import Choice
-from jax_ops.graph._state import Arguments
 
 _CACHED_SIGNATURES = 256
-_TRACED = (jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray, np.generic, float, complex)
 # For errors of tracing, by the name of their class, since Flax may not be installed.
 _HINTS = {
-    "ConcretizationTypeError": "optimize_for traces floats as it does arrays. Close over one "
-    "that must stay a Python number.",
+    "ConcretizationTypeError": "optimize_for traces floats as it does arrays. Name one that "
+    "must stay a Python number in static_argnames, or close over it.",
     "TraceContextError": "Under optimize_for the variables of a module that is closed over are "
     "constants. To update them, pass the module as an argument.",
 }
 
 
 def optimize_for(
-    fn: Callable[..., object], backend: Choice | Sequence[Choice] = "default", **options: object
+    fn: Callable[..., object],
+    backend: Choice | Sequence[Choice] = "default",
+    *,
+    static_argnums: Numbers = None,
+    static_argnames: Names = None,
+    donate_argnums: Numbers = None,
+    donate_argnames: Names = None,
+    **options: object,
 ) -> "Optimized":
     """Returns `fn`, jitted, with parts of its graph replaced by a back end.
 
     `backend` is a name, a `Backend`, a loaded library, or a list of those to run in order. Each
-    gets the options that it declares.
+    gets the options that it declares. The static and donated arguments are as for `jax.jit`.
 
     Arrays and floats among the arguments are traced; other values, ints too, are static. The arrays
     that `fn` closes over are its weights. They are a snapshot, taken at the first call: after
@@ -62,27 +67,23 @@ def optimize_for(
             f"The options are: {', '.join(declared) or 'none'}"
         )
     chain = [(b, {k: options.get(k, v) for k, v in b.options.items()}) for b in backends]
-    return Optimized(fn, chain)
-
-
-@dataclass(frozen=True)
-class _Signature:
-    """A call's arguments, less the values of those that are traced."""
-
-    tree: jax.tree_util.PyTreeDef
-    static: Mapping[int, object]  # By the place of the leaf.
-    types: Sequence[Aval]  # Of the other leaves.
-
-    def arguments(self, arrays: Sequence[jax.Array]) -> Arguments:
-        given, places = iter(arrays), range(self.tree.num_leaves)
-        return self.tree.unflatten(
-            self.static[k] if k in self.static else next(given) for k in places
+    if any(
+        x is not None for x in (static_argnums, static_argnames, donate_argnums, donate_argnames)
+    ):
+        jax.jit(  # For its checks.
+            fn,
+            static_argnums=static_argnums,
+            static_argnames=static_argnames,
+            donate_argnums=donate_argnums,
+            donate_argnames=donate_argnames,
         )
+    static = Chosen(fn, static_argnums, static_argnames)
+    return Optimized(fn, chain, static, Chosen(fn, donate_argnums, donate_argnames))
 
 
 @dataclass(frozen=True)
 class _Plan:
-    signature: _Signature
+    signature: Signature
     snapshot: list[jax.Array]  # The weights as the function read them.
     weights: list[jax.Array]  # As the back ends left them.
     run: jax.stages.Wrapped  # It takes `weights`, and then the traced arguments.
@@ -93,11 +94,17 @@ class _Plan:
 class Optimized:
     """The function that `optimize_for` returns."""
 
-    def __init__(self, fn: Callable[..., object], chain: Sequence[tuple[Backend, Options]]) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., object],
+        chain: Sequence[tuple[Backend, Options]],
+        static: Chosen,
+        donated: Chosen,
+    ) -> None:
         functools.update_wrapper(self, fn, updated=())
         if not inspect.isroutine(fn):
             self.__name__ = getattr(fn, "__name__", type(fn).__name__)
-        self._fn, self._chain = fn, chain
+        self._fn, self._chain, self._static, self._donated = fn, chain, static, donated
         self._plans: OrderedDict[tuple[object, ...], _Plan] = OrderedDict()
         self._shared = _weights.Shared()
 
@@ -122,8 +129,7 @@ class Optimized:
         return plan.run.lower(plan.weights, *arrays)
 
     def _plan(self, arguments: Arguments) -> tuple[_Plan, list[object]]:
-        leaves, tree = jax.tree.flatten(arguments)
-        traced = [isinstance(leaf, _TRACED) for leaf in leaves]
+        leaves, traced, tree = flatten(arguments, self._static)
         arrays = [leaf for leaf, on in zip(leaves, traced) if on]
         types = (jax.typeof(leaf) if on else (type(leaf), leaf) for leaf, on in zip(leaves, traced))
         key: tuple[object, ...] = (tree, jaxprs.trace_context(), *types)
@@ -132,13 +138,13 @@ class Optimized:
         except TypeError as error:
             raise TypeError(
                 f"optimize_for: an argument of {self.__name__} is neither an array nor hashable "
-                f"({error}). Make it a pytree, or close over it"
+                f"({error}). Make it a pytree that is not static, or close over it"
             ) from None
         if plan:
             return plan, arrays
         static = {k: leaf for k, (leaf, on) in enumerate(zip(leaves, traced)) if not on}
         session = Session(_weights.Weights(self._shared))
-        plan = self._make(_Signature(tree, static, list(map(jax.typeof, arrays))), session)
+        plan = self._make(Signature(tree, static, list(map(jax.typeof, arrays))), session)
         # A tracer that the function closes over is good for this call alone.
         if not session.reads_tracers:
             self._plans[key] = plan
@@ -146,7 +152,7 @@ class Optimized:
                 self._plans.popitem(last=False)
         return plan, arrays
 
-    def _trace(self, signature: _Signature) -> tuple[Jaxpr, tuple[object, dict[int, object]]]:
+    def _trace(self, signature: Signature) -> tuple[Jaxpr, tuple[object, dict[int, object]]]:
         def flat(*arrays: jax.Array) -> object:
             return _state.call(self._fn, signature.arguments(arrays))
 
@@ -158,7 +164,7 @@ class Optimized:
                 error.add_note(_HINTS[name])
             raise
 
-    def _make(self, signature: _Signature, session: Session) -> _Plan:
+    def _make(self, signature: Signature, session: Session) -> _Plan:
         jaxpr, (shapes, updates) = self._trace(signature)
         with jaxprs.outside_traces():
             start = time.perf_counter()
@@ -179,9 +185,22 @@ class Optimized:
         run.__name__ = self.__name__
         explain = functools.partial(Explanation, graph, session.edits, session.misses, seconds)
         held = list(weights.values())
-        return _Plan(signature, snapshot, held, jax.jit(run), bool(updates), explain)
+        jitted = jax.jit(run, donate_argnums=[1 + k for k in self._donate(signature, updates)])
+        return _Plan(signature, snapshot, held, jitted, bool(updates), explain)
 
-    def _check_snapshot(self, signature: _Signature, snapshot: Sequence[jax.Array]) -> None:
+    def _donate(self, signature: Signature, updates: Mapping[int, object]) -> list[int]:
+        """The places of the donated arrays among those that are traced."""
+        if not self._donated.numbers and not self._donated.names:
+            return []
+        marks = [object() for _ in signature.types]
+        arguments = signature.arguments(marks)
+        kept: list[object] = [self._donated.map(lambda _: None, arguments)]
+        if updates:  # A module that is updated in place lives on, and needs its other variables.
+            kept += _state.unchanged(arguments, updates)
+        ids = set(map(id, jax.tree.leaves(kept)))
+        return [k for k, mark in enumerate(marks) if id(mark) not in ids]
+
+    def _check_snapshot(self, signature: Signature, snapshot: Sequence[jax.Array]) -> None:
         """Refuses a new signature that would have newer weights than the others.
 
         Two signatures may rightly read different arrays, but two traces of one may not. So where

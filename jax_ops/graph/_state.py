@@ -7,12 +7,12 @@ counter would otherwise stay as they were.
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import jax
 
-Arguments = tuple[Sequence[object], Mapping[str, object]]  # By position, and by keyword.
+from jax_ops.graph._arguments import Arguments
 
 
 class Variable(Protocol):
@@ -49,6 +49,10 @@ def update(arguments: Arguments, values: Mapping[int, object]) -> None:
         )
     for k, value in values.items():
         variables[k].set_raw_value(value)
+
+
+def unchanged(arguments: Arguments, values: Mapping[int, object]) -> list[Variable]:
+    return [variable for k, variable in enumerate(_variables(arguments)) if k not in values]
 
 
 def _variables(tree: object) -> list[Variable]:

@@ -70,3 +70,11 @@ def test_a_new_variable_must_be_returned():
         jo.optimize_for(sow)(Counter(), X)
     popping = jo.optimize_for(lambda model, x: sow(model, x) or nnx.pop(model, nnx.Intermediate))
     assert_close(popping(Counter(), X), X)
+
+
+def test_a_donated_module_gives_up_only_what_is_updated():
+    model = nnx.Sequential(Counter(), nnx.Linear(3, 3, rngs=nnx.Rngs(0)))
+    fast, count = jo.optimize_for(apply, donate_argnums=0), model.layers[0].count.get_raw_value()
+    # The result has the kernel's shape, so it could take the kernel's memory.
+    assert_close([fast(model, X[:3]), fast(model, X[:3])], [model.layers[1](X[:3])] * 2)
+    assert count.is_deleted() and model.layers[0].count[...] == 2
