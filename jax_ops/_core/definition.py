@@ -93,7 +93,7 @@ class Definition:
     kernels: dict[tuple[str, DTypes], Lowering] = field(default_factory=dict)  # By platform.
     # The bounds of int attributes that a kernel takes as a narrower type.
     limits: dict[str, tuple[int, int]] = field(default_factory=dict)
-    shape_functions: list[Callable[..., Any]] = field(default_factory=list)
+    shape_functions: list[UserFunction] = field(default_factory=list)
     parallel: tuple[str, ...] = ()
     deterministic: bool = True
     doc: str = ""
@@ -125,17 +125,17 @@ class Definition:
         return any(source.evaluates for source in self.sources)
 
     @cached_property
-    def as_result(self) -> Callable[..., Any]:
+    def as_result(self) -> UserFunction:
         """Builds what the caller gets, from one value for each output that is not saved."""
         return self._builder(self.schema.declared.public)
 
     @cached_property
-    def as_outputs(self) -> Callable[..., Any]:
+    def as_outputs(self) -> UserFunction:
         """Builds what derivative rules get, which has the saved results too."""
         has_saved = any(output.saved for output in self.schema.outputs)
         return self._builder(self.schema.declared.outputs) if has_saved else self.as_result
 
-    def _builder(self, outputs: Sequence[Array]) -> Callable[..., Any]:
+    def _builder(self, outputs: Sequence[Array]) -> UserFunction:
         if len(outputs) == 1:
             return lambda value: value
         if self.schema.results and not self.schema.named:
@@ -161,5 +161,5 @@ def named_tuple(name: str, fields: tuple[str, ...]) -> type:
     return _NAMED_TUPLES[name, fields]
 
 
-def _rebuild(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+def _rebuild(name: str, fields: tuple[str, ...], values: tuple[object, ...]) -> object:
     return named_tuple(name, fields)(*values)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,11 @@ from jax_ops._core import arguments, sharding, tiles
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Definition, Unavailable
+from jax_ops._core.storage import Value
 from jax_ops._schema.checks import MAX_RANK
 
 
-def apply(op: Definition, args: Sequence[Any], attrs: Attrs) -> tuple[Call, list[jax.Array]]:
+def apply(op: Definition, args: Sequence[Value], attrs: Attrs) -> tuple[Call, list[jax.Array]]:
     """Checks and runs a call. Returns it, and its flat results as the caller is due them."""
     op.used = True
     call, operands, shapes = arguments.prepare(op, args, attrs)
@@ -68,7 +68,9 @@ def _expand(platform: str, devices: int, *operands: jax.Array, call: Call) -> Ar
     raise Unavailable(call.schema.explain("it has no reference. Add one with def_reference"))
 
 
-def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Call) -> Any:
+def _batch(
+    axis: _jax.Axis, operands: Arrays, dims: Sequence[int | None], *, call: Call
+) -> tuple[Arrays, list[int]]:
     if any(array.dims is None for array in (*call.schema.args, *call.schema.results)):
         return _loop(call, operands, dims), [0] * len(call.results)
     if call.rank == MAX_RANK:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import product
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_ops._base import _dtypes
 from jax_ops._core.definition import DTypes
@@ -14,7 +15,7 @@ from jax_ops._schema import Schema
 _MAX_COMBINATIONS = 4096
 
 
-def combinations(schema: Schema, listed: Any, default: Sequence[np.dtype]) -> list[DTypes]:
+def combinations(schema: Schema, listed: object, default: Sequence[np.dtype]) -> list[DTypes]:
     """`listed` holds dtypes that every variable may take, or tuples of one for each variable."""
     listed = default if listed is None else listed
     if isinstance(listed, str | type) or not isinstance(listed, Iterable):
@@ -38,9 +39,9 @@ def combinations(schema: Schema, listed: Any, default: Sequence[np.dtype]) -> li
     return found
 
 
-def _dtype(schema: Schema, value: Any) -> np.dtype:
+def _dtype(schema: Schema, value: object) -> np.dtype:
     try:
-        if value is not None and (dtype := jnp.dtype(value)) in _dtypes.CODES:
+        if value is not None and (dtype := jnp.dtype(cast(DTypeLike, value))) in _dtypes.CODES:
             return dtype
     except (TypeError, ValueError, SyntaxError):
         pass

@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes
 from jax_ops._core import scipy_matrices
@@ -22,6 +23,8 @@ from jax_ops.sparse._matrix import (
     registered,
     summed_as,
 )
+
+Bounds = tuple[jax.Array, jax.Array]
 
 
 @registered
@@ -53,7 +56,7 @@ class CSR(Matrix):
         return self.indptr[..., -1]
 
     @classmethod
-    def from_dense(cls, array: Any, capacity: int | None = None) -> Self:
+    def from_dense(cls, array: ArrayLike, capacity: int | None = None) -> Self:
         """Stores the elements that are not zero. Under jit it needs a capacity."""
         owner = "CSR.from_dense"
         array = as_dense(owner, "the array", array, 2)
@@ -127,7 +130,9 @@ class CSR(Matrix):
         presorted = n <= 16 * (self.capacity + m)
         matrix = self.T.T if presorted else self
 
-        def merge(data: Any, rows: Any, columns: Any, indptr: Any) -> tuple[jax.Array, ...]:
+        def merge(
+            data: jax.Array, rows: jax.Array, columns: jax.Array, indptr: jax.Array
+        ) -> tuple[jax.Array, ...]:
             if not presorted:
                 rows, columns, data = jax.lax.sort((rows, columns, data), num_keys=2)
             live = rows < m
@@ -150,7 +155,9 @@ class CSR(Matrix):
         return _kernels.ops().csr_matmul(*self._leaves, x)
 
     def _times_by_scatter(self, x: jax.Array, transpose: bool) -> jax.Array:
-        def item(data: Any, targets: Any, sources: Any, x: Any) -> jax.Array:
+        def item(
+            data: jax.Array, targets: jax.Array, sources: jax.Array, x: jax.Array
+        ) -> jax.Array:
             terms = data[:, None] * take(x, sources)
             return add_at((self.shape[transpose], x.shape[1]), targets, terms)
 
@@ -228,10 +235,12 @@ def _transpose(a: CSR) -> CSR:
     return CSR.tree_unflatten(a.shape[::-1], (data, indices, indptr))
 
 
-def _look_up(data: Any, indices: Any, indptr: Any, rows: Any, columns: Any) -> jax.Array:
+def _look_up(
+    data: jax.Array, indices: jax.Array, indptr: jax.Array, rows: jax.Array, columns: jax.Array
+) -> jax.Array:
     """The elements at some places of a matrix whose indices are sorted and distinct."""
 
-    def halve(_: Any, bounds: Any) -> Any:
+    def halve(_: int, bounds: Bounds) -> Bounds:
         low, high = bounds
         middle = low + (high - low) // 2
         below = (low < high) & (take(indices, middle) < columns)
@@ -242,7 +251,7 @@ def _look_up(data: Any, indices: Any, indptr: Any, rows: Any, columns: Any) -> j
     return take(data, jnp.where((at < end) & (take(indices, at) == columns), at, data.size))
 
 
-def sampled_matmul(a: CSR, u: Any, v: Any) -> CSR:
+def sampled_matmul(a: CSR, u: ArrayLike, v: ArrayLike) -> CSR:
     """`a * (u @ v.T)`, computed only where `a` has entries. It has the structure of `a`.
 
     scores = jo.sparse.sampled_matmul(edges, queries, keys)

@@ -1,19 +1,20 @@
 """Embedding tables: a lookup, its row-sparse gradient, and updates that touch only those rows."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jax_ops._base import _dtypes, _jax
+from jax_ops._base import _dtypes
 from jax_ops.sparse import _indices, _kernels
 from jax_ops.sparse._csr import take
 from jax_ops.sparse._matrix import as_dense, compiled
 from jax_ops.sparse._rows import RowSparse
 
+Table = jax.Array | jax.Ref
 
-def _shape_of(owner: str, table: Any) -> tuple[int, int]:
+
+def _shape_of(owner: str, table: Table) -> tuple[int, int]:
     shape = getattr(table, "shape", None)
     if shape is None or len(shape) != 2:
         given = type(table).__name__ if shape is None else f"of shape {shape}"
@@ -21,15 +22,17 @@ def _shape_of(owner: str, table: Any) -> tuple[int, int]:
     return shape
 
 
-def _as_ids(owner: str, ids: Any, rows: int) -> jax.Array:
+def _as_ids(owner: str, ids: ArrayLike, rows: int) -> jax.Array:
     array = _indices.as_integers(owner, "ids", ids)
     if rows == 0 and array.size != 0:
         raise ValueError(f"{owner}: the table has no rows, so each id is out of range")
     return _indices.convert(array, _indices.dtype_for(owner, rows, array.size))
 
 
-def embedding(table: Any, ids: Any) -> jax.Array:
+def embedding(table: Table, ids: ArrayLike) -> jax.Array:
     """`table[ids]`, where an id that is negative or past the end is an error, also under jit.
+
+        rows = jo.sparse.embedding(table, jnp.array([7, 2, 7]))
 
     A gradient from jax.grad is dense, as the table is. `embedding_grad` gives a sparse one.
     """
@@ -38,14 +41,16 @@ def embedding(table: Any, ids: Any) -> jax.Array:
 
 
 @compiled
-def _look_up(table: Any, ids: jax.Array) -> jax.Array:
+def _look_up(table: Table, ids: jax.Array) -> jax.Array:
     count = jnp.full(1, ids.size, ids.dtype)
     checked = _kernels.ops().embedding(ids.ravel(), count, m=table.shape[0])
-    return take(table[...] if _jax.is_ref(table) else table, checked.reshape(ids.shape))
+    return take(table[...] if isinstance(table, jax.Ref) else table, checked.reshape(ids.shape))
 
 
-def embedding_grad(table: Any, ids: Any, cotangent: Any) -> RowSparse:
+def embedding_grad(table: Table, ids: ArrayLike, cotangent: ArrayLike) -> RowSparse:
     """The gradient for the table, given the one for `embedding(table, ids)`.
+
+        grad = jo.sparse.embedding_grad(table, ids, jax.grad(loss)(rows))
 
     It reads only the shape of the table, and has a stored row for each id.
     """
@@ -60,7 +65,7 @@ def embedding_grad(table: Any, ids: Any, cotangent: Any) -> RowSparse:
     return RowSparse(cotangent.reshape(ids.size, width), ids.ravel(), (rows, width))
 
 
-def _distinct_rows(owner: str, table: Any, grad: RowSparse) -> tuple[jax.Array, jax.Array]:
+def _distinct_rows(owner: str, table: Table, grad: RowSparse) -> tuple[jax.Array, jax.Array]:
     shape = _shape_of(owner, table)
     if not isinstance(grad, RowSparse):
         raise TypeError(f"{owner}: grad must be a RowSparse, not {type(grad).__name__}")
@@ -74,7 +79,7 @@ def _distinct_rows(owner: str, table: Any, grad: RowSparse) -> tuple[jax.Array, 
     return rows.astype(_dtypes.compute(table.dtype)), indices.astype(_indices.INT32)
 
 
-def _scalars(owner: str, grad: RowSparse, dtype: Any, **values: Any) -> list[jax.Array]:
+def _scalars(owner: str, grad: RowSparse, dtype: np.dtype, **values: ArrayLike) -> list[jax.Array]:
     for name, value in values.items():
         if callable(value) or np.ndim(value):
             given = "a function" if callable(value) else f"of shape {np.shape(value)}"
@@ -82,8 +87,10 @@ def _scalars(owner: str, grad: RowSparse, dtype: Any, **values: Any) -> list[jax
     return grad._after_check([jnp.asarray(value, dtype) for value in values.values()])
 
 
-def sgd_update(table: Any, grad: RowSparse, learning_rate: Any) -> Any:
+def sgd_update(table: Table, grad: RowSparse, learning_rate: ArrayLike) -> jax.Array | None:
     """`table - learning_rate * grad`, in place if the table is donated.
+
+        table = jo.sparse.sgd_update(table, grad, 0.1)
 
     A jax.Ref is updated in place, and the result is then None.
     """
@@ -93,18 +100,20 @@ def sgd_update(table: Any, grad: RowSparse, learning_rate: Any) -> Any:
 
 
 def adam_update(
-    table: Any,
-    mu: Any,
-    nu: Any,
+    table: Table,
+    mu: Table,
+    nu: Table,
     grad: RowSparse,
-    step: Any,
-    learning_rate: Any,
+    step: ArrayLike,
+    learning_rate: ArrayLike,
     *,
-    b1: Any = 0.9,
-    b2: Any = 0.999,
-    eps: Any = 1e-8,
-) -> tuple[Any, Any, Any]:
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+) -> tuple[jax.Array | None, ...]:
     """A step of Adam on the rows that `grad` stores. Returns the new table, mu and nu.
+
+        table, mu, nu = jo.sparse.adam_update(table, mu, nu, grad, step, 1e-3)
 
     Other rows, and their moments, stay as they are. `step` counts from 1. The moments of a float16
     or bfloat16 table are float32. It is in place for arrays that are donated, and for a jax.Ref,
@@ -120,8 +129,10 @@ def adam_update(
     if isinstance(step, int | float) and step < 1:
         raise ValueError(f"adam_update: step counts from 1, but is {step}")
     named = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, step=step)
-    rate, b1, b2, eps, step = _scalars("adam_update", grad, rows.dtype, **named)
+    rate, first, second, floor, count = _scalars("adam_update", grad, rows.dtype, **named)
     # The kernel refuses a scale of 0.
-    scales = (jnp.where((step >= 1) & (b >= 0) & (b < 1), 1 / (1 - b**step), 0) for b in (b1, b2))
-    settings = jnp.stack([rate, b1, b2, eps, *scales])
+    scales = (
+        jnp.where((count >= 1) & (b >= 0) & (b < 1), 1 / (1 - b**count), 0) for b in (first, second)
+    )
+    settings = jnp.stack([rate, first, second, floor, *scales])
     return tuple(_kernels.ops().adam_update(table, mu, nu, rows, indices, settings))

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes
 from jax_ops._core import scipy_matrices
@@ -29,6 +30,8 @@ class RowSparse(Matrix):
 
     Rows may come in any order, and those of one index add up. The structure is checked by each
     operation that follows it.
+
+        g = RowSparse(jnp.ones((2, 8)), [7, 2], shape=(1000, 8))
     """
 
     __module__ = "jax_ops.sparse"
@@ -48,7 +51,7 @@ class RowSparse(Matrix):
         return (self.capacity, self.shape[1]), (self.capacity,), ()
 
     @classmethod
-    def from_dense(cls, array: Any, capacity: int | None = None) -> Self:
+    def from_dense(cls, array: ArrayLike, capacity: int | None = None) -> Self:
         """Stores the rows that are not all zero. Under jit it needs a capacity."""
         array = as_dense("RowSparse.from_dense", "the array", array, 2)
         m, n = array.shape[-2:]

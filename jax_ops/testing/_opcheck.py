@@ -67,6 +67,8 @@ class Report:
 def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
     """Tests an op's values, derivatives, batching and use of memory. Raises OpCheckError.
 
+        assert "vjp" in jo.testing.opcheck(swish, beta=2.0).passed
+
     Inputs are `args` if there are any, else those of `op.def_example`, else made from the schema.
     Two keywords are opcheck's own, unless the op has a parameter of that name. `tolerance` loosens
     the relative error allowed. `nondifferentiable` lists arguments and results whose derivative is

@@ -183,6 +183,15 @@ def test_a_python_op_is_named_by_all_that_it_reads(text):
     assert meaning(text % 2).isdisjoint(meaning(text % 3))
 
 
+def test_naming_follows_a_late_import_and_leaves_iterators_alone(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    found, items = [], iter([1, 2])
+    for factor in (2, 3):
+        (tmp_path / "late.py").write_text(f"K = {factor}")
+        found.append(meaning("def f(x):\n  import late\n  return late.K, items", items=items))
+    assert found[0].isdisjoint(found[1]) and list(items) == [1, 2]
+
+
 def test_a_function_in_a_file_is_named_by_its_text_too(tmp_path):
     def of_file(name, text, on_disk=None):
         (tmp_path / name).write_text(on_disk or text)

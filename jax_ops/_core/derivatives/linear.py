@@ -10,7 +10,7 @@ Lowering runs the first way that can be traced and that has kernels for the plat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +75,7 @@ class Linear:
             backward=tuple(map(backward, self.backward)),
         )
 
-    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def split(self, operands: Sequence[_jax.Linear]) -> tuple[list[_jax.Linear], list[_jax.Linear]]:
         """Parts the primitive's operands into residuals and linear inputs."""
         count = len(operands) - len(self.inputs)
         return list(operands[:count]), list(operands[count:])
@@ -135,11 +135,11 @@ def instantiate(values: Gaps, avals: Sequence[_jax.Aval]) -> list[jax.Array]:
     ]
 
 
-def without_zeros(tangents: Sequence[Any]) -> list[Any]:
+def without_zeros(tangents: Sequence[_jax.Linear]) -> list[jax.Array | None]:
     return [None if type(t) is ad.Zero or t.dtype == jax.dtypes.float0 else t for t in tangents]
 
 
-def with_zeros(tangents: Gaps, primals: Sequence[Any]) -> list[Any]:
+def with_zeros(tangents: Gaps, primals: Arrays) -> list[_jax.Linear]:
     pairs = zip(tangents, primals)
     return [ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else t for t, x in pairs]
 
@@ -180,7 +180,7 @@ def differentiate(
     return forward, backward
 
 
-def _jvp(operands: Arrays, tangents: Sequence[Any], *, linear: Linear) -> Any:
+def _jvp(operands: Arrays, tangents: Arrays, *, linear: Linear) -> tuple[Arrays, Arrays]:
     # d(L(r) x) = L(r) dx + (dL(r)/dr x) dr, and the second term is again a Linear.
     outputs = derivative_p.bind(*operands, linear=linear)
     residuals, _ = linear.split(operands)
@@ -207,7 +207,7 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, linear: Linear) -> Any:
     return outputs, with_zeros(total, outputs)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, linear: Linear) -> list[Any]:
+def _transpose(cotangents: Arrays, *operands: _jax.Linear, linear: Linear) -> Gaps:
     residuals, inputs = linear.split(operands)
     if any(map(ad.is_undefined_primal, residuals)):
         problem = "its derivative is not linear in the point where it is taken, so has no transpose"
@@ -217,7 +217,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: Linear) -> lis
     return [None] * len(residuals) + wanted
 
 
-def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, linear: Linear) -> Any:
+def _batch(
+    axis: _jax.Axis, operands: Arrays, dims: Sequence[int | None], *, linear: Linear
+) -> tuple[Arrays, list[int]]:
     residual_dims, input_dims = linear.split(dims)
     output_dims = [0] * len(linear.outputs)
 
@@ -279,7 +281,7 @@ ad.primitive_transposes[derivative_p] = _transpose
 
 # A saved result's tangent is a placeholder, and a reference leaves the result itself unset. So a
 # rule reads it through this identity, which rules that way out wherever either would matter.
-def _saved_jvp(*_: Any, call: Call, name: str) -> Any:
+def _saved_jvp(*_: object, call: Call, name: str) -> NoReturn:
     raise Unavailable(f"its rule reads the saved result {name}, whose derivative is unknown")
 
 

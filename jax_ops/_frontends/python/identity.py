@@ -6,6 +6,7 @@ functions, classes and modules. Other installed packages count by name, as syste
 
 import ast
 import ctypes
+import dis
 import hashlib
 import linecache
 import os
@@ -16,6 +17,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 
@@ -25,8 +27,8 @@ import numpy as np
 from jax_ops._core.op import Op
 from jax_ops._native.registry import Origin, digest
 
-# Past this many values, the function is known only to the process that defined it.
-_MOST_VALUES = 200_000
+# Past these, the function is known only to the process that defined it.
+_MOST_VALUES, _MOST_BYTES = 200_000, 1 << 31
 _OURS = __name__.partition(".")[0]
 
 _serials: Counter[str] = Counter()
@@ -86,8 +88,12 @@ def _contents(value: object, home: str) -> list[object]:
             return [value.__qualname__]
         own = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("__")}
         return [value.__bases__, own]
-    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
-        with suppress(TypeError, RuntimeError):  # A key, or an array that was deleted.
+    if isinstance(value, np.ma.MaskedArray):
+        return [value.data, value.mask]
+    if isinstance(value, np.ndarray | jax.Array):
+        with suppress(TypeError, RuntimeError):  # A key, a tracer, or an array that was deleted.
+            if value.size * value.dtype.itemsize > _MOST_BYTES:
+                return [os.urandom(16)]
             array = np.asarray(value)
             if array.dtype.hasobject:
                 return [array.tolist()]
@@ -115,7 +121,7 @@ def _contents(value: object, home: str) -> list[object]:
         return [type(value), dict(attributes)]
     if isinstance(reduced, str):
         return [getattr(value, "__module__", None), reduced]
-    return [list(x) if isinstance(x, Iterator) else x for x in reduced]
+    return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
 
 
 def _of_function(function: FunctionType, home: str) -> list[object]:
@@ -127,8 +133,7 @@ def _of_function(function: FunctionType, home: str) -> list[object]:
         return [function.__qualname__, function.__globals__["__name__"], *found]
     names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
     scopes: list[Mapping[str, object]] = [function.__globals__]
-    # A module that the function imports itself may not be loaded yet, so it counts by name.
-    values = [*found]
+    values = [*found, *_imported_sources(function.__code__)]
     for scope in scopes:
         values += [scope[name] for name in names if name in scope]
         for module in values:
@@ -138,17 +143,29 @@ def _of_function(function: FunctionType, home: str) -> list[object]:
     return [function.__code__, function.__defaults__, function.__kwdefaults__, *values]
 
 
+def _imported_sources(code: CodeType) -> Iterator[bytes]:
+    """A module that the function imports itself may not be loaded yet, so its file counts."""
+    for step in (step for inner in _nested(code) for step in dis.get_instructions(inner)):
+        folders = sys.path
+        for part in step.argval.split(".") if step.opname == "IMPORT_NAME" else ():
+            if not (spec := PathFinder.find_spec(part, folders)):
+                break
+            if spec.origin and os.path.isfile(spec.origin) and not _is_installed(spec.origin):
+                yield Path(spec.origin).read_bytes()
+            folders = list(spec.submodule_search_locations or ())
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith(sysconfig.get_path("stdlib")) or "-packages" + os.sep in file
+
+
 def _is_foreign(name: str | None, home: str) -> bool:
     """Whether a module is installed, and outside the package `home`."""
     module = sys.modules.get(name or "")
     if module is None or module.__name__.partition(".")[0] in ("__main__", home):
         return False
-    file = getattr(module, "__file__", None) or ""
-    return (
-        module.__name__.partition(".")[0] in (_OURS, *sys.builtin_module_names)
-        or file.startswith(sysconfig.get_path("stdlib"))
-        or "-packages" + os.sep in file
-    )
+    is_built_in = module.__name__.partition(".")[0] in (_OURS, *sys.builtin_module_names)
+    return is_built_in or _is_installed(getattr(module, "__file__", None) or "")
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -1,13 +1,13 @@
 """Gives the function of a Python op SciPy matrices, and takes such matrices back."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from jax_ops._base.errors import SchemaError
 from jax_ops._core import scipy_matrices
-from jax_ops._core.storage import groups
+from jax_ops._core.definition import UserFunction
+from jax_ops._core.storage import Value, groups
 from jax_ops._frontends.python.returned import Misuse
 from jax_ops._schema import Array, Schema, Size
 
@@ -15,14 +15,14 @@ _READERS = {"csr": scipy_matrices.from_csr, "rows": scipy_matrices.from_rows}
 _WRITERS = {"csr": scipy_matrices.to_csr, "rows": scipy_matrices.to_rows}
 
 
-def on_parts(schema: Schema, function: Callable[..., Any], batched: bool) -> Callable[..., Any]:
+def on_parts(schema: Schema, function: UserFunction, batched: bool) -> UserFunction:
     """The function for the dense parts that `schema` has in place of sparse arrays."""
     declared = schema.declared
     if batched:
         raise SchemaError(schema.explain("SciPy has no batches of matrices. Leave out batched="))
     specs = declared.results
 
-    def adapted(*parts: Any, **attrs: Any) -> Any:
+    def adapted(*parts: Value, **attrs: Value) -> Value:
         grouped = zip(declared.args, groups(declared.args, parts))
         inputs = {arg.name: _argument(arg, group) for arg, group in grouped}
         orders = _orders_that_matter(declared, inputs)
@@ -53,7 +53,7 @@ def on_parts(schema: Schema, function: Callable[..., Any], batched: bool) -> Cal
     return adapted
 
 
-def _argument(spec: Array, parts: list[Any]) -> Any:
+def _argument(spec: Array, parts: list[Value]) -> Value:
     if not spec.storage:
         return parts[0]
     data, indices, ends, shape = parts
@@ -64,7 +64,7 @@ def _argument(spec: Array, parts: list[Any]) -> Any:
         raise Misuse(str(error)) from None
 
 
-def _order(matrix: Any) -> Sequence[np.ndarray]:
+def _order(matrix: Value) -> Sequence[np.ndarray]:
     return matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
 
 
@@ -72,7 +72,7 @@ def _same(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
     return all(map(np.array_equal, first, second))
 
 
-def _orders_that_matter(declared: Schema, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _orders_that_matter(declared: Schema, inputs: Mapping[str, Value]) -> dict[str, Value]:
     """The structures of the arguments whose entries another array matches one by one.
 
     That is a `like` result, or a dense array that is as long as the capacity. An argument with the
@@ -94,7 +94,7 @@ def _orders_that_matter(declared: Schema, inputs: Mapping[str, Any]) -> dict[str
     }
 
 
-def _sizes(schema: Schema, parts: Sequence[Any], attrs: Mapping[str, Any]) -> dict[str, Any]:
+def _sizes(schema: Schema, parts: Sequence[Value], attrs: Mapping[str, Value]) -> dict[str, Value]:
     sizes = dict(attrs)
     for arg, part in zip(schema.args, parts):
         if isinstance(array := part[0] if arg.is_list and part else part, np.ndarray):
@@ -102,8 +102,10 @@ def _sizes(schema: Schema, parts: Sequence[Any], attrs: Mapping[str, Any]) -> di
     return sizes
 
 
-def _result_parts(schema: Schema, spec: Array, value: Any, sizes: Mapping[str, Any]) -> list[Any]:
-    def known(size: Size) -> Any:
+def _result_parts(
+    schema: Schema, spec: Array, value: Value, sizes: Mapping[str, int]
+) -> list[Value]:
+    def known(size: Size) -> int | None:
         # One that only a shape function gives is checked when the parts are stored.
         return size.evaluate(sizes) if size.names <= sizes.keys() else None
 
@@ -120,7 +122,7 @@ def _result_parts(schema: Schema, spec: Array, value: Any, sizes: Mapping[str, A
     return [*parts, np.empty((0, *value.shape), bool)]
 
 
-def _padded_values(spec: Array, values: Any, arrays: dict[str, Any]) -> np.ndarray:
+def _padded_values(spec: Array, values: Value, arrays: dict[str, np.ndarray]) -> np.ndarray:
     """A matrix that SciPy made need not have its argument's order, so these are plain values."""
     like, indptr = arrays[f"{spec.like}_data"], arrays.get(f"{spec.like}_indptr")
     size = like.shape[1] * arrays[f"{spec.like}_count"] if indptr is None else indptr[-1]

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 from jax.typing import DTypeLike
@@ -15,7 +15,7 @@ from jax_ops._build import nvrtc
 from jax_ops._build.cuda import cuda_setting
 from jax_ops._core import results
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, Definition, DTypes, Lowering
+from jax_ops._core.definition import Arrays, Definition, DTypes, Lowering, UserFunction
 from jax_ops._core.op import Op
 from jax_ops._core.pickling import picklable
 from jax_ops._frontends.served import combinations
@@ -104,10 +104,12 @@ def _launch(schema: Schema, dtypes: DTypes, sizes: int, stacks_items: bool) -> d
     )
 
 
-def _count_elements(schema: Schema) -> Any:
+def _count_elements(schema: Schema) -> UserFunction:
     """A shape function that adds `x_size` to the call's sizes, for each `x: T[...]`."""
 
-    def count(items: Sequence[Sequence[jax.ShapeDtypeStruct]], _: Any, sizes: Any) -> None:
+    def count(
+        items: Sequence[Sequence[jax.ShapeDtypeStruct]], _: object, sizes: dict[str, int]
+    ) -> None:
         for arg, group in zip(schema.args, items):
             if arg.dims is None:
                 sizes[f"{arg.name}_size"] = group[0].size if group else 0
