@@ -7,7 +7,7 @@ PINS ?=
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := PATH="$$PATH:$(abspath $(BIN))" $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
-BRIDGE_FILES := pyproject.toml CMakeLists.txt xla_ffi/include/jax_ops $(shell find xla_ffi/bridge xla_ffi/include -type f)
+BRIDGE_FILES := pyproject.toml CMakeLists.txt $(shell find xla_ffi/bridge xla_ffi/include)
 OLDEST_JAXLIB := $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml)
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu' '*.cuh')
 
