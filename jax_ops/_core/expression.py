@@ -18,12 +18,15 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jax_ops._core.definition import Unavailable
+
 _HEADER = "jo-expression 1"
 _NEWER = "The library that holds this op is newer than this jax_ops: upgrade jax-ops."
 _DTYPES = ("float32", "float64", "complex64", "complex128")
 
 # A quotient below this has a denominator near overflow, if not a numerator of about 0.
 _VANISHING = 2.0**-64
+_SOLVER_STEPS = 3  # So many like steps in a row are taken for a loop.
 _SERIES_TERMS = 22  # Enough for a Bessel function below 8, in float64.
 
 
@@ -59,6 +62,7 @@ def _i_ratio(n: jax.Array, x: jax.Array) -> jax.Array:
 
 _UNARY: dict[str, Callable[..., Any]] = {
     "neg": lax.neg,
+    "value_of": lax.stop_gradient,
     "abs": lax.abs,
     "sign": lax.sign,
     "floor": lax.floor,
@@ -144,6 +148,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+class UnrecordedError(Unavailable, ValueError):
+    """The body has no recording, though its kernels may work."""
+
+
 class _Node:
     """One value of a body. Arithmetic on nodes adds nodes to their graph."""
 
@@ -198,7 +206,9 @@ class _Graph:
         for number, line in enumerate(lines):
             op, _, rest = line.partition(" ")
             if op == "error":
-                raise ValueError(f"The body could not be recorded: {rest}.")
+                raise UnrecordedError(f"The body could not be recorded: {rest}.")
+            if op == "mixed":
+                continue
             try:
                 if (node := self._read(op, rest.split(), values)) is not None:
                     values[str(number)] = node
@@ -360,6 +370,77 @@ def _partials(roots: Sequence[_Node], leaf: _Node) -> list[_Node | None]:
     return [tangents.get(root) for root in roots]
 
 
+def _is_tolerance(node: _Node, levels: int = 2) -> bool:
+    """A small constant, as it is or in atol + rtol * |x|. A guard against 0 is smaller still."""
+    if node.op == "const":
+        return bool(1e-28 <= abs(np.frombuffer(node.detail)[0]) <= 1e-2)
+    parts = node.args if levels and node.op in ("mul", "add", "max") else ()
+    return any(_is_tolerance(part, levels - 1) for part in parts)
+
+
+def _holds_when_converged(graph: _Graph) -> bool:
+    """Whether tests against a tolerance keep a value as it is, several times in a row."""
+
+    def is_size(node: _Node) -> bool:
+        if node.op in ("add", "max", "div"):
+            return node.args[0] in sizes
+        return node.op in ("abs", "hypot", "sqrt") or (
+            node.op == "mul" and len(set(node.args)) == 1
+        )
+
+    sizes: set[_Node] = set()
+    tests: set[_Node] = set()
+    guarded: set[_Node] = set()
+    depth: dict[_Node, int] = {}
+    for node in graph.nodes.values():
+        depth[node] = max((depth[arg] for arg in node.args), default=0)
+        if is_size(node):
+            sizes.add(node)
+        elif node.op in ("lt", "le", "gt", "ge"):
+            if any(a in sizes and _is_tolerance(b) for a, b in (node.args, node.args[::-1])):
+                tests.add(node)
+        elif node.op in ("not", "and", "or") and tests.intersection(node.args):
+            tests.add(node)
+        elif node.op == "select" and node.args[0] in tests:
+            guarded.add(node)
+            if any(side in guarded or side.detail == bytes(8) for side in node.args[1:]):
+                depth[node] = max(depth[node], depth[node.args[0]] + 1)
+    return max(depth.values()) >= _SOLVER_STEPS
+
+
+def _bisects(graph: _Graph) -> bool:
+    """Whether tests choose which of two bounds moves to a point between them, several times."""
+
+    def near(node: _Node, levels: int = 4) -> set[_Node]:
+        return {node}.union(*(near(arg, levels - 1) for arg in node.args if levels))
+
+    selects = [node.args for node in graph.nodes.values() if node.op == "select"]
+    uppers = {(mask, middle): upper for mask, middle, upper in selects}
+    steps = sum(
+        {lower, uppers.get((mask, middle))} <= near(middle) - {middle}
+        for mask, lower, middle in selects
+        if lower.op == "select"
+    )
+    return steps >= _SOLVER_STEPS
+
+
+def _refuse_solvers(graph: _Graph) -> None:
+    """The steps of these reach the solution's value, but need not reach its derivative."""
+    if _holds_when_converged(graph) or _bisects(graph):
+        raise Unavailable(
+            "its body is a solver that jo::select stops or steers, and the derivative of those "
+            "steps is not that of the solution. Give it its exact rule, with jo::with_slopes"
+        )
+
+
+def require_plain_steps(text: str) -> None:
+    """Raises Unavailable unless running the body on dual numbers gives its derivative."""
+    if "\nmixed " in text:
+        raise Unavailable("its body branches on any() or all(), which other elements decide")
+    if text.count("\nselect ") >= _SOLVER_STEPS and "\nerror " not in text:
+        _refuse_solvers(_Graph(text))
+
+
 def _run(roots: Sequence[_Node], leaves: dict[_Node, jax.Array], zero: jax.Array) -> list[Any]:
     """Computes the roots, each with the shape, dtype and sharding of `zero`."""
     values: dict[_Node, Any] = dict(leaves)
@@ -390,6 +471,7 @@ def _run_differentiably(
 
     def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         arrays, zero = primals
+        _refuse_solvers(roots[0].graph)
         columns = [
             (_partials(roots, leaf), tangent)
             for leaf, tangent in zip(names, tangents[0])

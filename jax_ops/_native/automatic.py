@@ -1,34 +1,33 @@
-"""Derivatives from the kernels that the C++ header generates by running a body on dual numbers."""
+"""The first derivatives of an elementwise body, from the kernel that runs it on dual numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._base import _dtypes, _jax
-from jax_ops._base.errors import SchemaError
-from jax_ops._core import primitive
+from jax_ops._base import _dtypes
+from jax_ops._core import expression, primitive
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
 from jax_ops._core.definition import (
     Arrays,
     Definition,
-    DTypes,
     Gaps,
     Point,
     Rank,
     Source,
     Unavailable,
 )
-from jax_ops._schema import Array, Attribute, DTypeSpec, Schema, Size
+from jax_ops._core.derivatives.references import RecordedBody
+from jax_ops._schema import Array, Attribute, Schema
 
 
 def _require(derived: Definition, call: Call) -> None:
     if call.dtypes not in derived.served:
         raise Unavailable("it has no generated derivative kernel for these dtypes")
+    if body := call.op.source(RecordedBody):
+        expression.require_plain_steps(body.record(call))
 
 
 class ElementwiseDerivative(Source):
@@ -91,97 +90,3 @@ class _Mode:
         )
         derived, results = primitive.apply(self.definition, [*operands, *linear], attrs)
         return derived.grouped(results)
-
-
-class EachDerivative(Source):
-    """An `.each` body on dual numbers. Its arrays are packed as JO_PURPOSE_DERIVATIVE describes."""
-
-    rank = Rank.GENERATED
-    is_differentiable = False
-
-    def __init__(self, schema: Schema) -> None:
-        if any(result.like for result in schema.results):
-            raise SchemaError(schema.explain(".autodiff() cannot sum a `like` result. Add a rule"))
-        self._schema = schema
-        self._by_dtypes: dict[DTypes, Definition] = {}
-
-    def definition(self, dtypes: DTypes, slot_dtypes: Sequence[np.dtype]) -> Definition:
-        """The op that the dual kernels of these dtypes belong to."""
-        if dtypes not in self._by_dtypes:
-            schema, variables = self._schema, dict(zip(self._schema.variables, dtypes))
-
-            def packed(spec: Array, dtype: np.dtype) -> Array:
-                is_dual = dtype.kind == "u" and _dtypes.is_inexact(spec.dtype.resolve(variables))
-                dims = (*spec.dims, Size(3)) if is_dual and spec.dims is not None else spec.dims
-                return replace(spec, dtype=DTypeSpec(dtype.name), dims=dims)
-
-            args = tuple(map(packed, schema.args, slot_dtypes))
-            results = tuple(
-                map(packed, schema.results, slot_dtypes[len(slot_dtypes) - len(schema.results) :])
-            )
-            if any(r.fill and r.dims != s.dims for r, s in zip(results, schema.results)):
-                problem = ".autodiff() needs float results that are unfilled, or filled with 0"
-                raise SchemaError(schema.explain(problem))
-            self._by_dtypes[dtypes] = Definition(
-                replace(schema, name=f"{schema.name}.jvp", args=args, results=results)
-            )
-        return self._by_dtypes[dtypes]
-
-    def jvp(self, point: Point, tangents: Gaps) -> Gaps:
-        call, operands = point.call, point.operands
-        if call.dtypes not in self._by_dtypes:
-            raise Unavailable("it has no generated derivative kernel for these dtypes")
-        derived = self._by_dtypes[call.dtypes]
-        types = {spec.name: spec for spec in derived.schema.args}
-        arrays = []
-        for spec, operand, tangent in zip(call.specs, operands, tangents):
-            dtype = types[spec.name].dtype.resolve({})
-            if _is_dual(operand.dtype, dtype):
-                arrays.append(_pack(operand, tangent, dtype))
-            elif tangent is None:
-                arrays.append(_opaque(lambda x: x)(operand).astype(dtype))
-            else:
-                raise Unavailable(f".autodiff() does not follow {spec.name}, whose dtype is fixed")
-
-        outputs = {spec.name: spec for spec in derived.schema.outputs}
-        results = []
-        for result in call.results:
-            spec = outputs[result.spec.name]
-            dtype = spec.dtype.resolve({})
-            if _dtypes.is_inexact(dtype) and not spec.saved:
-                raise Unavailable(f".autodiff() does not follow {spec.name}, whose dtype is fixed")
-            core = result.core + (3,) * _is_dual(result.dtype, dtype)
-            results.append(replace(result, spec=spec, core=core, dtype=dtype))
-        values = primitive.bind(
-            replace(call, op=derived, dtypes=(), results=tuple(results)), arrays
-        )
-        return [
-            _unpack(value) if _is_dual(result.dtype, value.dtype) else None
-            for result, value in zip(call.results, values)
-        ]
-
-
-def _is_dual(dtype: np.dtype, taken: np.dtype) -> bool:
-    return _dtypes.is_inexact(dtype) and taken.kind == "u"
-
-
-def _opaque(function: Callable[..., Any]) -> Any:
-    """JAX takes a bit cast for a constant, which would make the next order silently zero."""
-
-    def refuse(*_: Any) -> Any:
-        raise Unavailable(".autodiff() gives first derivatives in forward mode only")
-
-    guarded = jax.custom_jvp(function)
-    guarded.defjvp(refuse)
-    return guarded
-
-
-def _pack(value: jax.Array, tangent: jax.Array | None, dtype: np.dtype) -> jax.Array:
-    floats = [value, _jax.zeros(jax.typeof(value)) if tangent is None else tangent]
-    floats = _opaque(lambda *xs: [x.astype(_dtypes.compute(x.dtype)) for x in xs])(*floats)
-    bits = [jax.lax.bitcast_convert_type(x, dtype) for x in floats]
-    return jnp.stack([*bits, jnp.full_like(bits[0], tangent is not None)], axis=-1)
-
-
-def _unpack(packed: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(packed[..., 1], f"float{8 * packed.dtype.itemsize}")

@@ -19,7 +19,8 @@ from jax_ops._core.derivatives.rules import TransposeRules
 from jax_ops._core.results import Items
 from jax_ops._native import abi, named_rules, registry
 from jax_ops._native.abi import Form, Purpose
-from jax_ops._native.automatic import EachDerivative, ElementwiseDerivative
+from jax_ops._native.autodiff import Autodiff
+from jax_ops._native.automatic import ElementwiseDerivative
 from jax_ops._native.kernel import BridgeKernel
 from jax_ops._native.registry import Origin
 from jax_ops._native.signature import Signature, elementwise_dtypes, storage_key
@@ -152,16 +153,18 @@ class _Builder:
         )
 
     def _add_typed(self, kernels: Sequence[_bridge.Kernel]) -> None:
-        duals = None
+        autodiff = Autodiff(self.op)
         for kernel in kernels:
             signature = self._checked(kernel)
             if kernel.purpose == Purpose.VALUE:
                 self._install(self.op, signature.served(), kernel, signature.slot_dtypes())
                 continue
-            duals = duals or EachDerivative(self.schema)
-            derived = duals.definition(signature.listed, signature.slot_dtypes())
-            self._install(derived, (), kernel, signature.slot_dtypes())
-            self.op.add(duals)
+            purpose = Purpose(kernel.purpose)
+            derived, slots = autodiff.declare(purpose, signature.listed, signature.slot_dtypes())
+            self._install(derived, (), kernel, slots)
+        if self.properties["autodiff"] or any(k.purpose != Purpose.VALUE for k in kernels):
+            for source in autodiff.sources():
+                self.op.add(source)
 
     def _add_elementwise(self, kernels: Sequence[_bridge.Kernel]) -> None:
         signatures = [self._checked(kernel) for kernel in kernels]

@@ -90,13 +90,6 @@ def test_an_each_body_has_forward_mode_on_request(dtype, x64):
     assert_close(jax.jacfwd(items.norm, (0, 1))(x, p), jax.jacfwd(plain, (0, 1))(x, p))
 
 
-def test_an_each_body_has_no_other_derivative():
-    with pytest.raises(NotImplementedError, match="norm: it has no reverse-mode"):
-        jax.grad(items.norm)(normal(3), 2.0)
-    with pytest.raises(NotImplementedError, match="norm: it has no derivative of order 2"):
-        jax.jacfwd(jax.jacfwd(items.norm))(normal(3), 2.0)
-
-
 def test_an_argument_of_fixed_dtype_is_never_taken_for_a_constant():
     slope = lambda scale: jax.jvp(lambda x: items.scaled(x, scale), (3.0,), (1.0,))[1]
     assert slope(2.0) == 12

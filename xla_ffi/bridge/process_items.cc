@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "arena.h"
+#include "autodiff.h"
 #include "drivers.h"
 #include "elements.h"
 
@@ -41,6 +42,7 @@ void process_items(const Kernel& kernel, Run& run, const Frame& frame, int64_t b
     stage.buffer = arena::allocate(items * frame.operands[stage.k].item_size * sizeof(float));
   }
 
+  const auto run_items = is_differentiating(kernel) ? differentiate_items : call_kernel;
   Frame part(frame);
   const int64_t row = frame.row_length();
   for (int64_t at = begin, count; at < end && !run.failed(); at += count) {
@@ -61,7 +63,7 @@ void process_items(const Kernel& kernel, Run& run, const Frame& frame, int64_t b
       }
       if (stage.zeroes) std::memset(array.data, 0, elements * size_of(array.dtype));
     }
-    call_kernel(kernel, run, part);
+    run_items(kernel, run, part);
     for (const Stage& stage : stages) {
       if (!stage.converts || !frame.operands[stage.k].is_result) continue;
       convert(frame.item(stage.k, at), frame.arrays[stage.k].dtype, stage.buffer, JO_FLOAT32,

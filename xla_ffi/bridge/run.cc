@@ -53,8 +53,8 @@ void emit(const JoCall* call, const char* name, const JoValue* value) noexcept {
   if (run.emit) run.guard([&] { run.emit(name, *value); });
 }
 
-constexpr JoHost kHost{sizeof(JoHost), fail,    num_threads, parallel_for, allocate,
-                       mark,           release, state,       lookup,       emit};
+constexpr JoHost kHost{sizeof(JoHost), fail,  num_threads, parallel_for, allocate, mark,
+                       release,        state, lookup,      emit,         nullptr};
 
 }  // namespace
 

@@ -97,6 +97,19 @@ typedef struct JoCall {
   const JoValue* attrs;
 } JoCall;
 
+/* What the body of an `.autodiff()` kernel writes down. For reverse mode, each number is its value
+ * and then a uint32_t id, which is 0 for a constant. Node number `id` is that number's slopes by
+ * two earlier ones, each of the value's type, and then their ids. */
+typedef struct JoTape JoTape;
+struct JoTape {
+  void* nodes;
+  int64_t next, capacity;
+  int (*grow)(JoTape* tape); /* Makes room for node `next`, or else sets `is_full`. */
+  int32_t is_full;
+  int32_t is_doubtful; /* A comparison may have hidden a dependence. */
+  int32_t streak;      /* The library's own. It starts at 0. */
+};
+
 /* What the bridge does for a kernel. Any thread of the call may use it. */
 struct JoHost {
   int64_t size;
@@ -118,6 +131,8 @@ struct JoHost {
   /* At trace time: reads a named value (null if there is none), and hands one back (copied). */
   const JoValue* (*lookup)(const JoCall* call, const char* name);
   void (*emit)(const JoCall* call, const char* name, const JoValue* value);
+  /* Since version 2. Null unless the kernel differentiates, in one precision. */
+  JoTape* (*tape)(const JoCall* call);
 };
 
 /* ---- What a library declares. The bridge copies all of it but `run` and `functor`. ---- */
@@ -148,7 +163,8 @@ typedef struct JoParam {
   int32_t rank;  /* -1 for any. For a sparse matrix it is the JoDType of the indices. */
   uint8_t is_optional;
   uint8_t is_list;
-  uint8_t reserved[2];
+  uint8_t is_differentiated; /* Its elements carry derivatives, as JoPurpose describes. */
+  uint8_t reserved;
 } JoParam;
 
 typedef enum JoPlatform { JO_PLATFORM_CPU = 1, JO_PLATFORM_CUDA = 2 } JoPlatform;
@@ -168,7 +184,15 @@ typedef enum JoPurpose {
    * the bits of the value, the bits of the tangent, and 1 where there is a tangent. */
   JO_PURPOSE_DERIVATIVE = 2,
   JO_PURPOSE_EXPRESSION = 3, /* Emits an elementwise body as text, named "expression". */
-  JO_PURPOSE_SHAPE = 4
+  JO_PURPOSE_SHAPE = 4,
+  /* Each: the kernel gets one item, whose floats are the numbers that JoTape describes. A program
+   * gives the bridge the op's arguments and then, for each output, its cotangent, or its first
+   * value if it has none. The results are the arguments' cotangents, which are absent where not
+   * wanted. */
+  JO_PURPOSE_GRADIENT = 5,
+  /* The same, where a value is a dual number as for JO_PURPOSE_DERIVATIVE. The arguments' tangents
+   * follow the cotangents, and may be absent. The results are the tangents of the gradient. */
+  JO_PURPOSE_HESSIAN = 6
 } JoPurpose;
 
 /* What a CUDA kernel can do, as bits. */

@@ -13,6 +13,12 @@
 
 namespace jo::detail {
 
+// What a message shows of a value.
+template <class T>
+struct Shown {
+  static JO_FN const T& of(const T& value) { return value; }
+};
+
 #if !defined(__CUDACC_RTC__)
 template <class T>
 void append(std::string& text, const T& part) {
@@ -30,7 +36,7 @@ void append(std::string& text, const T& part) {
 template <class... Parts>
 [[noreturn]] __attribute__((noinline, cold)) void raise(const Parts&... parts) {
   std::string text;
-  (append(text, parts), ...);
+  (append(text, Shown<Parts>::of(parts)), ...);
   throw std::invalid_argument(text);
 }
 #endif

@@ -1,13 +1,110 @@
 // Dual numbers: a value with its partial derivatives, so that running a generic body on them
 // differentiates it. Ties and edge values follow jax.numpy. jax_ops/_core/expression.py holds the
 // same rules for higher orders: change both together.
+//
+// Functions of a value are called unqualified, since for a Hessian the value is itself a Dual.
 #pragma once
 
 #include "jax_ops/config.h"
+#include "jax_ops/detail/tape.h"
 #include "jax_ops/math.h"
 #include "jax_ops/simd.h"
 
 namespace jo {
+
+template <class V, int K>
+struct Dual;
+
+namespace detail {
+
+// As K, it asks for a number whose partials are on a tape.
+inline constexpr int taped = 0;
+
+template <class T>
+inline constexpr bool is_dual = false;
+template <class V, int K>
+inline constexpr bool is_dual<Dual<V, K>> = true;
+
+}  // namespace detail
+
+// The number without its derivative. To differentiation it is a constant.
+template <class X, detail::EnableIf<detail::is_scalar<X> || detail::is_vec<X>> = 0>
+JO_FN X value_of(const X& x) {
+  return x;
+}
+template <class V, int K>
+JO_FN auto value_of(const Dual<V, K>& x) {
+  if constexpr (detail::is_dual<V>) {
+    return value_of(x.value);
+  } else {
+    return x.value;
+  }
+}
+
+namespace detail {
+
+// For the messages of JO_CHECK.
+template <class V, int K>
+struct Shown<Dual<V, K>> {
+  static JO_FN auto of(const Dual<V, K>& x) { return value_of(x); }
+};
+
+// What all dual numbers D share. Each has a `value`, `live`, `chain`, `quotient` and `pick`.
+template <class D, class V>
+struct DualOperators {
+  using Scalar = typename If<is_float<V>, Vec<If<is_float<V>, V, float>, 1>, V>::Scalar;
+  using Mask = decltype(V() < V());
+  static constexpr int size = If<is_float<V>, Vec<float, 1>, V>::size;
+
+  friend JO_FN D operator+(const D& x) { return x; }
+  friend JO_FN D operator-(const D& x) { return D::chain(-x.value, x, V(-1)); }
+  friend JO_FN D operator+(const D& a, const D& b) {
+    return D::chain(a.value + b.value, a, V(1), b, V(1));
+  }
+  friend JO_FN D operator-(const D& a, const D& b) {
+    return D::chain(a.value - b.value, a, V(1), b, V(-1));
+  }
+  friend JO_FN D operator*(const D& a, const D& b) {
+    return D::chain(a.value * b.value, a, b.value, b, a.value);
+  }
+  friend JO_FN D operator/(const D& a, const D& b) { return D::quotient(a, b); }
+  friend JO_FN D& operator+=(D& a, const D& b) { return a = a + b; }
+  friend JO_FN D& operator-=(D& a, const D& b) { return a = a - b; }
+  friend JO_FN D& operator*=(D& a, const D& b) { return a = a * b; }
+  friend JO_FN D& operator/=(D& a, const D& b) { return a = a / b; }
+
+#define JO_DUAL_COMPARISON(op, of_equality)               \
+  friend JO_FN Mask operator op(const D& a, const D& b) { \
+    note(a, b, of_equality);                              \
+    return value_of(a) op value_of(b);                    \
+  }
+  JO_DUAL_COMPARISON(==, true)
+  JO_DUAL_COMPARISON(!=, true)
+  JO_DUAL_COMPARISON(<, false)
+  JO_DUAL_COMPARISON(<=, false)
+  JO_DUAL_COMPARISON(>, false)
+  JO_DUAL_COMPARISON(>=, false)
+#undef JO_DUAL_COMPARISON
+
+  // An integer is piecewise constant, so unlike a cast to a float, this loses no derivative.
+  template <class S, EnableIf<is_integer<S> && is_same<Mask, bool>> = 0>
+  JO_FN explicit operator S() const {
+    return S(value_of(static_cast<const D&>(*this)));
+  }
+
+ private:
+  // A body can branch on these, unless they are vectors.
+  static JO_FN void note([[maybe_unused]] const D& a, [[maybe_unused]] const D& b,
+                         [[maybe_unused]] bool of_equality) {
+    if constexpr (is_same<Mask, bool>) {
+      Scalar gap_slope = 0;
+      if constexpr (is_same<D, Dual<Scalar, 1>>) gap_slope = a.partial[0] - b.partial[0];
+      note_comparison(value_of(a), value_of(b), a.live, b.live, of_equality, gap_slope);
+    }
+  }
+};
+
+}  // namespace detail
 
 // V is a Vec, a float or a double.
 //
@@ -15,12 +112,8 @@ namespace jo {
 // partial holds 0 and takes part in no product, so it cannot make 0 * inf. Inlining folds `live`
 // away. Partials are walked by recursion, since compilers share no pragma that unrolls a loop.
 template <class V, int K>
-struct Dual {
+struct Dual : detail::DualOperators<Dual<V, K>, V> {
   static_assert(K >= 1 && K <= 32, "A Dual has 1 to 32 partials.");
-
-  using Scalar = typename detail::If<detail::is_float<V>, Vec<V, 1>, V>::Scalar;
-  using Mask = decltype(V() < V());
-  static constexpr int size = detail::If<detail::is_float<V>, Vec<V, 1>, V>::size;
 
   V value;
   V partial[K];
@@ -56,43 +149,20 @@ struct Dual {
   // What jo::select returns.
   template <class M>
   static JO_FN Dual pick(const M& mask, const Dual& a, const Dual& b) {
-    Dual y(jo::select(mask, a.value, b.value));
+    Dual y(select(mask, a.value, b.value));
     y.live = a.live | b.live;
     y.pick_partials(mask, a, b);
     return y;
   }
 
-  friend JO_FN Dual operator+(const Dual& x) { return x; }
-  friend JO_FN Dual operator-(const Dual& x) { return chain(-x.value, x, V(-1)); }
-  friend JO_FN Dual operator+(const Dual& a, const Dual& b) {
-    return chain(a.value + b.value, a, V(1), b, V(1));
-  }
-  friend JO_FN Dual operator-(const Dual& a, const Dual& b) {
-    return chain(a.value - b.value, a, V(1), b, V(-1));
-  }
-  friend JO_FN Dual operator*(const Dual& a, const Dual& b) {
-    return chain(a.value * b.value, a, b.value, b, a.value);
-  }
   // The value is a true division, not a product with 1 / b: it must round as it does on V, or
   // floor(a / b) and comparisons would go another way than in the forward kernel.
-  friend JO_FN Dual operator/(const Dual& a, const Dual& b) {
+  static JO_FN Dual quotient(const Dual& a, const Dual& b) {
     Dual y(a.value / b.value);
     y.live = a.live | b.live;
     y.divide_partials(a, b, V(1) / b.value);
     return y;
   }
-
-  JO_FN Dual& operator+=(const Dual& b) { return *this = *this + b; }
-  JO_FN Dual& operator-=(const Dual& b) { return *this = *this - b; }
-  JO_FN Dual& operator*=(const Dual& b) { return *this = *this * b; }
-  JO_FN Dual& operator/=(const Dual& b) { return *this = *this / b; }
-
-  friend JO_FN Mask operator==(const Dual& a, const Dual& b) { return a.value == b.value; }
-  friend JO_FN Mask operator!=(const Dual& a, const Dual& b) { return a.value != b.value; }
-  friend JO_FN Mask operator<(const Dual& a, const Dual& b) { return a.value < b.value; }
-  friend JO_FN Mask operator<=(const Dual& a, const Dual& b) { return a.value <= b.value; }
-  friend JO_FN Mask operator>(const Dual& a, const Dual& b) { return a.value > b.value; }
-  friend JO_FN Mask operator>=(const Dual& a, const Dual& b) { return a.value >= b.value; }
 
  private:
   JO_FN bool is_live(int k) const { return live >> k & 1; }
@@ -109,7 +179,7 @@ struct Dual {
 
   template <int k = 0, class M>
   JO_FN void pick_partials(const M& mask, const Dual& a, const Dual& b) {
-    if (is_live(k)) partial[k] = jo::select(mask, a.partial[k], b.partial[k]);
+    if (is_live(k)) partial[k] = select(mask, a.partial[k], b.partial[k]);
     if constexpr (k + 1 < K) pick_partials<k + 1>(mask, a, b);
   }
 
@@ -121,14 +191,46 @@ struct Dual {
     if (is_live(k)) {
       V top = a.partial[k];
       if (b.is_live(k)) {
-        const Mask keep = jo::abs(value) >= V(0x1p-64) || jo::isfinite(b.partial[k]);
-        top = top - jo::select(keep, value * b.partial[k], V(0));
+        const auto keep = abs(value) >= V(0x1p-64) || isfinite(b.partial[k]);
+        top = top - select(keep, value * b.partial[k], V(0));
       }
       partial[k] = K == 1 ? top / b.value : top * reciprocal;
     }
     if constexpr (k + 1 < K) divide_partials<k + 1>(a, b, reciprocal);
   }
 };
+
+#if !defined(__CUDACC_RTC__)
+// The number of reverse mode. V is a float or a double, or for a Hessian a Dual of one. `live` is
+// the number's id on the thread's tape, and 0 for a constant.
+template <class V>
+struct Dual<V, detail::taped> : detail::DualOperators<Dual<V, detail::taped>, V> {
+  V value;
+  mutable uint32_t live;
+
+  JO_FN Dual() : Dual(V(0)) {}
+  JO_FN Dual(const V& constant) : value(constant), live(0) {}
+  template <class S, detail::EnableIf<detail::is_scalar<S>> = 0>
+  JO_FN Dual(S constant) : Dual(V(constant)) {}
+
+  static JO_FN Dual chain(const V& value, const Dual& x, const V& slope) {
+    return chain(value, x, slope, Dual(), V(0));
+  }
+  static JO_FN Dual chain(const V& value, const Dual& a, const V& slope_a, const Dual& b,
+                          const V& slope_b) {
+    Dual y(value);
+#if !defined(JO_SIMD_DEVICE)
+    if (a.live | b.live) y.live = detail::write_node(slope_a, slope_b, a.live, b.live);
+#endif
+    return y;
+  }
+  static JO_FN Dual quotient(const Dual& a, const Dual& b) {
+    const V value = a.value / b.value, reciprocal = 1 / b.value;
+    return chain(value, a, reciprocal, b, -value * reciprocal);
+  }
+  static JO_FN Dual pick(bool mask, const Dual& a, const Dual& b) { return mask ? a : b; }
+};
+#endif
 
 namespace detail {
 
@@ -147,12 +249,12 @@ using DualOf = typename FirstDual<Ts...>::type;
 // 1 or -1, and 1 at both zeros: the slope that JAX gives abs.
 template <class V>
 JO_FN V unit_sign(const V& x) {
-  return jo::select(x >= V(0), V(1), V(-1));
+  return V(select(value_of(x) >= 0, 1, -1));
 }
 
 template <class V>
 JO_FN V one_if_zero(const V& x) {
-  return jo::select(x == V(0), V(1), x);
+  return select(value_of(x) == 0, V(1), x);
 }
 
 template <class S>
@@ -167,7 +269,14 @@ template <class V, int K, class M>
 JO_FN Dual<V, K> extremum(const V& value, const M& a_wins, const Dual<V, K>& a, const M& b_wins,
                           const Dual<V, K>& b) {
   using D = Dual<V, K>;
-  D y = D::pick(a_wins, a, D::pick(b_wins, b, D::pick(a.value == b.value, (a + b) * 0.5, D())));
+  const M tie = value_of(a) == value_of(b);
+  D y;
+  if constexpr (is_same<M, bool>) {
+    y = D::pick(a_wins, a, b);
+    if (__builtin_expect(!(a_wins | b_wins), 0)) y = tie ? D::chain(value, a, 0.5, b, 0.5) : D();
+  } else {
+    y = D::pick(a_wins, a, D::pick(b_wins, b, D::pick(tie, (a + b) * 0.5, D())));
+  }
   y.value = value;
   return y;
 }
@@ -178,7 +287,7 @@ JO_FN Dual<V, K> extremum(const V& value, const M& a_wins, const Dual<V, K>& a, 
 #define JO_DUAL_UNARY(name, slope)                \
   template <class V, int K>                       \
   JO_FN Dual<V, K> name(const Dual<V, K>& dual) { \
-    const V x = dual.value, y = jo::name(x);      \
+    const V x = dual.value, y = name(x);          \
     return Dual<V, K>::chain(y, dual, slope);     \
   }
 
@@ -195,27 +304,27 @@ JO_DUAL_UNARY(log, 1 / x)
 JO_DUAL_UNARY(log2, V(1.4426950408889634) / x)
 JO_DUAL_UNARY(log10, V(0.4342944819032518) / x)
 JO_DUAL_UNARY(log1p, 1 / (1 + x))
-JO_DUAL_UNARY(sin, jo::cos(x))
-JO_DUAL_UNARY(cos, -jo::sin(x))
+JO_DUAL_UNARY(sin, cos(x))
+JO_DUAL_UNARY(cos, -sin(x))
 JO_DUAL_UNARY(tan, 1 + y * y)
-JO_DUAL_UNARY(asin, jo::rsqrt((1 - x) * (1 + x)))
-JO_DUAL_UNARY(acos, -jo::rsqrt((1 - x) * (1 + x)))
+JO_DUAL_UNARY(asin, rsqrt((1 - x) * (1 + x)))
+JO_DUAL_UNARY(acos, -rsqrt((1 - x) * (1 + x)))
 JO_DUAL_UNARY(atan, 1 / (1 + x * x))
-JO_DUAL_UNARY(sinh, jo::cosh(x))
-JO_DUAL_UNARY(cosh, jo::sinh(x))
+JO_DUAL_UNARY(sinh, cosh(x))
+JO_DUAL_UNARY(cosh, sinh(x))
 JO_DUAL_UNARY(tanh, (1 - y) * (1 + y))
-JO_DUAL_UNARY(asinh, 1 / jo::hypot(x, V(1)))
-JO_DUAL_UNARY(acosh, jo::rsqrt(x - 1) * jo::rsqrt(x + 1))
+JO_DUAL_UNARY(asinh, 1 / hypot(x, V(1)))
+JO_DUAL_UNARY(acosh, rsqrt(x - 1) * rsqrt(x + 1))
 JO_DUAL_UNARY(atanh, 1 / ((1 - x) * (1 + x)))
-JO_DUAL_UNARY(erf, V(1.1283791670955126) * jo::exp(-x * x))
-JO_DUAL_UNARY(erfc, V(-1.1283791670955126) * jo::exp(-x * x))
-JO_DUAL_UNARY(erfinv, V(0.886226925452758) * jo::exp(y * y))
-JO_DUAL_UNARY(lgamma, jo::digamma(x))
-JO_DUAL_UNARY(digamma, jo::zeta(V(2), x))
-JO_DUAL_UNARY(i0e, jo::i1e(x) - jo::sign(x) * y)
-JO_DUAL_UNARY(i1e, jo::select(jo::abs(x) < V(0x1p-60), V(0.5), jo::i0e(x) - y * jo::sign(x) - y / x))
+JO_DUAL_UNARY(erf, V(1.1283791670955126) * exp(-x * x))
+JO_DUAL_UNARY(erfc, V(-1.1283791670955126) * exp(-x * x))
+JO_DUAL_UNARY(erfinv, V(0.886226925452758) * exp(y * y))
+JO_DUAL_UNARY(lgamma, digamma(x))
+JO_DUAL_UNARY(digamma, zeta(2, x))
+JO_DUAL_UNARY(i0e, i1e(x) - sign(x) * y)
+JO_DUAL_UNARY(i1e, select(abs(value_of(x)) < 0x1p-60, V(0.5), i0e(x) - y * sign(x) - y / x))
 JO_DUAL_UNARY(sigmoid, y * (1 - y))
-JO_DUAL_UNARY(softplus, jo::sigmoid(x))
+JO_DUAL_UNARY(softplus, sigmoid(x))
 // clang-format on
 #undef JO_DUAL_UNARY
 
@@ -223,7 +332,7 @@ JO_DUAL_UNARY(softplus, jo::sigmoid(x))
 #define JO_DUAL_FLAT(name, ...)                 \
   template <class V, int K>                     \
   JO_FN __VA_ARGS__ name(const Dual<V, K>& x) { \
-    return jo::name(x.value);                   \
+    return name(x.value);                       \
   }
 JO_DUAL_FLAT(sign, Dual<V, K>)
 JO_DUAL_FLAT(floor, Dual<V, K>)
@@ -244,25 +353,27 @@ JO_FN detail::DualOf<A, B> select(const M& mask, const A& a, const B& b) {
 template <class A, class B>
 JO_FN detail::DualOf<A, B> min(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
-  return detail::extremum(jo::min(a.value, b.value), a < b, a, b < a, b);
+  return detail::extremum(min(a.value, b.value), value_of(a) < value_of(b), a,
+                          value_of(b) < value_of(a), b);
 }
 
 template <class A, class B>
 JO_FN detail::DualOf<A, B> max(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
-  return detail::extremum(jo::max(a.value, b.value), a > b, a, b > a, b);
+  return detail::extremum(max(a.value, b.value), value_of(a) > value_of(b), a,
+                          value_of(b) > value_of(a), b);
 }
 
 template <class A, class B, class C>
 JO_FN detail::DualOf<A, B, C> clamp(const A& x, const B& low, const C& high) {
-  return jo::min(jo::max(detail::DualOf<A, B, C>(x), low), high);
+  return min(max(detail::DualOf<A, B, C>(x), low), high);
 }
 
 template <class A, class B, class C>
 JO_FN detail::DualOf<A, B, C> fma(const A& first, const B& second, const C& third) {
   const detail::DualOf<A, B, C> a = first, b = second, c = third;
   auto y = a * b + c;
-  y.value = jo::fma(a.value, b.value, c.value);
+  y.value = fma(a.value, b.value, c.value);
   return y;
 }
 
@@ -270,55 +381,75 @@ template <class A, class B>
 JO_FN detail::DualOf<A, B> copysign(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
   const auto sign = detail::unit_sign(a.value);
-  return a.chain(jo::copysign(a.value, b.value), a, jo::select(jo::signbit(b.value), -sign, sign));
+  return a.chain(copysign(a.value, b.value), a, select(signbit(b.value), -sign, sign));
 }
 
 // Both slopes are 0 at the origin, as for the absolute value of a complex zero in JAX.
 template <class A, class B>
 JO_FN detail::DualOf<A, B> hypot(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
-  const auto y = jo::hypot(a.value, b.value), divisor = detail::one_if_zero(y);
+  const auto y = hypot(a.value, b.value), divisor = detail::one_if_zero(y);
   return a.chain(y, a, a.value / divisor, b, b.value / divisor);
 }
 
 template <class A, class B>
 JO_FN detail::DualOf<A, B> atan2(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
-  const auto r = 1 / jo::hypot(a.value, b.value);  // a * a + b * b could overflow or vanish.
-  return a.chain(jo::atan2(a.value, b.value), a, b.value * r * r, b, -a.value * r * r);
+  const auto r = 1 / hypot(a.value, b.value);  // a * a + b * b could overflow or vanish.
+  return a.chain(atan2(a.value, b.value), a, b.value * r * r, b, -a.value * r * r);
 }
 
 template <class A, class B>
 JO_FN detail::DualOf<A, B> pow(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
   using V = decltype(+a.value);
-  const V y = jo::pow(a.value, b.value);
+  const V y = pow(a.value, b.value);
   // A call into libm may set errno, so the compiler would keep it even for a dead argument.
   V by_a = V(0), by_b = V(0);
-  if (a.live) by_a = jo::select(b.value == V(0), V(0), b.value * jo::pow(a.value, b.value - 1));
-  if (b.live) by_b = y * jo::log(detail::one_if_zero(a.value));
+  if (a.live)
+    by_a = select(value_of(a) == 0 && value_of(b) == 0, V(0), b.value * pow(a.value, b.value - 1));
+  if (b.live) by_b = y * log(detail::one_if_zero(a.value));
   return a.chain(y, a, by_a, b, by_b);
 }
 
 template <class A, class B>
 JO_FN detail::DualOf<A, B> fmod(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
-  const auto y = jo::fmod(a.value, b.value);
-  return a.chain(y, a, 1, b, jo::round((y - a.value) / b.value));
+  const auto y = fmod(a.value, b.value);
+  return a.chain(y, a, 1, b, round((y - a.value) / b.value));
 }
 
 template <class S, class X>
 JO_FN detail::DualOf<S, X> polygamma(const S& n, const X& x) {
   detail::require_plain_order<S>();
-  using V = decltype(+x.value);
-  return x.chain(jo::polygamma(V(n), x.value), x, jo::polygamma(V(n) + 1, x.value));
+  return x.chain(polygamma(n, x.value), x, polygamma(n + 1, x.value));
 }
 
 template <class S, class X>
 JO_FN detail::DualOf<S, X> zeta(const S& s, const X& q) {
   detail::require_plain_order<S>();
-  using V = decltype(+q.value);
-  return q.chain(jo::zeta(V(s), q.value), q, -V(s) * jo::zeta(V(s) + 1, q.value));
+  return q.chain(zeta(s, q.value), q, -double(s) * zeta(s + 1, q.value));
 }
 
 }  // namespace jo
+
+#if !defined(__CUDACC_RTC__)
+#include <limits>
+
+// Without this, a body that starts a search from numeric_limits<T>::max() would start it from 0.
+template <class V, int K>
+struct std::numeric_limits<jo::Dual<V, K>> : std::numeric_limits<typename jo::Dual<V, K>::Scalar> {
+#define JO_LIMIT(name)                                        \
+  static JO_FN jo::Dual<V, K> name() { return name##_value; } \
+  static constexpr auto name##_value = std::numeric_limits<typename jo::Dual<V, K>::Scalar>::name();
+  JO_LIMIT(min)
+  JO_LIMIT(max)
+  JO_LIMIT(lowest)
+  JO_LIMIT(epsilon)
+  JO_LIMIT(round_error)
+  JO_LIMIT(infinity)
+  JO_LIMIT(quiet_NaN)
+  JO_LIMIT(denorm_min)
+#undef JO_LIMIT
+};
+#endif

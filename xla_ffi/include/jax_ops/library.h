@@ -184,6 +184,11 @@ class OpBuilder {
   OpBuilder& nondeterministic() { return property("nondeterministic", ""); }
 
  protected:
+  OpBuilder& property(const char* key, const char* value) {
+    registry_.add_property(&registry_, op_, key, value);
+    return *this;
+  }
+
   // Entry describes the parameters and has the kernel's `run`.
   template <class Entry, class... Ts>
   void add(int32_t platform, int32_t form, int32_t purpose, const void* functor, int lanes = 1,
@@ -206,11 +211,6 @@ class OpBuilder {
 #endif
 
  private:
-  OpBuilder& property(const char* key, const char* value) {
-    registry_.add_property(&registry_, op_, key, value);
-    return *this;
-  }
-
   template <class F, class... Ts>
   void add_cpu(const F* f, With<Ts...>) {
     add<detail::Whole<F, Ts...>, Ts...>(JO_PLATFORM_CPU, JO_FORM_WHOLE, JO_PURPOSE_VALUE, f);
@@ -268,33 +268,66 @@ class EachBuilder : public OpBuilder {
     detail::for_combinations<F>([&](auto dtypes) { add_value(dtypes); }, Dtypes());
   }
 
-  // Adds forward mode, by running the body on dual numbers. That is wrong for a body whose control
-  // flow hides a dependence, as a solver that exits early does.
-  OpBuilder& autodiff() {
-    detail::for_combinations<F>([&](auto dtypes) { add_dual(dtypes); }, Dtypes());
-    return *this;
+  // Adds derivatives in both modes and of second order, by running the body on dual numbers.
+  EachBuilder& autodiff() {
+    detail::for_combinations<F>([&](auto dtypes) { add_derivatives(dtypes); }, Dtypes());
+    return property("autodiff", ""), *this;
   }
+
+  // These keep the builder's type, so that .autodiff() may follow them.
+#define JO_DETAIL_KEEP(name)                \
+  template <class... Args>                  \
+  EachBuilder& name(Args... args) {         \
+    return OpBuilder::name(args...), *this; \
+  }
+  JO_DETAIL_KEEP(shape)
+  JO_DETAIL_KEEP(jvp)
+  JO_DETAIL_KEEP(vjp)
+  JO_DETAIL_KEEP(forward)
+  JO_DETAIL_KEEP(transpose)
+  JO_DETAIL_KEEP(scratch)
+  JO_DETAIL_KEEP(parallel)
+  JO_DETAIL_KEEP(doc)
+  JO_DETAIL_KEEP(nondeterministic)
+#undef JO_DETAIL_KEEP
 
  private:
   template <class... Ts>
   void add_value(With<Ts...>) {
-    add_form<detail::Each<F, Compute<Ts>...>, Ts...>(JO_PURPOSE_VALUE);
+    using Form = detail::Each<F, Compute<Ts>...>;
+    add_form<Form, Form, Ts...>(JO_PURPOSE_VALUE);
   }
 
   template <class T>
-  using AsDual = detail::If<detail::is_float<Compute<T>>, Dual<Compute<T>, 1>, T>;
+  static constexpr bool is_real = detail::is_float<Compute<T>>;
+  template <class T>
+  using Forward = detail::If<is_real<T>, Dual<Compute<T>, 1>, T>;
+  template <class T>
+  using Reverse = detail::If<is_real<T>, Dual<Compute<T>, detail::taped>, T>;
+  template <class T>
+  using Both = detail::If<is_real<T>, Dual<Dual<Compute<T>, 1>, detail::taped>, T>;
 
   template <class... Ts>
-  void add_dual(With<Ts...>) {
+  void add_derivatives(With<Ts...>) {
+    using namespace detail;
     static_assert(sizeof...(Ts) > 0, ".autodiff() needs a body that is a template of its dtype");
-    if constexpr ((detail::is_float<Compute<Ts>> || ...)) {
-      add_form<detail::Each<F, AsDual<Ts>...>, Ts...>(JO_PURPOSE_DERIVATIVE);
+    constexpr bool single = is_any<float, Compute<Ts>...>, wide = is_any<double, Ts...>;
+    if constexpr (single || wide) {
+      using Form = Each<F, Forward<Ts>...>;
+      add_form<Form, WithTape<Form>, Ts...>(JO_PURPOSE_DERIVATIVE);
+    }
+    // A tape holds numbers of one precision.
+    if constexpr (single != wide) {
+      add<WithTape<Each<F, Reverse<Ts>...>>, Ts...>(JO_PLATFORM_CPU, JO_FORM_EACH,
+                                                    JO_PURPOSE_GRADIENT, f_);
+      add<WithTape<Each<F, Both<Ts>...>>, Ts...>(JO_PLATFORM_CPU, JO_FORM_EACH, JO_PURPOSE_HESSIAN,
+                                                 f_);
     }
   }
 
-  template <class Form, class... Ts>
+  template <class Form, class OnHost, class... Ts>
   void add_form(int32_t purpose) {
-    add<Form, Ts...>(JO_PLATFORM_CPU, JO_FORM_EACH, purpose, f_);
+    add<OnHost, Ts...>(JO_PLATFORM_CPU, JO_FORM_EACH, purpose, f_);
 #if defined(__CUDACC__)
     if constexpr (OnDevice && Form::on_device) {
       add_launcher<detail::CudaEach<F, Form>, Ts...>(JO_FORM_EACH, purpose, *f_);

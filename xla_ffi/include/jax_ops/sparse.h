@@ -12,7 +12,8 @@ template <class V, int32_t Role, class T, class I>
 struct SparseParam {
   static constexpr bool is_input = Role == JO_ROLE_CSR_IN || Role == JO_ROLE_ROWS_IN;
   static constexpr bool compressed = Role == JO_ROLE_CSR_IN || Role == JO_ROLE_CSR_OUT;
-  static constexpr JoParam param{Role, Packing<T>::dtype, dtype_code<I>(), false, false, {}};
+  static constexpr JoParam param{Role, Packing<T>::dtype, dtype_code<I>(), false, false, is_dual<T>,
+                                 0};
 
   static Batch<V> bind(Cursor& at) {
     auto next = [&] { return *at.next(is_input ? JO_ROLE_IN : JO_ROLE_OUT).arrays; };

@@ -14,6 +14,7 @@
 //   NAME A [B [C]]    the jo:: function of that name, or one of the operators
 //                     neg add sub mul div eq ne lt le gt ge not and or xor
 //   output A [B]      the next output: a number or a mask, or a real and an imaginary part
+//   mixed 0           the body asked any() or all(), and was told that the lanes disagree
 //   error WORDS       the recording failed for this reason
 #pragma once
 
@@ -37,10 +38,13 @@ struct Term {
   unsigned tape;
 };
 
+inline constexpr int most_branches = 1000;
+
 struct Recording {
   char* text;  // Null once memory has run out.
   size_t length, capacity;
   int lines, branches;
+  const bool* agreeing;  // For each question of any() or all(), whether to say that lanes agree.
   unsigned id;
   Recording* outer;
 };
@@ -101,11 +105,17 @@ JO_LOCAL JO_HOST_DEVICE __attribute__((noinline)) inline Term record(
 // down the path that is right for every input. A loop that runs until they agree has no recording.
 JO_LOCAL JO_HOST_DEVICE inline bool assume_mixed_lanes() {
 #if !defined(__CUDA_ARCH__)
-  constexpr int limit = 1000;
   if (Recording* r = current_recording) {
-    if (++r->branches < limit) return true;
-    if (r->branches == limit) {
-      write_line(*r, "error", "it loops on any() or all(); give the loop a fixed count");
+    const int question = r->branches++;
+    if (question < most_branches) {
+      if (r->agreeing && r->agreeing[question]) return false;
+      write_line(*r, "mixed", "0");
+      return true;
+    }
+    if (question == most_branches) {
+      write_line(*r, "error",
+                 "it loops on any() or all(). Give the loop a fixed count, or put it in "
+                 "jo::with_slopes");
     }
   }
 #endif
@@ -182,11 +192,11 @@ struct Sym {
 // tape of a thread is the one that records.
 class Tape {
  public:
-  JO_LOCAL Tape() {
+  JO_LOCAL explicit Tape(const bool* agreeing = nullptr) {
     constexpr size_t capacity = 1024;
     const unsigned id = __atomic_add_fetch(&detail::recordings_begun, 1, __ATOMIC_RELAXED);
     char* text = static_cast<char*>(malloc(capacity));
-    recording_ = {text, 0, capacity, -1, 0, id, detail::current_recording};
+    recording_ = {text, 0, capacity, -1, 0, agreeing, id, detail::current_recording};
     detail::write_line(recording_, "jo-expression", "1");
     detail::current_recording = &recording_;
   }
@@ -212,6 +222,9 @@ class Tape {
     const detail::Term parts[] = {y.re.term, y.im.term};
     detail::write_operation(&recording_, "output", 2, parts);
   }
+
+  // How often the body has asked any() or all().
+  JO_LOCAL int branches() const { return recording_.branches; }
 
   // Valid until the next operation on this tape, or its end.
   JO_LOCAL const char* text() const {
@@ -247,6 +260,7 @@ using SymOf = EnableIf<is_any<Sym, Ts...> && ((is_same<Ts, Sym> || is_scalar<Ts>
   JO_FN detail::SymOf<A, B> name(const A& a, const B& b) {          \
     return Sym(detail::record(#name, 2, Sym(a).term, Sym(b).term)); \
   }
+JO_SYM_UNARY(Sym, value_of)
 JO_SYM_UNARY(Sym, abs)
 JO_SYM_UNARY(Sym, sign)
 JO_SYM_UNARY(Sym, floor)
@@ -303,6 +317,17 @@ JO_SYM_BINARY(zeta)
 template <class X, class = detail::SymOf<X>>
 JO_FN Sym exp_nonpositive(const X& x) {
   return exp(x);
+}
+
+// What jo::with_slopes gives, since its function need not run on a Sym.
+template <class... Xs>
+JO_FN Sym unrecorded(const Xs&...) {
+#if !defined(__CUDA_ARCH__)
+  if (detail::Recording* r = detail::current_recording) {
+    return Sym(detail::write_line(*r, "error", "jo::with_slopes gives it first derivatives only"));
+  }
+#endif
+  return Sym();
 }
 
 JO_FN bool any(Sym::Mask mask) { return mask.any(); }

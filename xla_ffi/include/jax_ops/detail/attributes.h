@@ -56,9 +56,9 @@ struct Attribute<T, EnableIf<is_number<T> || is_same<T, DType>>> {
   static constexpr bool on_device = true;
   static constexpr JoParam describe() {
     if constexpr (is_same<T, DType>) {
-      return {JO_ROLE_DTYPE, 0, 0, false, false, {}};
+      return {JO_ROLE_DTYPE, 0, 0, false, false, false, 0};
     } else {
-      return {JO_ROLE_NUMBER, dtype_code<T>(), 0, false, false, {}};
+      return {JO_ROLE_NUMBER, dtype_code<T>(), 0, false, false, false, 0};
     }
   }
   static T read(const Target&, const JoValue& value, int64_t k = 0) {
@@ -72,7 +72,7 @@ struct Attribute<T, EnableIf<is_number<T> || is_same<T, DType>>> {
 template <class T>
 struct Attribute<T, EnableIf<is_any<T, std::string, std::string_view>>> {
   static constexpr bool on_device = false;
-  static constexpr JoParam describe() { return {JO_ROLE_TEXT, 0, 0, false, false, {}}; }
+  static constexpr JoParam describe() { return {JO_ROLE_TEXT, 0, 0, false, false, false, 0}; }
   static T read(const Target&, const JoValue& value, int64_t k = 0) {
     const JoText& text = static_cast<const JoText*>(value.data)[k];
     return T(text.data, text.size);

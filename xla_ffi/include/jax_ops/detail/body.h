@@ -6,32 +6,11 @@
 #include "../config.h"
 #include "../dual.h"
 #include "../random.h"
+#include "../slopes.h"
 #include "pack.h"
 
 namespace jo {
-
-// Several results of an elementwise body. A structured binding takes them apart.
-template <class... Xs>
-struct Results {
-  detail::Tuple<Xs...> values;
-
-  template <int I>
-  JO_FN auto get() const {
-    return detail::get<I>(values);
-  }
-};
-
-template <class... Xs>
-JO_FN Results<Xs...> results(Xs... values) {
-  return {{{values}...}};
-}
-
 namespace detail {
-
-template <class R>
-inline constexpr int num_results = 1;
-template <class... Xs>
-inline constexpr int num_results<Results<Xs...>> = sizeof...(Xs);
 
 // A body may name its number type once, or have one `auto` for each array.
 template <class F, class X, class... Xs>
@@ -204,14 +183,3 @@ using Vector = typename VectorImpl<S, N>::type;
 
 }  // namespace detail
 }  // namespace jo
-
-#if !defined(__CUDACC_RTC__)
-#include <utility>
-
-template <class... Xs>
-struct std::tuple_size<jo::Results<Xs...>> : std::integral_constant<size_t, sizeof...(Xs)> {};
-template <std::size_t I, class... Xs>
-struct std::tuple_element<I, jo::Results<Xs...>> {
-  using type = decltype(std::declval<jo::Results<Xs...>>().template get<I>());
-};
-#endif

@@ -170,24 +170,37 @@ template <class F, class T, class X = If<is_float<T>, Sym, Complex<Sym>>>
 struct Recorder : BodyBinder<Body<F, X>, T> {
   using Code = Body<F, X>;
 
+  // A body may check its arguments with JO_CHECK(mask.all(), ...), which fails when it is told that
+  // lanes disagree. It is then recorded again, with that question answered the other way.
   static int run(const void* functor, const JoCall* call) {
     return guard(*call, [&] {
-      Tape tape;
-      X in[Code::inputs + 1], out[Code::outputs];
-      for (int k = 0; k < Code::inputs; ++k) {
-        if constexpr (is_float<T>) {
-          in[k] = tape.input(k);
-        } else {
-          in[k] = tape.complex_input(k);
+      for (bool agreeing[most_branches] = {};;) {
+        Tape tape(agreeing);
+        try {
+          return record(*static_cast<const F*>(functor), *call, tape);
+        } catch (...) {
+          const int last = tape.branches() - 1;
+          if (last < 0 || last >= most_branches || agreeing[last]) throw;
+          agreeing[last] = true;
         }
       }
-      Code::eval(OnHost<F>{*static_cast<const F*>(functor)}, Recorder::attributes({*call, false}),
-                 in, &tape, out);
-      for (const X& result : out) tape.output(result);
-      const JoText text{tape.text(), int64_t(__builtin_strlen(tape.text()))};
-      const JoValue value{JO_VALUE_TEXT, 1, &text};
-      call->host->emit(call, "expression", &value);
     });
+  }
+
+  static void record(const F& f, const JoCall& call, Tape& tape) {
+    X in[Code::inputs + 1], out[Code::outputs];
+    for (int k = 0; k < Code::inputs; ++k) {
+      if constexpr (is_float<T>) {
+        in[k] = tape.input(k);
+      } else {
+        in[k] = tape.complex_input(k);
+      }
+    }
+    Code::eval(OnHost<F>{f}, Recorder::attributes({call, false}), in, &tape, out);
+    for (const X& result : out) tape.output(result);
+    const JoText text{tape.text(), int64_t(__builtin_strlen(tape.text()))};
+    const JoValue value{JO_VALUE_TEXT, 1, &text};
+    call.host->emit(&call, "expression", &value);
   }
 };
 

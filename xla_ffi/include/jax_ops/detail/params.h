@@ -38,6 +38,11 @@ struct Packing<Dual<T, 1>> {
 };
 
 template <class V>
+struct Packing<Dual<V, taped>> : Packing<typename Dual<V, taped>::Scalar> {
+  static_assert(sizeof(Dual<V, taped>) == sizeof(V) + alignof(V), "the ABI fixes this layout");
+};
+
+template <class V>
 struct Array {
   static constexpr bool is_array = false;
 };
@@ -45,7 +50,7 @@ struct Array {
 template <class V, int32_t Role, class T, int Rank>
 struct ArrayOf {
   static constexpr bool is_array = true;
-  static constexpr JoParam param{Role, Packing<T>::dtype, Rank, false, false, {}};
+  static constexpr JoParam param{Role, Packing<T>::dtype, Rank, false, false, is_dual<T>, 0};
   static Batch<V> bind(const JoCall& call, const JoArray& array) {
     if constexpr (Packing<T>::axes == 0) {
       return Batch<V>(call, array);
@@ -102,7 +107,7 @@ struct WholeParam<List<Batch<V>>> {
 
 template <>
 struct WholeParam<Context> {
-  static constexpr JoParam param{JO_ROLE_CONTEXT, 0, 0, false, false, {}};
+  static constexpr JoParam param{JO_ROLE_CONTEXT, 0, 0, false, false, false, 0};
   static Context bind(Cursor& at) { return Context(at.call, at.for_cuda); }
 };
 
@@ -144,7 +149,7 @@ struct EachParam<Context> : WholeParam<Context> {
 template <class T>
 struct EachParam<Scratch<T>> {
   static constexpr bool on_device = true;
-  static constexpr JoParam param{JO_ROLE_SCRATCH, 0, 1, false, false, {}};
+  static constexpr JoParam param{JO_ROLE_SCRATCH, 0, 1, false, false, false, 0};
   static Scratch<T> bind(Cursor& at) {
     int64_t size = Attribute<int64_t>::read(at, at.call.attrs[at.scratch++]);
     return Scratch<T>(allocate<T>(at.call, size * at.threads, at.on_device), Extents<1>(&size, 1));

@@ -125,9 +125,11 @@ struct Mask {
   JO_FN bool all() const { return !detail::any_set(~bits); }
 
   JO_FN explicit operator bool() const {
-    static_assert(detail::never<T>,
-                  "a comparison of vectors has one answer a lane, so `if` and `?:` cannot use it: "
-                  "write jo::select(condition, a, b), or branch on .any() or .all()");
+    static_assert(
+        detail::never<T>,
+        "a comparison of vectors has one answer a lane, so `if` and `?:` cannot use it: "
+        "write jo::select(condition, a, b). A loop that runs until it converges needs its exact "
+        "derivative: put it in jo::with_slopes, or in an .each kernel with a def_jvp rule");
     return false;
   }
 };
