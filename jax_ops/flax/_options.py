@@ -3,10 +3,12 @@
 import numbers
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+from flax.typing import Axes
+from jax.typing import DTypeLike
 
 from jax_ops import nn
 from jax_ops._base import _dtypes
@@ -20,21 +22,30 @@ _ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def activation(name: Any) -> Callable[[jax.Array], jax.Array]:
+class Norm(Protocol):
+    epsilon: float
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    reduction_axes: Axes
+    feature_axes: Axes
+    axis_name: str | None
+
+
+def activation(name: str | None) -> Callable[[jax.Array], jax.Array]:
     if not isinstance(name, str | None) or name not in _ACTIVATIONS:
         raise ValueError(f"activation is {name!r}, but must be one of {list(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
-def are_floats(*arrays: Any) -> bool:
+def are_floats(*arrays: jax.Array | DTypeLike | None) -> bool:
     """Takes arrays and dtypes, and passes over None."""
     return all(jnp.result_type(x) in _dtypes.FLOATS for x in arrays if x is not None)
 
 
-def is_row_norm(layer: Any, x: jax.Array, mask: Any) -> bool:
+def is_row_norm(layer: Norm, x: jax.Array, mask: jax.Array | None) -> bool:
     """Whether a norm layer's statistics and weights both lie along the last axis alone."""
 
-    def is_last(axes: Any) -> bool:
+    def is_last(axes: Axes) -> bool:
         return (list(axes) if isinstance(axes, Iterable) else [axes]) in ([-1], [jnp.ndim(x) - 1])
 
     return (
@@ -47,7 +58,9 @@ def is_row_norm(layer: Any, x: jax.Array, mask: Any) -> bool:
     )
 
 
-def normalise(norm: Callable[..., jax.Array], layer: Any, x: jax.Array, *weights: Any) -> jax.Array:
+def normalise(
+    norm: Callable[..., jax.Array], layer: Norm, x: jax.Array, *weights: jax.Array | None
+) -> jax.Array:
     """Returns the dtype that Flax does, and rounds only to that."""
     given = [w for w in weights if w is not None]
     dtype = jnp.result_type(x, *given) if layer.dtype is None else layer.dtype

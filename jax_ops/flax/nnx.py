@@ -57,7 +57,9 @@ class Linear(nnx.Linear):
         _options.activation(activation)
         self.activation = activation
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def __call__(
+        self, inputs: jax.Array, out_sharding: jax.NamedSharding | jax.P | None = None
+    ) -> jax.Array:
         special = self.precision, self.preferred_element_type, out_sharding
         if all(option is None for option in special) and self.dot_general is jax.lax.dot_general:
             arrays = _promoted(self, inputs, self.kernel, self.bias)

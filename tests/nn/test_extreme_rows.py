@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
-from support import lowered, normal
+from simulator import on_gpu
+from support import lowered, needs_nvcc, normal
 
 from jax_ops import nn
-from jax_ops.nn import _row_references
+from jax_ops.nn import _row_references, _rows
 
 WIDE = np.longdouble
 
@@ -92,6 +93,19 @@ def test_the_references_of_norms(length, dtype, x64):
     layer_norm = partial(_row_references.layer_norm, bias=0, eps=1e-6)
     check_norm(layer_norm, True, length, jnp.dtype(dtype))
     check_norm(partial(_row_references.rms_norm, eps=1e-6), False, length, jnp.dtype(dtype))
+
+
+@needs_nvcc
+@pytest.mark.slow
+@pytest.mark.parametrize("length, dtype", [(3, "float32"), (173, "float32"), (64, "bfloat16")])
+def test_the_cuda_kernels_of_norms(length, dtype):
+    """Teams with usual rows share a block, and its barriers, with the others."""
+    with on_gpu():
+        ops = _rows._load.__wrapped__()
+        assert "cuda" in ops.layer_norm.platforms
+        layer_norm = lambda x, scale: ops.layer_norm(x, scale, jnp.zeros(length), eps=1e-6)
+        check_norm(layer_norm, True, length, jnp.dtype(dtype))
+        check_norm(partial(ops.rms_norm, eps=1e-6), False, length, jnp.dtype(dtype))
 
 
 def test_a_row_does_not_depend_on_its_neighbours():

@@ -21,7 +21,8 @@ struct Moments {
   C unit, mean, rest, rstd;
 
   JO_FN static Moments from_saved(C mean, C rest, C rstd) {
-    return {rstd < 0 ? C(kSmallUnit<C>) : C(1), mean, rest, jo::abs(rstd)};
+    if (__builtin_expect(rstd < 0, false)) return {kSmallUnit<C>, mean, rest, -rstd};
+    return {1, mean, rest, rstd};
   }
   JO_FN C saved_rstd() const { return jo::select(unit == 1, rstd, -rstd); }
 
