@@ -113,23 +113,6 @@ def pack_weight(w: ArrayLike) -> Array:
     return _products.ops().linear_pack(w)
 
 
-def packed_linear(
-    x: Array,
-    packed: Array,
-    b: Array | None = None,
-    *,
-    n: int,
-    activation: str | None = None,
-) -> Array:
-    """`linear` on what `pack_weight` made of weights with `n` columns. Private.
-
-    It has no kernel for its gradient, which is slower than `linear`'s.
-    """
-    if packed.ndim == 2:
-        return linear(x, packed, b, activation=activation)
-    return _products.ops().linear_packed(x, packed, b, n=n, activation=activation or "none")
-
-
 def promoted(op: str, **given: ArrayLike) -> dict[str, Array]:
     arrays = {name: _products.as_array(op, name, value) for name, value in given.items()}
     dtype = jnp.result_type(*arrays.values())
