@@ -412,3 +412,19 @@ def test_it_is_written_from_the_public_interface():
             if isinstance(node, ast.ImportFrom) and re.match("jax_ops(?!.*_default)", node.module):
                 taken = {alias.name for alias in node.names}
                 assert taken <= set(public.get(node.module, ())), (path.name, node.module)
+
+
+def test_the_loss_and_biased_attention_are_differentiated_inside_shard_map():
+    def f(q, bias, labels):
+        y = by_hand(lambda s: jnp.where(TRIANGLE, s + bias, -1e9))(q, q, q)
+        return LOSSES["logsumexp"](by_index)(y.reshape(-1, 8), labels.ravel()).reshape(labels.shape)
+
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    specs = {"mesh": mesh, "in_specs": jax.P("i"), "out_specs": jax.P("i")}
+    arrays = Q, np.where(LEFT_PADDING, 0, LOWEST).astype("f"), np.arange(64).reshape(2, 32) % 9
+    assert names(f, *arrays) == ["attention", "cross_entropy"]
+    fast, plain = (
+        jax.jit(jax.value_and_grad(lambda *xs, g=g: g(*xs).sum()))
+        for g in (jax.shard_map(jo.optimize_for(f), **specs), f)
+    )
+    assert_close(fast(*arrays), plain(*arrays), 1e-4)

@@ -121,3 +121,25 @@ def test_signatures_share_what_is_precomputed_from_a_weight():
     assert runs == [3]
     with pytest.raises(BackendError, match=r"precompute was given float32\[3,4\], which is not"):
         jo.optimize_for(jnp.dot, backend(triple))(X, W)
+
+
+@pytest.mark.parametrize("effect", [False, True])
+def test_a_custom_derivative_keeps_its_rule_when_a_pass_adds_a_weight_to_its_body(effect):
+    @jax.custom_vjp
+    def f(x, y):
+        if effect:
+            jax.debug.callback(lambda _: None, x)
+        return jnp.sin(x) + y
+
+    f.defvjp(lambda x, y: (f(x, y), x), lambda x, dz: (dz * x, dz))
+
+    def shift(graph):
+        for y in [node.outputs[0] for node in graph.nodes if node.op == "sin"]:
+            graph.replace(y, graph.add(jnp.add, y, graph.weight(W[:, 0])))
+
+    def total(x):
+        return jax.lax.map(lambda row: f(row, 2 * row), x)
+
+    fast = jo.optimize_for(total, backend(shift))
+    assert_close(fast(X), np.sin(X) + W[:, 0] + 2 * X)
+    assert_close(jax.grad(lambda x: fast(x).sum())(X), X + 2)
