@@ -125,29 +125,39 @@ def each(expressions, dtype, result=None, prelude=""):
     return lambda a, b: np.asarray(op(a, b, np.zeros((), result or dtype))).T
 
 
+IN_NUMPY = (
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 expm1 log log2 log10 "
+    "log1p sqrt cbrt floor ceil trunc round abs sign"
+)
 FUNCTIONS = {
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "exp", "expm1", "log", "log1p")},
-    **{name: getattr(np, name) for name in ("tanh", "sinh", "sqrt", "cbrt", "floor", "rint")},
-    **{name: getattr(scipy.special, name) for name in ("erf", "erfc", "erfinv")},
-    "atan": np.arctan,
-    "asin": np.arcsin,
+    **{name: getattr(np, name) for name in IN_NUMPY.split()},
+    **{name: getattr(scipy.special, name) for name in ("erf", "erfc", "erfinv", "i0e", "i1e")},
     "lgamma": scipy.special.gammaln,
+    "sigmoid": scipy.special.expit,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "rsqrt": lambda x: x**-0.5,
 }
-OF_TWO = {"pow": np.power, "atan2": np.arctan2, "fmod": np.fmod, "hypot": np.hypot, "fmin": np.fmin}
+OF_TWO = {
+    **{name: getattr(np, name) for name in ("pow", "atan2", "fmod", "hypot", "copysign")},
+    "min": np.minimum,
+    "max": np.maximum,
+}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_math_library_is_as_accurate_as_on_a_gpu(dtype, x64):
+def test_the_math_functions(dtype, x64):
     """It leans on directed rounding, carries, tables, calls and registers of inner scopes."""
     edges = [0, 1, 1e-40, 1e6, 3e9, 1e22, 1e30, np.inf, np.nan]
     a = np.concatenate([edges, normal(40) / 3, 5 * normal(41)]).astype(dtype)
     b = np.abs(normal(len(a))).astype(dtype)
-    expressions = [f"{name}(a)" for name in FUNCTIONS] + [f"{name}(a, b)" for name in OF_TWO]
+    expressions = [f"jo::{f}(a)" for f in FUNCTIONS] + [f"jo::{f}(a, b)" for f in OF_TWO]
+    expressions.append("lgamma(a)")  # CUDA's own.
     with on_gpu():
         found = each(expressions, dtype)(a, b)
     wide = a.astype(np.float64), b.astype(np.float64)
     with np.errstate(all="ignore"):
         due = [f(wide[0]) for f in FUNCTIONS.values()] + [f(*wide) for f in OF_TWO.values()]
+        due.append(scipy.special.gammaln(wide[0]))
         due = np.array(due).astype(dtype)
     for text, ours, theirs in zip(expressions, found, due):
         eps, least = np.finfo(dtype).eps, np.finfo(dtype).smallest_subnormal
