@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, UserFunction
 from jax_ops._core.derivatives.references import Reference
-from jax_ops._core.op import Op
+from jax_ops._frontends.strings import cuda_kernel
 from jax_ops._native.library import Library
 
 _MALFORMED = "indptr must start at 0, never decrease, and end within the capacity"
@@ -47,15 +47,11 @@ def _run(function: UserFunction, call: Call, operands: Arrays, _tile_axes: int) 
 
 @cache
 def _checker(name: str, problem: str) -> Callable[[jax.Array], jax.Array]:
-    # That module imports this package, for schemas with sparse arrays.
-    from jax_ops._frontends.strings import cuda_kernel
-
     source = f"""__global__ void check(const bool* sound, int* out) {{
       *out = 0;
       JO_CHECK(*sound, "{problem}");
     }}"""
-    op: Op = cuda_kernel(f"{name}(sound: bool) -> int32", source, grid=1, block=1)
-    return op
+    return cuda_kernel(f"{name}(sound: bool) -> int32", source, grid=1, block=1)
 
 
 def _checked(value: jax.Array, sound: jax.Array, name: str, problem: str) -> jax.Array:

@@ -1,13 +1,17 @@
 """Builds the C++ programs of this folder for each target, and talks to them."""
 
+import importlib.util
 import platform
 import shutil
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from jax_ops._build import cpu
 
 HERE = Path(__file__).parent
 INCLUDE = HERE.parents[1] / "xla_ffi/include"
@@ -19,8 +23,12 @@ TARGETS = {
     "clang": ["clang++", "-O1", NATIVE, "-DREGISTERS=2"],
     "baseline": ["g++", "-O1"],
     "neon": ["aarch64-linux-gnu-g++", "-O1", "-static"],
-    "avx512": ["g++", "-O1", "-march=x86-64-v4"],
 }
+# Both wide instruction sets run everywhere: one as "native", and AVX-512 otherwise under Bochs.
+if cpu.best_level() == "avx512":
+    TARGETS["avx2"] = ["g++", "-O1", "-march=x86-64-v3"]
+elif X86:
+    TARGETS["avx512"] = ["g++", "-O1", "-march=x86-64-v4", "-static"]
 
 
 def require(*tools):
@@ -35,19 +43,29 @@ def run_compiler(command):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def has_avx512():
-    macros = run_compiler(["g++", NATIVE, "-dM", "-E", "-xc++", "/dev/null"]).stdout
-    return "__AVX512VL__" in macros
+def emulator(target, folder):
+    """The words before the path of a program for this target."""
+    if target == "neon":
+        require("qemu-aarch64")
+        return ["qemu-aarch64"]
+    if target != "avx512":
+        return []
+    if not importlib.util.find_spec("bochscpu"):
+        pytest.skip("bochscpu-python is not installed")
+    command = [sys.executable, HERE / "bochs.py"]
+    if tuple(map(int, platform.libc_ver()[1].split("."))) >= (2, 38):
+        return command
+    missing = folder / "newer_glibc.so"
+    built = run_compiler(["g++", "-shared", "-fPIC", HERE / "newer_glibc.cc", "-o", missing])
+    assert built.returncode == 0, built.stderr
+    return ["env", f"LD_PRELOAD={missing}", *command]
 
 
 class Program:
     """The other end of harness.h."""
 
     def __init__(self, source, target, folder):
-        runner = ["qemu-aarch64"] if target == "neon" else []
-        require(*runner)
-        if target == "avx512" and not has_avx512():
-            pytest.skip("this CPU has no AVX-512; test_compile.py compiles for it")
+        runner = emulator(target, folder)
         path = folder / target
         flags = ["-Wall", "-Wextra", "-Werror", HERE / source, "-o", path]
         built = run_compiler([*TARGETS[target], *flags])
