@@ -147,3 +147,19 @@ def test_a_switch_runs_its_plain_function_and_transposes():
     switch = Switch("double", lambda x: [x + x], lambda _: Pass(lambda x: [2 * x]))
     assert "multiply" not in lowered(jax.vmap(switch), X)
     assert_close(jax.linear_transpose(switch, W)([np.ones_like(W)]), np.full(4, 2))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_forward_pass_serves_sharded_rows(cube, kind):
+    mesh = jax.make_mesh((2,), "x", (kind,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        x = jax.device_put(normal(4, 3), jax.P("x"))
+        assert_close(jax.jit(jax.grad(lambda x: cube(x).sum()))(x), 3 * normal(4, 3) ** 2)
+
+
+def test_a_forward_pass_takes_and_returns_matrices():
+    twice = jo.op("twice(a: csr T[m, n]) -> csr T[m, n]")(lambda a: 2 * a)
+    twice.def_forward(lambda a: a.with_data(2 * a.data))
+    a = jo.sparse.CSR.from_dense(X)
+    gradient = jax.grad(lambda data: twice(a.with_data(data)).to_dense().sum())(a.data)
+    assert_close(gradient, np.full(12, 2))

@@ -65,6 +65,11 @@ def test_a_missing_rule_names_the_op_the_transform_and_the_fix(ops):
     assert jax.grad(lambda x: x * jax.lax.stop_gradient(ops.square(x)))(3.0) == 9
 
 
+def test_a_missing_rule_names_the_differentiated_arguments(ops):
+    with pytest.raises(NotImplementedError, match=r"jacrev\) by x\..* linear in x, def_transpose"):
+        jax.grad(ops.square)(1.0)
+
+
 def test_an_opaque_rule_serves_its_mode_and_the_reference_serves_the_rest(ops):
     assert forward(ops.square_with_jvp)(3.0) == 6
     with pytest.raises(NotImplementedError, match=r"(?s)square_with_jvp: .*square_dot: it has no"):

@@ -69,7 +69,9 @@ class _Ladder:
             maps += _maps(later, reverse)
             return tuple(self._way(function, reverse, kept) for function in maps)
 
-        linear = Linear(op.schema, self._types(False), self._types(True), ways(False), ways(True))
+        names = dict.fromkeys((s.whole or s).name for s in select(self.wanted, self.call.specs))
+        types = self._types(False), self._types(True)
+        linear = Linear(op.schema, *types, ways(False), ways(True), arguments=tuple(names))
         return linear, kept
 
     def _types(self, reverse: bool) -> tuple[_jax.Aval, ...]:

@@ -41,6 +41,7 @@ class Linear:
     backward: tuple[Way, ...]
     reverse: bool = False  # Whether `forward` computes cotangents.
     order: int = 1
+    arguments: tuple[str, ...] = ()  # The names of those that are differentiated, for errors.
     _resolved: dict[str, _jax.Traced] = field(default_factory=dict, init=False)
 
     def __call__(self, residuals: Arrays, inputs: Gaps) -> Gaps:
@@ -59,6 +60,7 @@ class Linear:
             self.forward,
             not self.reverse,
             self.order,
+            self.arguments,
         )
 
     def _restricted(self, present: Sequence[bool]) -> "Linear":
@@ -108,6 +110,9 @@ class Linear:
         else:
             what = "forward-mode derivative (jvp, jacfwd, linearize)"
             fix = "Add a rule with def_jvp or .jvp in C++, or a reference with def_reference"
+        if self.arguments:
+            what += f" by {' and '.join(self.arguments)}"
+            fix += f". If it is linear in {' and '.join(self.arguments)}, def_transpose serves too"
         lines = [self.subject.explain(f"it has no {what}. {fix}")]
         lines += [
             "  " + reason.replace("\n", "\n  ") for reason in dict.fromkeys(reasons) if reason
