@@ -183,9 +183,9 @@ function(_jax_ops_add_library with_cuda name)
 
   # The linker keeps one copy of each inline function: the first. Code that all variants share is
   # therefore built for the baseline and linked last, so a variant keeps its own fast copies and
-  # never gets one from above its level.
+  # never gets one from above its level. It is an archive, since Ninja links loose objects first.
   if(cuda_sources)
-    add_library(${name}_cuda OBJECT)
+    add_library(${name}_cuda STATIC)
     foreach(source IN LISTS cuda_sources)
       _jax_ops_for_nvcc(source ${name} "${source}")
       target_sources(${name}_cuda PRIVATE "${source}")
@@ -209,7 +209,8 @@ function(_jax_ops_add_library with_cuda name)
       PREFIX lib OUTPUT_NAME ${name} SUFFIX ${suffix} LINKER_LANGUAGE CXX)
     target_link_options(${target} PRIVATE ${link_flags})
     if(cuda_sources)
-      target_link_libraries(${target} PRIVATE ${name}_cuda)
+      target_link_libraries(${target} PRIVATE
+                            -Wl,--whole-archive ${name}_cuda -Wl,--no-whole-archive)
     endif()
     install(TARGETS ${target} LIBRARY DESTINATION "${arg_DESTINATION}")
   endforeach()

@@ -82,6 +82,8 @@ def test_installed_layout_without_cuda(project, monkeypatch):
 
 @pytest.mark.slow
 def test_cuda_sources_are_compiled_once_for_all_variants(project, nvcc, monkeypatch):
+    if shutil.which("ninja"):  # As wheels are built. It orders objects otherwise than Make does.
+        monkeypatch.setenv("CMAKE_GENERATOR", "Ninja")
     baseline = install(project, cmake_dir(), f"-DCMAKE_CUDA_COMPILER={nvcc}")
     check_variants(project, baseline, monkeypatch, 11000)
     assert len(list(project.folder.glob("out/CMakeFiles/f*.dir/**/*.cu.o"))) == 1
