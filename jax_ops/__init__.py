@@ -12,6 +12,7 @@ from jax_ops._frontends import renamed as _renamed
 from jax_ops._frontends.export import export
 from jax_ops._frontends.ffi import from_ffi
 from jax_ops._frontends.files import load, load_inline
+from jax_ops._frontends.kernel import kernel
 from jax_ops._frontends.python import op
 from jax_ops._frontends.strings import cuda_kernel, elementwise
 from jax_ops._native.library import Library
@@ -31,6 +32,7 @@ __all__ = [
     "from_ffi",
     "graph",
     "include_dir",
+    "kernel",
     "load",
     "load_inline",
     "nn",

@@ -3,7 +3,7 @@
 import importlib.util
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn
 
 import jax
@@ -218,3 +218,27 @@ def has_cuda_device() -> bool:
         return bool(jax.devices("cuda"))
     except RuntimeError:
         return False
+
+
+def off_mesh() -> AbstractContextManager[object]:
+    """What is traced in here has no mesh, and so can serve inside and outside of any."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def call_off_mesh(
+    function: Callable[..., Any], operands: Sequence[Any], types: Sequence[Aval]
+) -> Any:
+    """At lowering, runs such code on arrays of a mesh, such as those that vary in a shard_map."""
+    if all(jax.typeof(x).sharding.mesh.empty for x in operands):
+        return function(*operands)
+    return _off_mesh_p.bind(*operands, function=function, types=tuple(types))
+
+
+def _lower_off_mesh(ctx: Any, *operands: Any, function: Callable[..., Any], types: Any) -> Any:
+    with off_mesh():
+        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        return mlir.lower_fun(function)(ctx.replace(avals_in=avals), *operands)
+
+
+_off_mesh_p = new_primitive("jax_ops_off_mesh", lambda *_, function, types: types)
+mlir.register_lowering(_off_mesh_p, _lower_off_mesh)

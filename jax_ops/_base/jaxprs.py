@@ -1,19 +1,23 @@
 """Reads and replays jaxprs, in ways that hold for every supported version of JAX."""
 
+import functools
+import inspect
 import os
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core, source_info_util
 
-from jax_ops._base._jax import Aval, Jaxpr, equations, private
+from jax_ops._base._jax import EXPANSIONS, Aval, Jaxpr, equations, private
 
 Equation: TypeAlias = core.JaxprEqn
 Params = Mapping[str, Any]  # Each primitive has its own.
 Shardings = list[jax.sharding.Sharding | None]
 
+_lowerings = private("jax._src.interpreters.mlir._lowerings", "jax_ops.kernel")
 _trace_context = private("jax._src.config.trace_context", "jax_ops.optimize_for")
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
@@ -153,3 +157,30 @@ def is_plain_array(aval: Aval) -> bool:
         and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
         and all(type(size) is int or not jax.export.is_symbolic_dim(size) for size in aval.shape)
     )
+
+
+def user_line(equation: Equation) -> tuple[str, int] | None:
+    """The file and number of that line."""
+    match = re.fullmatch(r"(.*?):(\d+)(?::\d+)? \(.*\)", source(equation), re.DOTALL)
+    return (match[1], int(match[2])) if match else None
+
+
+def is_from_jax(jaxpr: Jaxpr) -> bool:
+    """Whether it was traced from one of JAX's own functions."""
+    return _JAX_FOLDER in (unpack(jaxpr)[0].debug_info.func_src_info or "")
+
+
+def plain_form(primitive: core.Primitive) -> Callable[..., Any]:
+    """A function of the operands and parameters that may compute a primitive from other ones.
+
+    It is the JAX code that the primitive lowers to if there is any, and else its `impl`, which may
+    only bind the primitive again.
+    """
+    if primitive in EXPANSIONS:
+        return functools.partial(EXPANSIONS[primitive], "this platform", 1)
+    if primitive.name.startswith("call_hi_primitive"):
+        return primitive.to_lojax
+    rule = getattr(_lowerings.get(primitive), "rule", None)
+    if inspect.isfunction(rule) and rule.__name__ == "f_lowered":  # From mlir.lower_fun.
+        return inspect.getclosurevars(rule).nonlocals["fun"]
+    return primitive.impl

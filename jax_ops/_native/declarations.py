@@ -3,7 +3,6 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +16,7 @@ from jax_ops._core.definition import Definition, DTypes, Unavailable
 from jax_ops._core.derivatives.references import RecordedBody
 from jax_ops._core.derivatives.rules import TransposeRules
 from jax_ops._core.results import Items
-from jax_ops._native import abi, named_rules, registry
+from jax_ops._native import abi, named_rules
 from jax_ops._native.abi import Form, Purpose
 from jax_ops._native.autodiff import Autodiff
 from jax_ops._native.automatic import ElementwiseDerivative
@@ -93,10 +92,6 @@ class _Builder:
         op.parallel = tuple(dict.fromkeys(self.properties["parallel"]))
         for name in op.parallel:
             _check_parallel(self.schema, name)
-
-        if self.properties["generated"]:
-            self.origin = replace(self.origin, meaning=registry.IN_NAME)
-            registry.GENERATED[self.schema.name] = op
 
         # The kernel installed last serves: a hand-written form rather than a generic one, and of
         # one form that of the block linked first, which has the best instruction set.

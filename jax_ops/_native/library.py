@@ -3,18 +3,21 @@
 from collections.abc import Iterator, Mapping
 from operator import getitem
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from jax_ops import _bridge
 from jax_ops._base.errors import LoadError
 from jax_ops._core.op import Op
 from jax_ops._core.overloads import overloaded
 from jax_ops._core.pickling import Remake
-from jax_ops._native import binary, declarations
+from jax_ops._native import binary, declarations, registry
+from jax_ops._native.abi import Role
 from jax_ops._native.registry import Origin
 
 # The graph back ends of loaded libraries, by name: the ops that JO_BACKEND declares.
 BACKENDS: dict[str, Op] = {}
 _BACKEND_PREFIX = "jo_backend_"
+# The kernels of jo.kernel that loaded libraries hold, by name.
+GENERATED: dict[str, tuple[Origin, _bridge.Kernel]] = {}
 
 
 class Library:
@@ -61,6 +64,10 @@ def open_library(path: Path, name: str, *, immutable: bool, meaning: tuple[str, 
     if not declared:
         raise LoadError(f"the library '{name}' declares no op. Add m.op(...) in a JO_LIBRARY block")
     name = name.encode(errors="replace").decode()
+    generated = [each for each in declared if "generated" in dict(each.properties)]
+    for each in generated:
+        _add_generated(Origin(name, digest, registry.IN_NAME), each)
+    declared = [each for each in declared if each not in generated]
     ops = declarations.define_overloads(Origin(name, digest, meaning), declared)
     library = Library(name, {name: overloaded(*map(Op, each)) for name, each in ops.items()})
     for op in library:
@@ -69,11 +76,9 @@ def open_library(path: Path, name: str, *, immutable: bool, meaning: tuple[str, 
     return library
 
 
-if TYPE_CHECKING:
-    load: Any
-
-
-def __getattr__(name: str) -> Any:
-    if name != "load":
-        raise AttributeError(name)
-    return __import__("jax_ops._frontends.files", fromlist=["load"]).load
+def _add_generated(origin: Origin, declaration: _bridge.Declaration) -> None:
+    """Its schema is not parsed, since it may have more arrays than one that a user writes."""
+    (kernel,) = declaration.kernels
+    dtypes = [param.dtype for param in kernel.params if param.role != Role.NUMBER]
+    registry.register(origin, declaration.schema, "", kernel, dtypes)
+    GENERATED[declaration.schema.partition("(")[0]] = origin, kernel

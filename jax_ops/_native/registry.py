@@ -14,14 +14,12 @@ from dataclasses import dataclass
 import jax
 
 from jax_ops import _bridge
-from jax_ops._core.definition import Definition
 from jax_ops._native import abi
 
 # The built-in ops never change their meaning.
 BUILTIN = ("builtin",)
 # An op that jo.kernel generated has the digest in its name, whichever library holds it.
 IN_NAME = ("generated",)
-GENERATED: dict[str, Definition] = {}  # Those that are loaded, by name.
 
 
 @dataclass(frozen=True)

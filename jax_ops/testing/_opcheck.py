@@ -14,6 +14,7 @@ from jax_ops._core.derivatives.rules import JvpRule, VjpRule
 from jax_ops._core.op import Op, positional
 from jax_ops._core.overloads import Overloaded
 from jax_ops._core.storage import kind_of
+from jax_ops._frontends.kernel.function import KernelFunction
 from jax_ops._frontends.python.in_place import InPlaceKernel
 from jax_ops._schema import Schema
 from jax_ops.testing import _batching, _differences, _inputs, _values
@@ -64,7 +65,7 @@ class Report:
         return "\n  ".join([*lines, *(f"refused {text}" for text in self.refused)])
 
 
-def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
+def opcheck(op: Op | KernelFunction, /, *args: Any, **attrs: Any) -> Report:
     """Tests an op's values, derivatives, batching and use of memory. Raises OpCheckError.
 
         assert "vjp" in jo.testing.opcheck(swish, beta=2.0).passed
@@ -74,6 +75,10 @@ def opcheck(op: Op, /, *args: Any, **attrs: Any) -> Report:
     the relative error allowed. `nondifferentiable` lists arguments and results whose derivative is
     left out on purpose.
     """
+    if isinstance(op, KernelFunction):
+        options = {name: attrs.pop(name) for name in _OPTIONS if name in attrs}
+        op, arrays = op._as_op(args, attrs)
+        return opcheck(op, *arrays, **options)
     if not isinstance(op, Op):
         raise TypeError(f"opcheck takes a jax_ops.Op, not {op!r:.60}")
     if isinstance(op, Overloaded):

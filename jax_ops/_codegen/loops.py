@@ -1,0 +1,207 @@
+"""Reverse mode through a while loop, in memory that does not grow with its steps.
+
+The backward pass runs the loop again to count the steps, and keeps some of its states. Write a
+step's number in base R. Its *level* is how many zeros it ends in, and its state goes to the slot
+for that level and for the digit before them. A slot is thus reused only by a later block of
+R**(level+1) steps. Going back across a step of level L, the states of the R**L steps before it are
+computed again from the first of them, whose slot is still intact. So R slots for each digit serve
+any number of steps, at the cost of one more forward pass for each digit that the number has beyond
+the first.
+
+It is all plain JAX, so it is compiled like any other code, runs without a compiler, and has
+derivatives itself.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._base import _dtypes, _jax
+from jax_ops._base.jaxprs import Params
+from jax_ops._codegen.compounds import as_function
+
+Arrays = Sequence[Array]
+Step = Callable[..., Arrays]  # Takes the constants, and then the state.
+
+MOST_STEPS = 2**31 - 2
+# Past these numbers of elements in a state, a digit has so many bits. The slots then number at most
+# 1,024, 384, 128 and 64.
+_DIGIT_BITS = ((16_384, 2), (256, 4), (16, 6), (-1, 8))
+
+
+def _elementwise_primitive(name: str, plain: Callable[..., Arrays]) -> Any:
+    """On integers of one shape. Its result has the type of the last."""
+    primitive = _jax.new_primitive(name, lambda *avals, **_: avals[-1:])
+    _jax.lower_as(primitive, lambda _platform, _devices, *xs, **params: plain(*xs, **params))
+
+    def batch(axis: _jax.Axis, xs: Arrays, dims: Sequence[int | None], **params: object) -> Any:
+        arrays = [jnp.moveaxis(x, dim, 0) for x, dim in zip(xs, dims) if dim is not None]
+        return primitive.bind(*arrays, **params), [0]
+
+    _jax.def_batching(primitive, batch)
+    return primitive
+
+
+def _checked(holds: Array, value: Array, *, message: str, in_plain_jax: bool) -> Arrays:
+    def check(holds: np.ndarray, value: np.ndarray) -> np.ndarray:
+        if not np.all(holds):
+            raise ValueError(message)
+        return value
+
+    if not in_plain_jax:
+        return [value]
+    return [jax.pure_callback(check, value, holds, value, vmap_method="broadcast_all")]
+
+
+# Any number at least as large as its operand. In a kernel it is the largest that an item of the
+# vector has, so that all of them can count down together.
+largest_p = _elementwise_primitive("jax_ops_largest", lambda count: [count])
+check_p = _elementwise_primitive("jax_ops_check", _checked)
+
+
+def functions_of(params: Params, evaluate: Callable[[_jax.Jaxpr], Step]) -> tuple[Step, Step]:
+    """The test and the body of a while equation. Both take all of its operands.
+
+    vmap leaves a loop whose test has an answer for each item. It then runs while any holds.
+    """
+    test, body = evaluate(params["cond_jaxpr"]), evaluate(params["body_jaxpr"])
+    own, others = params["cond_nconsts"], params["body_nconsts"]
+
+    def holds(*operands: Array) -> Array:
+        return test(*operands[:own], *operands[own + others :])[0]
+
+    def step(*operands: Array) -> Arrays:
+        state, going = body(*operands[own:]), holds(*operands)
+        if not going.ndim:
+            return state
+        masks = [lax.broadcast_in_dim(going, x.shape, range(going.ndim)) for x in state]
+        return list(map(lax.select, masks, state, operands[own + others :]))
+
+    return lambda *operands: [holds(*operands).any()], step
+
+
+def run(test: Step, body: Step, constants: Arrays, state: Arrays) -> list[Array]:
+    return lax.while_loop(
+        lambda state: test(*constants, *state)[0],
+        lambda state: list(body(*constants, *state)),
+        list(state),
+    )
+
+
+def plain_while(*operands: Array, **params: Any) -> list[Array]:
+    count = params["cond_nconsts"] + params["body_nconsts"]
+    return run(*functions_of(params, as_function), operands[:count], operands[count:])
+
+
+class _Slots:
+    def __init__(self, state: Arrays, most_steps: int) -> None:
+        size = sum(x.size for x in state)
+        self._bits = next(bits for elements, bits in _DIGIT_BITS if size > elements)
+        self._top = (most_steps.bit_length() - 1) // self._bits  # The highest level.
+        self.count = (self._top << self._bits) + (most_steps >> self._top * self._bits) + 1
+
+    def _level(self, step: Array) -> Array:
+        level = jnp.zeros((), np.int32)
+        for k in range(1, self._top + 1):
+            level += step & (1 << k * self._bits) - 1 == 0
+        return level
+
+    def _slot(self, step: Array) -> Array:
+        level = self._level(step)
+        return (level << self._bits) + (step >> level * self._bits & (1 << self._bits) - 1)
+
+    def span(self, step: Array) -> Array:
+        return 1 << self._level(step) * self._bits
+
+    def read(self, kept: Arrays, step: Array) -> list[Array]:
+        read = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+        return [read(rows, self._slot(step)) for rows in kept]
+
+    def write(self, kept: Arrays, step: Array, state: Arrays) -> list[Array]:
+        write = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+        return [write(rows, x, self._slot(step)) for rows, x in zip(kept, state)]
+
+
+def _pull_back(
+    test: Step,
+    body: Step,
+    max_steps: int | None,
+    operands: tuple[Arrays, Arrays],
+    cotangents: Arrays,
+) -> tuple[list[Array | None], list[Array | None]]:
+    constants, start = operands
+    limit = max_steps or MOST_STEPS
+    slots, zero = _Slots(start, limit), jnp.zeros((), np.int32)
+
+    # The state before the last step is kept, and the one after it is not.
+    count, _, kept = lax.while_loop(
+        lambda now: test(*constants, *now[1])[0] & (now[0] <= limit),
+        lambda now: (now[0] + 1, list(body(*constants, *now[1])), slots.write(now[2], *now[:2])),
+        (zero, list(start), [lax.empty((slots.count, *x.shape), x.dtype) for x in start]),
+    )
+    message = f"a while loop that is differentiated took more than max_steps={limit} steps"
+    (count,) = check_p.bind(count <= limit, count, message=message, in_plain_jax=bool(max_steps))
+
+    everything = [*constants, *start]
+    moving = [k for k, x in enumerate(everything) if _dtypes.is_inexact(x.dtype)]
+    shared = sum(k < len(constants) for k in moving)
+
+    def through_step(state: Arrays, totals: list[Array]) -> list[Array]:
+        def step(*chosen: Array) -> list[Array]:
+            given = dict(zip(moving, chosen))
+            results = body(*(given.get(k, x) for k, x in enumerate([*constants, *state])))
+            return [y for y in results if _dtypes.is_inexact(y.dtype)]
+
+        now = [*constants, *state]
+        pulled = jax.vjp(step, *(now[k] for k in moving))[1](totals[shared:])
+        return [*map(jnp.add, totals[:shared], pulled), *pulled[shared:]]
+
+    def back(now: tuple[Array, Arrays, list[Array]]) -> tuple[Array, Arrays, list[Array]]:
+        after, kept, totals = now
+        first = after - slots.span(after)
+        # Under vmap this also runs for the items that are done.
+        last = jnp.where((after > 0) & (after < count), after - 1, first)
+
+        def again(now: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
+            step, kept = now
+            return step + 1, slots.write(kept, step + 1, body(*constants, *slots.read(kept, step)))
+
+        kept = lax.while_loop(lambda now: now[0] < last, again, (first, kept))[1]
+        totals = lax.cond(
+            after <= count,
+            lambda totals: through_step(slots.read(kept, after - 1), totals),
+            lambda totals: totals,
+            totals,
+        )
+        return after - 1, kept, totals
+
+    totals = [jnp.zeros_like(everything[k]) for k in moving[:shared]]
+    totals += [cotangents[k - len(constants)] for k in moving[shared:]]
+    end: tuple[Array, Arrays, list[Array]] = largest_p.bind(count)[0], kept, totals
+    totals = lax.while_loop(lambda now: now[0] > 0, back, end)[2]
+    pulled = list(map(dict(zip(moving, totals)).get, range(len(everything))))
+    return pulled[: len(constants)], pulled[len(constants) :]
+
+
+def reversible(test: Step, body: Step, max_steps: int | None) -> Callable[[Arrays, Arrays], Arrays]:
+    """The loop as a function of its constants and first state, with reverse mode and no other."""
+
+    @jax.custom_vjp
+    def reversible_while(constants: Arrays, state: Arrays) -> Arrays:
+        return run(test, body, constants, state)
+
+    reversible_while.defvjp(
+        lambda *operands: (run(test, body, *operands), operands),
+        partial(_pull_back, test, body, max_steps),
+    )
+    return reversible_while
+
+
+def is_reversible(call_jaxpr: _jax.Jaxpr) -> bool:
+    """Whether this is the body of a custom_vjp that `reversible` made."""
+    return __file__ in (call_jaxpr.jaxpr.debug_info.func_src_info or "")

@@ -1,0 +1,314 @@
+"""Prints the statements of a scheduled function as C++, which is the same for a CPU and a GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count, groupby
+
+import numpy as np
+
+from jax_ops._codegen import costs, ir
+from jax_ops._codegen.graph import Line
+from jax_ops._codegen.ir import BOOL, Value
+from jax_ops._codegen.operations import OPERATIONS
+from jax_ops._codegen.schedule import Schedule
+
+# A compiler's time grows faster than a function's length, so a long run of statements is cut into
+# functions of this many, and a kernel with many calls of long math functions shares their code.
+_PIECE = 1000
+_LONG_MATH, _MOST_INLINED = 16, 40
+
+_SPECIAL = {"float16": "jo::half", "bfloat16": "jo::bfloat16", "float32": "float"}
+_SPECIAL |= {"float64": "double", "bool": "bool"}
+
+
+def element_type(dtype: np.dtype) -> str:
+    return _SPECIAL.get(dtype.name, f"{dtype.name}_t")
+
+
+def value_type(dtype: np.dtype, varies: bool) -> str:
+    name = "b1" if dtype == BOOL else f"{dtype.kind}{8 * dtype.itemsize}"
+    return name.upper() if varies else name
+
+
+def quoted(text: str) -> str:
+    """A string literal."""
+    data = text.encode(errors="surrogateescape")
+    plain = (32 <= byte < 127 and chr(byte) not in '"\\?' for byte in data)
+    return '"' + "".join(chr(b) if ok else f"\\{b:03o}" for b, ok in zip(data, plain)) + '"'
+
+
+def _literal(number: np.generic) -> str:
+    if number.dtype == BOOL:
+        return "true" if number else "false"
+    if number.dtype.kind == "f" and np.isfinite(number):
+        return f"{number!s}{'f' if number.itemsize == 4 else ''}"
+    if number.dtype.kind == "f":
+        bits = f"uint{8 * number.itemsize}"
+        return f"jo::bit_cast<{element_type(number.dtype)}>({bits}_t({int(number.view(bits)):#x}u))"
+    return str(number) if abs(int(number.item())) < 2**31 else f"{int(number.item()) % 2**64:#x}u"
+
+
+class Printer:
+    def __init__(self, schedule: Schedule, buffers: Mapping[ir.Buffer, str]) -> None:
+        self.lines: list[str] = []
+        self.helpers: dict[str, str] = {}  # Functions that the statements call, by name.
+        self._schedule, self._lanes, self._buffers = schedule, schedule.lanes, buffers
+        self._names: dict[Value, str] = {}
+        self._numbers = count()
+        self._depth, self._line = 1, Line("", 0)
+        self._masks: list[str] = []  # The last has the lanes that the current block runs for.
+        self._users: defaultdict[Value, list[ir.Statement]] = defaultdict(list)
+        for statement in (statements := list(schedule.function.body.walk())):
+            for value in statement.operands:
+                self._users[value].append(statement)
+        self.operations = [OPERATIONS[s.name] for s in statements if isinstance(s, ir.Op)]
+        self._shares_math = sum(op.cost >= _LONG_MATH for op in self.operations) > _MOST_INLINED
+
+    def add(self, text: str, line: Line | None = None) -> None:
+        """A debugger or profiler shows `line` as the text's source."""
+        if line:
+            self.lines.append(
+                f"#line {line.number}" + f" {quoted(line.file)}" * (line.file != self._line.file)
+            )
+            self._line = line
+        self.lines.append("  " * self._depth + text)
+
+    @contextmanager
+    def braces(self, opening: str, closing: str = "}", line: Line | None = None) -> Iterator[None]:
+        self.add(f"{opening} {{".lstrip(), line)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.add(closing)
+
+    def block(self, block: ir.Block) -> None:
+        for is_simple, group in groupby(
+            block.statements, lambda s: isinstance(s, ir.Op | ir.Access)
+        ):
+            statements = list(group)
+            if is_simple and len(statements) > 2 * _PIECE and not self._schedule.on_gpu:
+                for first in range(0, len(statements), _PIECE):
+                    self._piece(statements[first : first + _PIECE])
+                continue
+            for statement in statements:
+                self._statement(statement)
+
+    def _piece(self, statements: Sequence[ir.Statement]) -> None:
+        inside = set(statements)
+        for value in (value for statement in statements for value in statement.results):
+            if not inside.issuperset(self._users[value]):
+                self.add(f"{self._declared(value)};")
+        with self.braces("[&]() JO_APART", "}();"):
+            for statement in statements:
+                self._statement(statement)
+
+    def _statement(self, statement: ir.Statement) -> None:
+        getattr(self, f"_{type(statement).__name__.lower()}")(statement)
+
+    def _declared(self, value: Value) -> str:
+        """The left side of the value's assignment."""
+        if value in self._names:
+            return self._names[value]
+        self._names[value] = f"v{next(self._numbers)}"
+        return f"{value_type(value.dtype, self._lanes.vary(value))} {self._names[value]}"
+
+    def _as(self, value: Value, varies: bool) -> str:
+        """The value, in every lane if it `varies`."""
+        kind = value_type(value.dtype, varies)
+        if value.constant is not None:
+            return f"{kind}({_literal(value.constant)})"
+        name = self._names[value]
+        if value.is_counter:
+            return f"gen::indices<N>({name}, n)" if self._lanes.vary(value) else f"{kind}({name})"
+        return name if self._lanes.vary(value) == varies else f"{kind}({name}[0])"
+
+    def _like(self, value: Value, other: Value) -> str:
+        return self._as(value, self._lanes.vary(other))
+
+    def _select(self, mask: str, value: Value, otherwise: str) -> str:
+        if value.dtype == BOOL:
+            return f"({mask} & {self._as(value, True)}) | (~{mask} & {otherwise})"
+        return f"jo::select({mask}, {self._as(value, True)}, {otherwise})"
+
+    def _within(self, mask: str) -> str:
+        return f"{self._masks[-1]} & {mask}" if self._masks else mask
+
+    def _op(self, s: ir.Op) -> None:
+        varies, operation = self._lanes.vary(*s.args), OPERATIONS[s.name]
+        args = [self._as(arg, varies) for arg in s.args]
+        if s.name == "largest" and varies and self._masks:
+            args = [self._select(self._masks[-1], s.args[0], "0")]
+        spelling = operation.spelling
+        if self._shares_math and operation.cost >= _LONG_MATH:
+            spelling = self._shared(s.name, len(args))
+        fields = {"T": element_type(s.results[0].dtype), "V": value_type(s.args[0].dtype, varies)}
+        if operation.results == 1:
+            return self.add(
+                f"{self._declared(s.results[0])} = {spelling.format(*args, **fields)};", s.line
+            )
+        for result in s.results:
+            if result not in self._names:
+                self.add(f"{self._declared(result)};")
+        out = ", ".join(self._names[result] for result in s.results)
+        self.add(f"{spelling.format(*args, out=out, **fields)};", s.line)
+
+    def _shared(self, name: str, arity: int) -> str:
+        """The spelling of a call to the one copy of an operation's code."""
+        operation, names = OPERATIONS[name], [f"x{k}" for k in range(arity)]
+        has_two = operation.results == 2
+        params = ", ".join([f"V {x}" for x in names] + ["V& y0", "V& y1"] * has_two)
+        body = operation.spelling.format(*names, V="V", out="y0, y1")
+        self.helpers[name] = (
+            f"template <class V>\nJO_APART auto shared_{name}({params}) {{ return {body}; }}"
+        )
+        return (
+            f"shared_{name}({', '.join([f'{{{k}}}' for k in range(arity)] + ['{out}'] * has_two)})"
+        )
+
+    def _index(self, index: ir.Index, varies: bool) -> str:
+        def term(value: Value) -> str:
+            return (
+                self._as(value, True)
+                if varies
+                else self._names[value] + ".raw" * (not value.is_counter)
+            )
+
+        parts = [term(v) if step == 1 else f"{term(v)} * {step}" for v, step in ir.terms_of(index)]
+        if ir.offset_of(index) or not parts:
+            parts.append(str(ir.offset_of(index)))
+        return " + ".join(parts)
+
+    def _is_scattered(self, s: ir.Access) -> bool:
+        return self._lanes.vary(*(value for value, _ in ir.terms_of(s.index)))
+
+    def _load(self, s: ir.Load) -> None:
+        buffer, kind = self._buffers[s.buffer], value_type(s.buffer.held, True)
+        lies_apart = self._lanes.vary(s.buffer) and s.buffer not in self._schedule.wide.offsets
+        if costs.is_contiguous(s, self._lanes):
+            text = f"gen::load<{kind}>({buffer} + {self._index(s.index, False)}, n)"
+        elif self._is_scattered(s) or lies_apart:
+            text = f"gen::gather<{kind}>({buffer}, {self._index(s.index, True)})"
+        else:
+            text = f"{buffer}[{self._index(s.index, False)}]"
+        self.add(f"{self._declared(s.results[0])} = {text};", s.line)
+
+    def _store(self, s: ir.Store) -> None:
+        buffer, mask = self._buffers[s.buffer], self._masks[-1] if self._masks else "B1(true)"
+        value = self._as(s.value, True)
+        if costs.is_contiguous(s, self._lanes):
+            text = f"gen::store({buffer} + {self._index(s.index, False)}, {value}, n)"
+        elif self._is_scattered(s):
+            text = f"gen::scatter({buffer}, {self._index(s.index, True)}, {value}, {mask})"
+        else:
+            place = f"{buffer}[{self._index(s.index, False)}]"
+            if not self._lanes.vary(s.buffer):
+                text = f"{place} = {self._as(s.value, False)}.raw"
+            elif s in self._lanes.masked:
+                text = f"{place} = {self._select(mask, s.value, place)}"
+            else:
+                text = f"{place} = {value}"
+        self.add(f"{text};", s.line)
+
+    def _check(self, s: ir.Check) -> None:
+        if self._schedule.on_gpu:
+            return self.add(
+                f"JO_CHECK({self._as(s.condition, False)}[0], {quoted(s.message)});", s.line
+            )
+        fails = f"~{self._as(s.condition, self._lanes.hold_items)}"
+        self.add(
+            f"if (({self._within(fails)}).any()) return task.fail({quoted(s.message)});", s.line
+        )
+
+    def _if(self, s: ir.If) -> None:
+        diverges = self._lanes.diverges(s)
+        for result in s.results:
+            self.add(f"{self._declared(result)} = {'false' if result.dtype == BOOL else 0};")
+        condition = self._as(s.condition, diverges)
+        for is_second, (branch, values) in enumerate(zip(s.branches, s.values)):
+            opening = "else" if is_second else f"if ({condition}[0])"
+            if diverges:
+                mask = f"mask{next(self._numbers)}"
+                opening = (
+                    f"if (B1 {mask} = {self._within('~' * is_second + condition)}; {mask}.any())"
+                )
+                self._masks.append(mask)
+            with self.braces(opening, line=s.line):
+                self.block(branch)
+                for result, value in zip(s.results, values):
+                    name, text = self._names[result], self._like(value, result)
+                    if diverges and is_second:
+                        text = self._select(mask, value, name)
+                    self.add(f"{name} = {text};")
+            if diverges:
+                self._masks.pop()
+
+    def _loop(self, s: ir.Loop) -> None:
+        counter = self._names[s.counter] = f"k{next(self._numbers)}"
+        if self._lanes.vary(s.counter):
+            return self._folding_loop(s, counter)
+        for carried, start, result in zip(s.carried, s.starts, s.results):
+            self.add(f"{self._declared(carried)} = {self._like(start, carried)};")
+            if self._lanes.vary(carried) == self._lanes.vary(result):
+                self._names[result] = self._names[carried]
+            else:
+                self.add(f"{self._declared(result)} = {self._like(start, result)};")
+        if diverges := self._lanes.diverges(s):
+            self.add(f"B1 going{counter[1:]} = {self._masks[-1] if self._masks else 'true'};")
+            self._masks.append(f"going{counter[1:]}")
+        if s.count is None:
+            opening = "while (true)"
+        elif s.reverse:
+            opening = f"for (int64_t {counter} = {s.count - 1}; {counter} >= 0; --{counter})"
+        else:
+            opening = f"for (int64_t {counter} = 0; {counter} < {s.count}; ++{counter})"
+        with self.braces(opening, line=s.line):
+            self.block(s.body)
+            self._advance(s, self._masks.pop() if diverges else None)
+
+    def _advance(self, s: ir.Loop, mask: str | None) -> None:
+        """Gives the carried values their next ones, all at once, in the lanes of the mask."""
+        updates = []
+        for carried, following, result in zip(s.carried, s.nexts, s.results):
+            name, text = self._names[carried], self._like(following, carried)
+            if mask and self._lanes.vary(carried):
+                text = self._select(mask, following, name)
+            updates.append((name, text))
+            if self._names.get(result, name) != name and mask and s.folds is None:
+                updates.append(
+                    (self._names[result], self._select(mask, following, self._names[result]))
+                )
+        if not set(s.carried).isdisjoint(s.nexts):
+            for name, text in updates:
+                self.add(f"decltype({name}) next_{name} = {text};")
+            updates = [(name, f"next_{name}") for name, _ in updates]
+        for name, text in updates:
+            self.add(f"{name} = {text};")
+
+    def _break(self, s: ir.Break) -> None:
+        if not self._lanes.vary(s.condition):
+            return self.add(f"if (!{self._as(s.condition, False)}[0]) break;", s.line)
+        self.add(f"{self._masks[-1]} &= {self._as(s.condition, True)};", s.line)
+        self.add(f"if (!{self._masks[-1]}.any()) break;")
+
+    def _folding_loop(self, s: ir.Loop, counter: str) -> None:
+        lane = element_type(self._schedule.lane_type)
+        size = sum(costs.cost_of(inner, self._lanes) for inner in s.body.walk())
+        waits = s.folds or any(inner.blocks for inner in s.body.statements)
+        registers = 4 if waits and size <= 12 else 2 if size <= 64 else 1
+        for result in s.results:
+            self.add(f"{self._declared(result)};")
+        with self.braces(""):
+            self.add(f"constexpr int N = gen::width({registers} * jo::lanes<{lane}>, {s.count});")
+            self.add(f"JO_VARYING_TYPES({lane}, N);")
+            for carried, start in zip(s.carried, s.starts):
+                self.add(f"{self._declared(carried)} = {self._as(start, True)};")
+            opening = f"gen::along<N, {s.count}>([&](int64_t {counter}, int n) JO_STEP"
+            with self.braces(opening, "});", s.line):
+                self._masks.append(f"gen::first_lanes<{lane}, N>(n)")
+                self.block(s.body)
+                self._advance(s, self._masks.pop())
+            for result, carried, name in zip(s.results, s.carried, s.folds or ()):
+                joined = OPERATIONS[name].spelling.format("a", "b")
+                combine = f"[](auto a, auto b) JO_STEP {{ return {joined}; }}"
+                self.add(f"{self._names[result]} = gen::fold({self._names[carried]}, {combine});")

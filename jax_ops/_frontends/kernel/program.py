@@ -1,0 +1,152 @@
+"""A traced function of one item, as an op. Its derivatives are programs too, to any order."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import jax
+import numpy as np
+
+from jax_ops._base import _dtypes, _jax
+from jax_ops._codegen.compounds import as_function
+from jax_ops._codegen.differentiate import Replay
+from jax_ops._core import primitive
+from jax_ops._core.attrs import Attrs
+from jax_ops._core.call import Call
+from jax_ops._core.definition import Arrays, Definition, DTypes, Gaps, Point, Rank, Source
+from jax_ops._core.derivatives.linear import attempt, select, spread
+from jax_ops._core.derivatives.references import Reference
+from jax_ops._frontends.kernel.emit import Emitter
+from jax_ops._frontends.kernel.native import schema_of
+from jax_ops._frontends.kernel.settings import Settings
+from jax_ops._native import gpu_sums
+
+Types = Sequence[jax.ShapeDtypeStruct]
+# The program that a call runs, and the operands that it takes in place of the call's.
+Specialise = Callable[[Call, Arrays], tuple["Program", Arrays]]
+
+
+def item_type(aval: _jax.Aval, rank: int = 0) -> jax.ShapeDtypeStruct:
+    """Without any sharding, which is the op's business and not the kernel's."""
+    weak = getattr(aval, "weak_type", False)
+    return jax.ShapeDtypeStruct(aval.shape[rank:], aval.dtype, weak_type=weak)
+
+
+class Program:
+    """`likes` has, for each result, the argument that it is summed `like`, if any."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        jaxpr: _jax.Jaxpr,
+        labels: Sequence[str],
+        likes: Sequence[int | None],
+    ) -> None:
+        self.settings, self.name, self.jaxpr = settings, name, jaxpr
+        self.labels, self.likes = list(labels), list(likes)
+        self.inputs: Types = [item_type(aval) for aval in jaxpr.in_avals]
+        self.outputs: Types = [item_type(aval) for aval in jaxpr.out_avals]
+        self.emitter = Emitter(settings, name, jaxpr, self.labels)
+        self._derived: dict[Hashable, Program] = {}
+
+    @cached_property
+    def definition(self) -> Definition:
+        schema = schema_of(self.name, self.inputs, self.outputs, self.likes)
+        definition = define(Definition(schema), [()], lambda _, operands: (self, operands))
+        definition.add(Reference(lambda *xs: tuple(as_function(self.jaxpr)(*xs))))
+        return definition
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        """Leading dimensions make the batch."""
+        return primitive.apply(self.definition, arrays, Attrs(self.definition, {}))[1]
+
+    @property
+    def smooth(self) -> list[bool]:
+        return [_dtypes.is_inexact(np.dtype(y.dtype)) for y in self.outputs]
+
+    def jvp(self, wanted: Sequence[bool]) -> "Program":
+        """From the arguments and the wanted ones' tangents, to those of the inexact results."""
+
+        def push(arrays: Arrays, tangents: Arrays) -> Arrays:
+            function = self._in(wanted, self.smooth, arrays, reverse=False)
+            return jax.jvp(function, select(wanted, arrays), list(tangents))[1]
+
+        types, labels = select(wanted, self.inputs), select(wanted, self.labels)
+        return self._derive(("jvp", *wanted), push, types, labels, select(self.smooth, self.likes))
+
+    def vjp(self, wanted: Sequence[bool], given: Sequence[bool]) -> "Program":
+        """From the arguments and the given results' cotangents, to the wanted arguments'."""
+
+        def pull(arrays: Arrays, cotangents: Arrays) -> Arrays:
+            function = self._in(wanted, given, arrays, reverse=True)
+            return jax.vjp(function, *select(wanted, arrays))[1](list(cotangents))
+
+        types, likes = select(given, self.outputs), select(wanted, range(len(wanted)))
+        return self._derive(("vjp", *wanted, *given), pull, types, ["result"] * len(types), likes)
+
+    def _in(
+        self, wanted: Sequence[bool], kept: Sequence[bool], arrays: Arrays, reverse: bool
+    ) -> Callable[..., Arrays]:
+        replay = partial(Replay(reverse, self.settings.max_steps), self.jaxpr)
+        return lambda *chosen: select(kept, replay(*spread(wanted, chosen, arrays)))
+
+    def _derive(
+        self,
+        key: tuple[str | bool, ...],
+        function: Callable[[Arrays, Arrays], Arrays],
+        types: Types,
+        labels: Sequence[str],
+        likes: Sequence[int | None],
+    ) -> "Program":
+        if key not in self._derived:
+            with attempt(f"JAX's {key[0]} of the function"), _jax.off_mesh():
+                jaxpr = jax.make_jaxpr(function)(self.inputs, types)
+                # JAX would say so only when it runs.
+                if any(e.primitive.name == "custom_lin" for e in _jax.equations(jaxpr.jaxpr)):
+                    raise TypeError("a custom_vjp function has no forward mode")
+            labels = [*self.labels, *(f"d {label}" for label in labels)]
+            self._derived[key] = Program(
+                self.settings, f"{self.name}_{key[0]}", jaxpr, labels, likes
+            )
+        return self._derived[key]
+
+
+@dataclass
+class Compiled(Source):
+    """Derivatives by kernels of their own. A backward one runs the forward pass again."""
+
+    rank = Rank.GENERATED
+    evaluates = True
+    specialise: Specialise
+
+    def jvp(self, point: Point, tangents: Gaps) -> Gaps:
+        program, operands = self.specialise(point.call, point.operands)
+        wanted = [tangent is not None for tangent in tangents]
+        return spread(program.smooth, program.jvp(wanted)(*operands, *select(wanted, tangents)))
+
+    def vjp(self, point: Point, cotangents: Gaps) -> Gaps:
+        program, operands = self.specialise(point.call, point.operands)
+        given = [cotangent is not None for cotangent in cotangents]
+        pulled = program.vjp(point.wanted, given)(*operands, *select(given, cotangents))
+        return spread(point.wanted, pulled)
+
+    def evaluate(self, call: Call, operands: Arrays) -> Gaps:
+        program, arrays = self.specialise(call, operands)
+        return program.emitter.in_jax(call, arrays)
+
+
+def define(definition: Definition, served: Sequence[DTypes], specialise: Specialise) -> Definition:
+    """Gives an op the kernels and derivatives of the programs that its calls run."""
+
+    def lower(platform: str, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
+        program, arrays = specialise(call, operands)
+        return program.emitter(platform, call, arrays, tile_axes)
+
+    lowerings = {
+        "cpu": partial(lower, "cpu"),
+        "cuda": partial(gpu_sums.run, partial(lower, "cuda")),
+    }
+    definition.kernels |= {(name, d): each for name, each in lowerings.items() for d in served}
+    definition.add(Compiled(specialise))
+    return definition

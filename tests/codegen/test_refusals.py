@@ -1,0 +1,162 @@
+"""What cannot be compiled runs as plain JAX and says why, or raises if the kernel is strict."""
+
+import os
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiled import assert_same, calls, strict
+from jax import lax
+from support import normal
+
+import jax_ops as jo
+from jax_ops._codegen import flatten, sources
+from jax_ops._frontends.kernel import native
+
+
+def spectrum(x):
+    return abs(jnp.fft.rfft(x))
+
+
+def test_an_unknown_primitive_is_named_with_its_line():
+    place = re.escape(f"{__file__}:{spectrum.__code__.co_firstlineno + 1}")
+    kernel, x = jo.kernel(spectrum), normal(3, 8)
+    with pytest.warns(UserWarning, match=f"spectrum runs as plain JAX.*fft, at {place}") as told:
+        assert_same(jax.vmap(kernel)(x), spectrum(x))
+        assert_same(jax.jacrev(kernel)(x[0, :6]), jax.jacrev(spectrum)(x[0, :6]))
+    assert len(told) == 1
+    assert "fft" in kernel.explain(x[0]).refused
+    with pytest.raises(jo.BuildError, match=f"spectrum cannot be compiled.*fft, at {place}"):
+        strict(spectrum)(x[0])
+
+
+@pytest.mark.parametrize("schema", [None, "noisy(x: T) -> T"])
+def test_a_side_effect_still_happens(schema):
+    seen = []
+
+    def noisy(x):
+        jax.debug.callback(seen.append, x)
+        return x + 1
+
+    with pytest.warns(UserWarning, match="debug_callback has a side effect"):
+        assert (jo.kernel(schema) if schema else jo.kernel)(noisy)(2.0) == 3
+    jax.effects_barrier()
+    assert seen == [2]
+
+
+def test_a_rule_that_cannot_be_compiled_leaves_only_the_derivative_to_jax():
+    @jax.custom_vjp
+    def function(x):
+        return 2 * x
+
+    function.defvjp(lambda x: (2 * x, None), lambda _, g: (jnp.fft.fft(g).real,))
+    kernel = jo.kernel(lambda x: function(x))
+    assert calls(kernel, normal(2)) == 1
+    with pytest.warns(UserWarning, match="fft"):
+        np.testing.assert_array_equal(jax.grad(lambda x: kernel(x).sum())(normal(2)), [2, 0])
+
+
+def test_collectives_and_other_dtypes_run_as_plain_jax():
+    with pytest.warns(UserWarning, match="psum"):
+        share = jax.vmap(jo.kernel(lambda x: x / lax.psum(x, "i")), axis_name="i")(
+            np.float32([1, 3])
+        )
+    np.testing.assert_array_equal(share, [0.25, 0.75])
+    with pytest.warns(UserWarning, match="cannot hold the dtype float8"):
+        assert jo.kernel(lambda x: x.astype(jnp.float8_e4m3fn).astype("f"))(1.3) == 1.25
+
+
+def test_a_python_if_gets_the_error_of_jax():
+    def branch(x):
+        return x if x > 0 else -x
+
+    for kernel in (jo.kernel(branch), jo.kernel("branch(x: T) -> T")(branch)):
+        with pytest.raises(jax.errors.TracerBoolConversionError):
+            kernel(1.0)
+
+
+def test_a_large_product_stays_with_xla():
+    kernel, x = jo.kernel(lambda x: x @ x), normal(128, 128)
+    assert calls(kernel, x) == 0
+    assert "XLA is faster at its product of [128, 128] and [128, 128]" in str(kernel.explain(x))
+
+
+def test_with_no_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(UserWarning, match="no-such-compiler"):
+        assert jax.grad(jo.kernel(lambda x: x**3 + 0.125))(2.0) == 12
+    with pytest.raises(jo.BuildError, match="no-such-compiler"):
+        strict(lambda x: x**3 + 0.125)(2.0)
+
+
+def test_a_source_that_does_not_compile_is_our_fault_and_is_kept(monkeypatch):
+    monkeypatch.setattr(sources, "for_cpu", lambda *_: "not C++\n")
+    with pytest.warns(UserWarning, match="a bug in jax_ops") as told:
+        assert jo.kernel(lambda x: x + 0.375)(1.0) == 1.375
+    path = re.search(r"with the file (.*)\.\n", str(told[0].message))[1]
+    assert Path(path).read_text() == "not C++\n"
+
+
+def test_limits_of_size_and_time(monkeypatch):
+    def huge(x):
+        return jnp.cumsum(jnp.broadcast_to(x, (2**30,)))[x.astype(int)]
+
+    with pytest.raises(
+        jo.BuildError, match=r"GB of memory for each thread, and a kernel may take 2 GB"
+    ):
+        jax.jit(strict(huge)).lower(1.0)
+    monkeypatch.setattr(native, "MOST_SECONDS", 0.01)
+    with pytest.raises(jo.BuildError, match=r"building it took more than 0\.01 s"):
+        strict(lambda x: x + np.random.default_rng().random())(1.0)
+    monkeypatch.setattr(flatten, "MOST_EQUATIONS", 50)
+    with pytest.raises(jo.BuildError, match=r"more than 50 equations.*lax\.scan"):
+        strict(lambda x: sum(x * k for k in range(50)))(1.0)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "text"),
+    [
+        (lambda: jo.kernel(3), TypeError, "takes a function or a schema, not 3"),
+        (lambda: jo.kernel(abs, max_steps=0), ValueError, "max_steps is 0"),
+        (lambda: jo.kernel(abs, dtypes=["int32"]), TypeError, "dtypes needs a schema"),
+        (lambda: jo.kernel("f(x: T) -> T", static_argnames="x"), TypeError, "attributes"),
+        (lambda: jo.kernel("f(x: T, y: T) -> T")(lambda x: x), jo.SchemaError, "arrays in order"),
+        (
+            lambda: jo.kernel("f(x: T) -> (y: T, z: saved T)")(lambda x: x),
+            jo.SchemaError,
+            "z is saved",
+        ),
+        (lambda: jo.kernel("f(x: T[n]) -> T")(lambda x: x)(normal(3)), ValueError, r"shape \(3,\)"),
+        (lambda: jo.kernel("f(x: T) -> int32")(lambda x: x)(1.5), TypeError, "returned float32"),
+    ],
+)
+def test_a_mistake_is_named(make, error, text):
+    with pytest.raises(error, match=text):
+        make()
+
+
+def test_names_and_paths_stay_text(tmp_path):
+    path = tmp_path / os.fsdecode(b'a "b" \\ ??/ \xff\n#error'.replace(b"/", b"")) / "größe.py"
+    path.parent.mkdir()
+    path.write_text(
+        "def größe(tree):\n    return tree['*/ \\n #error'] * 0.625\n", encoding="utf-8"
+    )
+    kernel, tree = strict(runpy.run_path(str(path))["größe"]), {"*/ \n #error": 8.0}
+    assert kernel(tree) == 5
+
+
+def test_explain():
+    def decay(rate, ys):
+        return lax.scan(lambda x, y: (rate * x + y,) * 2, 0.0, ys)[1]
+
+    told = jo.kernel(decay).explain(0.5, normal(100))
+    assert "each item has a lane" in str(told)
+    assert 800 <= told.memory <= 900
+    assert "_ys[" in told.source
+    assert f'#line {decay.__code__.co_firstlineno + 1} "{__file__}"' in told.source
+    norm = jo.kernel("norm(x: T[d]) -> T[d]")(lambda x: x / jnp.linalg.norm(x))
+    assert "along an item's rows" in str(norm.explain(normal(64, 4096)))

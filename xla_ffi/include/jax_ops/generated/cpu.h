@@ -1,0 +1,254 @@
+// Runs a generated kernel over the items of a call, on XLA's threads.
+//
+// The items come in groups, of as many as the call's one attribute says, or all in one if that is
+// 0. A shared argument is the same throughout a group, and a summed result has one total for each.
+// A task is a part of one group. Tasks follow from the shapes and the pool's size alone, and their
+// totals are added in order, so a sum does not depend on which thread ran what.
+#pragma once
+
+// The generator has chosen which products to fuse with a sum; rewrites.py says why it must.
+#if defined(__clang__)
+#pragma STDC FP_CONTRACT OFF
+#else
+#pragma GCC optimize("fp-contract=off")
+#endif
+
+#include "../detail/manifest.h"
+#include "lanes.h"
+
+namespace jo::generated {
+
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t clamped(int64_t x, int64_t low, int64_t high) {
+  return x < low ? low : x > high ? high : x;
+}
+
+// The bytes from an array's first item to another.
+JO_APART inline int64_t offset_of(const JoCall& call, const JoArray& array, int64_t item) {
+  int64_t offset = 0;
+  for (int axis = call.batch_rank - 1; axis > 0; --axis) {
+    offset += item % call.batch_shape[axis] * array.strides[axis];
+    item /= call.batch_shape[axis];
+  }
+  return offset + item * array.strides[0];
+}
+
+struct Task {
+  const JoCall& call;
+  int64_t first, last;
+  char* workspace;
+  double* totals;  // Of its summed results, one after the other.
+
+  // The arguments are numbered first, and then the results.
+  const JoArray& array(int k) const {
+    return *(k < call.num_args ? call.args[k] : call.results[k - call.num_args]).arrays;
+  }
+  template <class S>
+  S* item(int k, int64_t item) const {
+    const JoArray& a = array(k);
+    const int64_t offset = call.batch_rank == 1 ? item * a.strides[0] : offset_of(call, a, item);
+    return reinterpret_cast<S*>(static_cast<char*>(a.data) + offset);
+  }
+  template <class T>
+  T* buffer(int64_t offset) const {
+    return reinterpret_cast<T*>(workspace + offset);
+  }
+  void fail(const char* message) const { call.host->fail(&call, message); }
+};
+
+// A vector of items. Lanes past the task's end repeat its last item, so they do no harm.
+template <int N>
+struct Items {
+  const Task& task;
+  int64_t first;
+
+  int count() const { return int(clamped(task.last - first, 0, N)); }
+
+  template <class S>
+  JO_APART Spread<S, N> spread(int k) const {
+    const int last_axis = task.call.batch_rank - 1, n = count();
+    const int64_t run = task.call.batch_shape[last_axis];
+    Spread<S, N> found;
+    if (n == N && (last_axis == 0 || first % run + N <= run)) {
+      S* const base = task.item<S>(k, first);
+      const int64_t step = task.array(k).strides[last_axis] / sizeof(S);
+      for (int lane = 0; lane < N; ++lane) found.rows[lane] = base + lane * step;
+    } else {
+      for (int lane = 0; lane < N; ++lane) {
+        found.rows[lane] = task.item<S>(k, first + (lane < n ? lane : n - 1));
+      }
+    }
+    return found;
+  }
+
+  // Whether each lane's item is one element, and they lie side by side.
+  template <class S, int64_t Size>
+  JO_FN bool is_vector(int k) const {
+    return Size == 1 && task.call.batch_rank == 1 && task.array(k).strides[0] == sizeof(S) &&
+           count() == N;
+  }
+  template <class S, int64_t Size>
+  JO_FN void read(int k, Vec<Held<S>, N>* to) const {
+    if (!is_vector<S, Size>(k)) return read_items<Size>(spread<const S>(k), to);
+    *to = load<Vec<Held<S>, N>>(task.item<S>(k, first));
+  }
+  template <class S, int64_t Size>
+  JO_FN void write(int k, Vec<Held<S>, N>* from) const {
+    if (!is_vector<S, Size>(k)) return write_items<Size>(from, spread<S>(k));
+    store(task.item<S>(k, first), *from);
+  }
+};
+
+// Adds up a result over a task's items. Element is a Vec where each lane has an item. A few terms
+// at a time are summed in their own type, and those sums in double.
+template <class Element>
+class Sum {
+ public:
+  Sum(Element* recent, double* totals, int64_t size)
+      : recent_(recent), totals_(totals), size_(size) {
+    __builtin_memset(static_cast<void*>(recent), 0, size * sizeof(Element));
+  }
+  ~Sum() { flush(); }
+
+  JO_FN void add(const Element* terms, int count) {
+    if constexpr (detail::is_vec<Element>) {
+      auto counted = Element::iota() < count;
+      for (int64_t k = 0; k < size_; ++k) recent_[k] += select(counted, terms[k], 0);
+    } else {
+      using V = Vec<Element>;
+      int64_t k = 0;
+      for (; k + V::size <= size_; k += V::size) {
+        (V::load(recent_ + k) + V::load(terms + k)).store(recent_ + k);
+      }
+      for (; k < size_; ++k) recent_[k] += terms[k];
+    }
+    if (++pending_ == 64) flush();
+  }
+
+ private:
+  JO_APART void flush() {
+    for (int64_t k = 0; pending_ && k < size_; ++k) {
+      if constexpr (detail::is_vec<Element>) {
+        totals_[k] += reduce_sum(recent_[k]);
+      } else {
+        totals_[k] += recent_[k];
+      }
+      recent_[k] = 0;
+    }
+    pending_ = 0;
+  }
+
+  Element* recent_;
+  double* totals_;
+  int64_t size_;
+  int pending_ = 0;
+};
+
+struct Summed {
+  int array;
+  int64_t size;  // In real numbers.
+};
+
+struct Plan {
+  const char* schema;
+  const JoParam* params;
+  int num_params;
+  void (*run)(const Task&);
+  int lanes;          // Items at a time.
+  int64_t cost;       // Of those, in instructions.
+  int64_t workspace;  // Bytes for one task.
+  const Summed* sums;
+  int num_sums;
+};
+
+class Driver {
+ public:
+  static int run(const void* plan, const JoCall* call) {
+    return Driver(*static_cast<const Plan*>(plan), *call).run();
+  }
+
+ private:
+  // About what a thread does in the time that it takes to start.
+  static constexpr int64_t kWorthAThread = 60000;
+
+  Driver(const Plan& plan, const JoCall& call) : plan_(plan), call_(call) {
+    int64_t items = 1;
+    for (int axis = 0; axis < call.batch_rank; ++axis) items *= call.batch_shape[axis];
+    const int64_t given = *static_cast<const int64_t*>(call.attrs[0].data);
+    group_ = given ? given : items;
+    groups_ = items / group_;
+    vectors_ = divide_up(group_, plan.lanes);
+    parts_ = clamped(vectors_ / divide_up(kWorthAThread, plan.cost), 1, vectors_);
+    if (parts_ > 1) {
+      const int64_t threads = call.host->num_threads(&call);
+      parts_ = clamped(parts_, 1, divide_up(threads * (plan.num_sums ? 4 : 16), groups_));
+    }
+    for (int s = 0; s < plan.num_sums; ++s) totals_size_ += plan.sums[s].size;
+    totals_size_ = divide_up(totals_size_, 16) * 16;  // No two tasks write to one cache line.
+  }
+
+  int run() {
+    const int64_t tasks = groups_ * parts_;
+    if (totals_size_) {
+      totals_ = static_cast<double*>(call_.host->allocate(&call_, 8 * tasks * totals_size_, 0));
+      if (!totals_) return 1;
+    }
+    const int64_t grain = divide_up(divide_up(kWorthAThread, plan_.cost), vectors_ / parts_);
+    auto range = [](void* self, int64_t begin, int64_t end) {
+      return static_cast<const Driver*>(self)->run_tasks(begin, end);
+    };
+    if (call_.host->parallel_for(&call_, tasks, grain, range, this)) return 1;
+    for (int64_t group = 0; totals_size_ && group < groups_; ++group) write_sums(group);
+    return 0;
+  }
+
+  int run_tasks(int64_t begin, int64_t end) const {
+    char* workspace = static_cast<char*>(call_.host->allocate(&call_, plan_.workspace, 0));
+    if (!workspace) return 1;
+    for (int64_t task = begin; task < end; ++task) {
+      auto bound = [&](int64_t part) {
+        return task / parts_ * group_ + clamped(vectors_ * part / parts_ * plan_.lanes, 0, group_);
+      };
+      double* totals = totals_ + task * totals_size_;
+      for (int64_t k = 0; k < totals_size_; ++k) totals[k] = 0;
+      plan_.run({call_, bound(task % parts_), bound(task % parts_ + 1), workspace, totals});
+    }
+    return 0;
+  }
+
+  void write_sums(int64_t group) const {
+    double* totals = totals_ + group * parts_ * totals_size_;
+    for (int64_t part = 1; part < parts_; ++part) {
+      for (int64_t k = 0; k < totals_size_; ++k) totals[k] += totals[part * totals_size_ + k];
+    }
+    const Task whole{call_, 0, 0, nullptr, nullptr};
+    for (int s = 0; s < plan_.num_sums; totals += plan_.sums[s++].size) {
+      const auto [array, size] = plan_.sums[s];
+      const int32_t dtype = whole.array(array).dtype;
+      auto write = [&, size = size](auto* to) {
+        for (int64_t k = 0; k < size; ++k) to[k] = totals[k];
+      };
+      if (dtype == JO_FLOAT32 || dtype == JO_COMPLEX64) {
+        write(whole.item<float>(array, group * group_));
+      } else {
+        write(whole.item<double>(array, group * group_));
+      }
+    }
+  }
+
+  const Plan& plan_;
+  const JoCall& call_;
+  int64_t group_, groups_, vectors_, parts_, totals_size_ = 0;
+  double* totals_ = nullptr;
+};
+
+template <const Plan& plan>
+void declare(const JoRegistry& registry) {
+  const JoKernel kernel{sizeof(JoKernel), JO_PLATFORM_CPU, JO_FORM_WHOLE, JO_PURPOSE_VALUE, 1,    0,
+                        nullptr,          plan.num_params, plan.params,   Driver::run,      &plan};
+  const int64_t op = registry.add_op(&registry, plan.schema);
+  registry.add_kernel(&registry, op, &kernel);
+  registry.add_property(&registry, op, "generated", "");
+}
+
+}  // namespace jo::generated

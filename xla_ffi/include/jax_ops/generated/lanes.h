@@ -1,0 +1,198 @@
+// How the lanes of a generated kernel reach memory on a CPU.
+//
+// Where each lane has an item, a buffer is an array of Vecs, and arguments and results are
+// transposed to and from that. Where the lanes run along a row, a buffer is a plain array.
+#pragma once
+
+#include "values.h"
+
+// Marks a lambda that is inlined.
+#if defined(JO_DETAIL_SANITIZED)
+#define JO_STEP
+#else
+#define JO_STEP __attribute__((always_inline))
+#endif
+
+namespace jo::generated {
+
+// The type of the lanes that hold elements stored as S.
+template <class S>
+using Held = detail::If<detail::is_same<S, bool>, int32_t, Compute<S>>;
+
+// The first n elements from p on.
+template <class V, class S>
+JO_FN V load(const S* p, int n = V::size) {
+  if constexpr (detail::is_same<S, bool>) {
+    return convert<int32_t>(Vec<uint8_t, V::size>::load(reinterpret_cast<const uint8_t*>(p), n));
+  } else {
+    return V::load(p, n);
+  }
+}
+template <class V, class S>
+JO_FN void store(S* p, const V& v, int n = V::size) {
+  if constexpr (detail::is_same<S, bool>) {
+    convert<uint8_t>(v).store(reinterpret_cast<uint8_t*>(p), n);
+  } else {
+    v.store(p, n);
+  }
+}
+
+// An array of each lane's item, where it lies.
+template <class S, int N>
+struct Spread {
+  S* rows[N];
+};
+
+template <class S>
+JO_FN S& element(S* buffer, int, int64_t index) {
+  return buffer[index];
+}
+template <class T, int N>
+JO_FN T& element(Vec<T, N>* buffer, int lane, int64_t index) {
+  return reinterpret_cast<T*>(buffer + index)[lane];
+}
+template <class S, int N>
+JO_FN S& element(const Spread<S, N>& buffer, int lane, int64_t index) {
+  return buffer.rows[lane][index];
+}
+
+// Each lane has an index of its own.
+template <class V, class Buffer>
+JO_FN V gather(const Buffer& buffer, const Vec<int32_t, V::size>& index) {
+  int32_t indices[V::size];
+  typename V::Scalar values[V::size];
+  index.store(indices);
+  for (int lane = 0; lane < V::size; ++lane) values[lane] = element(buffer, lane, indices[lane]);
+  return V::load(values);
+}
+template <class V, class Buffer, class Lane>
+JO_FN void scatter(const Buffer& buffer, const Vec<int32_t, V::size>& index, const V& v,
+                   const Mask<Lane, V::size>& mask) {
+  int32_t indices[V::size];
+  detail::SignedOf<Lane> active[V::size];
+  typename V::Scalar values[V::size];
+  index.store(indices), mask.bits.store(active), v.store(values);
+  for (int lane = 0; lane < V::size; ++lane) {
+    if (active[lane]) element(buffer, lane, indices[lane]) = values[lane];
+  }
+}
+
+// ---- Lanes along a row. ----
+
+// The most lanes, up to `most`, that a row of `count` elements would not leave half empty.
+constexpr int width(int most, int64_t count) {
+  return most > 4 && most / 2 >= count ? width(most / 2, count) : most;
+}
+
+// Calls step(first, n) for runs of n = N elements, and a shorter last one.
+template <int N, int64_t Count, class Step>
+JO_FN void along(const Step& step) {
+  if constexpr (Count >= N) {
+    for (int64_t first = 0; first + N <= Count; first += N) step(first, N);
+  }
+  if constexpr (Count % N != 0) step(Count - Count % N, int(Count % N));
+}
+
+// The lanes past a run's end repeat its last index.
+template <int N>
+JO_FN Vec<int32_t, N> indices(int64_t first, int n) {
+  using I = Vec<int32_t, N>;
+  return (n == N ? I::iota() : min(I::iota(), n - 1)) + I(first);
+}
+template <class Lane, int N>
+JO_FN Mask<Lane, N> first_lanes(int n) {
+  return n == N ? Mask<Lane, N>(true) : Vec<Lane, N>::iota() < n;
+}
+
+template <class T, int N, class Combine>
+JO_FN Vec<T, 1> fold(const Vec<T, N>& v, const Combine& combine) {
+  if constexpr (N == 1) {
+    return v;
+  } else {
+    return fold(combine(low_half(v), high_half(v)), combine);
+  }
+}
+template <class T, int N, class Combine>
+JO_FN Mask<T, 1> fold(const Mask<T, N>& mask, const Combine& combine) {
+  return Mask<T, 1>(fold(mask.bits, combine));
+}
+
+// ---- A lane for each item. ----
+
+template <class V>
+JO_FN void transpose(V (&v)[V::size]) {
+  constexpr int n = V::size;
+#pragma GCC unroll 4
+  for (int round = 1; round < n; round *= 2) {
+    V mixed[n];
+#pragma GCC unroll 8
+    for (int k = 0; k < n / 2; ++k) interleave(v[k], v[k + n / 2], mixed[2 * k], mixed[2 * k + 1]);
+#pragma GCC unroll 16
+    for (int k = 0; k < n; ++k) v[k] = mixed[k];
+  }
+}
+
+// The side of the squares in which N items are transposed.
+template <class S, int N>
+inline constexpr int side = N < lanes<Held<S>> ? N : lanes<Held<S>>;
+
+// Moves `squares` runs of Count elements, from `first` on, between the items and a buffer.
+template <int Count, class S, int N>
+JO_APART void read_columns(const Spread<const S, N>& from, Vec<Held<S>, N>* to, int64_t first,
+                           int64_t squares) {
+  using V = Vec<Held<S>, side<S, N>>;
+  for (int lane = 0; lane < N; lane += V::size) {
+    for (int64_t at = first; at < first + squares * Count; at += Count) {
+      V v[V::size];
+#pragma GCC unroll 16
+      for (int k = 0; k < V::size; ++k) v[k] = load<V>(from.rows[lane + k] + at, Count);
+      transpose(v);
+#pragma GCC unroll 16
+      for (int k = 0; k < Count; ++k) v[k].store(&element(to, lane, at + k));
+    }
+  }
+}
+template <int Count, class S, int N>
+JO_APART void write_columns(Vec<Held<S>, N>* from, const Spread<S, N>& to, int64_t first,
+                            int64_t squares) {
+  using V = Vec<Held<S>, side<S, N>>;
+  for (int lane = 0; lane < N; lane += V::size) {
+    for (int64_t at = first; at < first + squares * Count; at += Count) {
+      V v[V::size];
+#pragma GCC unroll 16
+      for (int k = 0; k < V::size; ++k)
+        v[k] = k < Count ? V::load(&element(from, lane, at + k)) : 0;
+      transpose(v);
+#pragma GCC unroll 16
+      for (int k = 0; k < V::size; ++k) store(to.rows[lane + k] + at, v[k], Count);
+    }
+  }
+}
+
+// A last square that would be partial overlaps the one before it.
+template <int64_t Size, class S, int N>
+JO_FN void read_items(const Spread<const S, N>& from, Vec<Held<S>, N>* to) {
+  if constexpr (Size < 2 || sizeof(Held<S>) < 4) {
+    for (int lane = 0; lane < N; ++lane) {
+      for (int64_t k = 0; k < Size; ++k) element(to, lane, k) = from.rows[lane][k];
+    }
+  } else {
+    constexpr int count = Size < side<S, N> ? Size : side<S, N>;
+    read_columns<count>(from, to, 0, Size / count);
+    if (Size % count) read_columns<count>(from, to, Size - count, 1);
+  }
+}
+template <int64_t Size, class S, int N>
+JO_FN void write_items(Vec<Held<S>, N>* from, const Spread<S, N>& to) {
+  if constexpr (Size < 2 || sizeof(Held<S>) < 4) {
+    for (int lane = 0; lane < N; ++lane) {
+      for (int64_t k = 0; k < Size; ++k) to.rows[lane][k] = element(from, lane, k);
+    }
+  } else {
+    constexpr int count = Size < side<S, N> ? Size : side<S, N>;
+    write_columns<count>(from, to, 0, Size / count);
+    if (Size % count) write_columns<count>(from, to, Size - count, 1);
+  }
+}
+
+}  // namespace jo::generated
