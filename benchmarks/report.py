@@ -54,8 +54,14 @@ def _amount(value: float, unit: str) -> str:
     return f"{float(f'{value / scale:.3g}'):g} {name}"
 
 
+def _is_negligible(row: Row) -> bool:
+    """Our memory does not grow as the peers' does, so a ratio would show only the size chosen."""
+    peers = [figure for name, figure in row.figures.items() if name != OURS]
+    return row.unit == "bytes" and 100 * row.figures[OURS] < min(peers, default=0)
+
+
 def _has_ratio(row: Row) -> bool:
-    return len(row.figures) > 1 and row.figures[OURS] > 0
+    return len(row.figures) > 1 and row.figures[OURS] > 0 and not _is_negligible(row)
 
 
 def _ratio(row: Row) -> str:
@@ -115,6 +121,8 @@ def _legend(rows: Sequence[Row]) -> str:
         sentences.append(
             f"The ratio is the best peer's figure over that of {OURS}: below 1 is a loss."
         )
+    if any(map(_is_negligible, rows)):
+        sentences.append("Memory under 1% of the peer's has no ratio: compare the amounts.")
     shown = {name for row in rows for name in _shares(row)}
     if "bandwidth" in shown:
         sentences.append(
