@@ -21,7 +21,12 @@ GENERATED: dict[str, tuple[Origin, _bridge.Kernel]] = {}
 
 
 class Library:
-    """The ops of a library. Reach one as `lib.swish` or `lib["swish"]`, or iterate over them."""
+    """The ops of a library. Reach one as `lib.swish` or `lib["swish"]`, or iterate over them.
+
+    Example:
+        for op in jo.load("examples/rms_norm.cc"):
+            print(op.schema)
+    """
 
     __module__ = "jax_ops"
 

@@ -13,7 +13,13 @@ from jax_ops.graph._nodes import Derivative, Function, Node
 
 
 class BackendError(RuntimeError):
-    """A back end raised, or returned something wrong. The message names it."""
+    """A back end raised, or returned something wrong. The message names it.
+
+    Example:
+        broken = jo.graph.Backend("broken", [lambda graph: 1 / 0])
+        with pytest.raises(jo.graph.BackendError, match="broken"):
+            jo.optimize_for(jnp.sin, broken)(1.0)
+    """
 
     __module__ = "jax_ops.graph"
 
@@ -23,6 +29,10 @@ class Subgraph:
 
     `inputs` are all the values that the nodes read from outside, weights and literals too, and
     `outputs` those that the rest of the graph reads.
+
+    Example:
+        def build(self, subgraph):  # Of a Strategy: the same nodes, with rounded results.
+            return lambda *arrays: jax.tree.map(jnp.round, subgraph(*arrays))
     """
 
     __module__ = "jax_ops.graph"

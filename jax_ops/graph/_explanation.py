@@ -19,6 +19,10 @@ class Explanation:
 
     An entry of either list has `backend`, `name` and `source`. A replacement also has `ops` and
     `inside`, and a miss has `reason`. The last misses are the heavy operations left to XLA.
+
+    Example:
+        for miss in jo.optimize_for(model).explain(x).missed:
+            print(miss.source, miss.reason)
     """
 
     __module__ = "jax_ops.graph"

@@ -22,6 +22,10 @@ class Value:
     `type` is what `jax.typeof` gives. `is_constant` says that it depends on weights and literals
     alone. A weight or a literal has its `array`. An input of a body that is the same constant at
     every step has that value of the enclosing graph as its `outer`.
+
+    Example:
+        value = node.inputs[1]
+        largest = abs(value.constant).max() if value.is_constant else None
     """
 
     __module__ = "jax_ops.graph"
@@ -116,6 +120,10 @@ class Node:
 
     `op` and `params` are the name and parameters of the JAX primitive. A replacement's `op` is
     "replaced". `index` rises along the graph's nodes. A loop, a branch or a call has `bodies`.
+
+    Example:
+        def supports(self, node):
+            return node.op == "sin" and len(node.outputs[0].users) == 1
     """
 
     __module__ = "jax_ops.graph"

@@ -36,7 +36,14 @@ _REFUSALS = (*KERNEL_ERRORS, ZeroDivisionError)
 
 
 class OpCheckError(AssertionError):
-    """An op failed the check named `check`, when it was called with `inputs` and `attrs`."""
+    """An op failed the check named `check`, when it was called with `inputs` and `attrs`.
+
+    Example:
+        try:
+            jo.testing.opcheck(swish)
+        except jo.testing.OpCheckError as error:
+            print(error.check, swish(*error.inputs, **error.attrs))
+    """
 
     __module__ = "jax_ops.testing"
 
@@ -47,7 +54,12 @@ class OpCheckError(AssertionError):
 
 @dataclass
 class Report:
-    """The checks that an op passed, and the reason for each that did not apply."""
+    """The checks that an op passed, and the reason for each that did not apply.
+
+    Example:
+        report = jo.testing.opcheck(swish)
+        assert "vjp" in report.passed, report.skipped["vjp"]
+    """
 
     __module__ = "jax_ops.testing"
 
