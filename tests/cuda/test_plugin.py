@@ -69,6 +69,21 @@ with pytest.raises(jax.errors.JaxRuntimeError, match="attributes are malformed")
 """)
 
 
+def test_a_kernel_joins_a_cuda_graph_only_on_request():
+    check("""
+import os
+
+cube = jo.elementwise("cube(x: float32) -> float32", "return x * x * x;")
+split = NamedSharding(Mesh(gpus, ("rows",)), P("rows"))
+for setting in "01":
+    os.environ["JAX_OPS_CUDA_GRAPHS"] = setting
+    jax.clear_caches()
+    for on in one, split:
+        text = compiled(cube, array(64, on=on))
+        assert ('_graph"' in text) == (setting == "1") and "all-gather" not in text
+""")
+
+
 def test_a_weights_gradient_costs_only_its_all_reduce():
     check("""
 step = jax.grad(lambda x, w: jo.nn.rms_norm(x, w).sum(), (0, 1))
