@@ -22,7 +22,7 @@ import filelock
 import jax
 import pytest
 
-from jax_ops import _bridge, _build
+from jax_ops import BuildError, _bridge, _build
 from jax_ops._base import _jax
 from jax_ops._native import targets
 from jax_ops.nn import _rows
@@ -131,7 +131,13 @@ def _toolkit(nvcc, library):
     return folder / "nvcc"
 
 
-_simulator = functools.cache(Simulator)
+@functools.cache
+def _simulator():
+    """A failed build is kept too, or every test would wait for it again."""
+    try:
+        return Simulator()
+    except BuildError as error:
+        return error
 
 
 @contextlib.contextmanager
@@ -139,7 +145,8 @@ def simulated():
     """Ops that are made inside get CUDA kernels, and calls inside run those on the simulator."""
     if sys.platform != "linux" or _jax.has_cuda_device():
         pytest.skip("the simulator needs Linux, and a process with no CUDA driver")
-    device = _simulator()
+    if isinstance(device := _simulator(), BuildError):
+        raise device
     with mock.patch.dict(os.environ, device.environment), _jax.simulating_cuda(True):
         device.activity()
         yield device

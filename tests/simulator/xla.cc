@@ -95,7 +95,7 @@ XLA_FFI_Handler* wrapped;
 
 template <bool InGraph>
 XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
-  const XLA_FFI_Extension_Base* extension = frame->extension_start;
+  const auto* extension = frame->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) return wrapped<InGraph>(frame);
 
   std::lock_guard lock(device().mutex);
