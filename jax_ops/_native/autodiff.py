@@ -35,7 +35,7 @@ from jax_ops._native.abi import Purpose
 from jax_ops._schema import Array, DTypeSpec, Schema, Size
 
 # Up to this many forward passes cost less than a tape.
-_FEW_PASSES = 2
+_FEW_PASSES = 4
 # Each pass has its own copy of the arrays that vary, so only this many run in one call.
 _PASSES_AT_ONCE = 16
 

@@ -138,9 +138,9 @@ JO_LIBRARY(m) {
       .each<jo::bfloat16, float>(Everything{})
       .scratch("n")
       .autodiff();
-  m.op("functions(x: T[3]) -> T").each<double>(Functions{}).autodiff();
+  m.op("functions(x: T[n]) -> T").each<double>(Functions{}).autodiff();
   m.op("noisy(key: Key, x: T[n]) -> T[n]").each<float>(Noisy{}).autodiff();
-  m.op("branching(x: T[3], *, how: str) -> T").each<double>(Branching{}).autodiff();
+  m.op("branching(x: T[n], *, how: str) -> T").each<double>(Branching{}).autodiff();
   m.op("square(z: T) -> T").each<float, jo::complex64>(Square{}).autodiff();
   m.op("newton(mean: T, e: T) -> T").elementwise<double>(Kepler<Way::newton>{});
   m.op("rule(mean: T, e: T) -> T").elementwise<double>(Kepler<Way::rule>{});

@@ -71,11 +71,11 @@ def test_second_derivatives_in_every_order_of_modes(outer, inner):
 
 def test_functions_have_their_hessians_and_no_third_order(x64):
     def plain(x):
-        a, b, c = x
+        a, b, c = x[:3]
         rest = jnp.tanh(c) / jax.lax.stop_gradient(a) + jax.lax.polygamma(1.0, b)
         return jax.lax.lgamma(a) * b**c + jnp.maximum(a, b) * jnp.hypot(b, c) + rest
 
-    x = np.array([2.5, 0.7, 0.0])
+    x = np.array([2.5, 0.7, 0, 1, 1])
     both = lambda f: jax.jit(lambda x: (jax.grad(f)(x), jax.hessian(f)(x)))(x)
     assert_close(both(ops.functions), both(plain), 1e-11)
     with pytest.raises(NotImplementedError, match="first and second derivatives only"):
@@ -100,7 +100,7 @@ def test_a_sharded_gradient_equals_the_plain_one():
 
 def branching(mode, how, mean, e):
     derivative = jax.jit(mode(lambda x: ops.branching(x, how=how)))
-    return np.asarray(derivative(np.array([mean, e, 1.0])))[:2]
+    return np.asarray(derivative(np.array([mean, e, *[1.0] * 3])))[:2]
 
 
 @pytest.mark.parametrize("mode", MODES)

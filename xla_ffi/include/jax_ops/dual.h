@@ -220,7 +220,7 @@ struct Dual<V, detail::taped> : detail::DualOperators<Dual<V, detail::taped>, V>
                           const V& slope_b) {
     Dual y(value);
 #if !defined(JO_SIMD_DEVICE)
-    if (a.live | b.live) y.live = detail::write_node(slope_a, slope_b, a.live, b.live);
+    y.live = detail::write_node(slope_a, slope_b, a.live, b.live);
 #endif
     return y;
   }

@@ -23,9 +23,9 @@ __attribute__((const, noinline)) inline JoTape& tape() {
 // Counts the nodes that threads with no tape were asked to write.
 inline unsigned stray_nodes = 0;
 
-__attribute__((noinline, cold)) inline bool make_room(JoTape& tape) {
+__attribute__((noinline, cold)) inline bool make_room(JoTape& tape, bool varies) {
   if (tape.grow) return tape.grow(&tape) == 0;
-  __atomic_add_fetch(&stray_nodes, 1, __ATOMIC_RELAXED);
+  __atomic_add_fetch(&stray_nodes, varies, __ATOMIC_RELAXED);
   return false;
 }
 
@@ -37,10 +37,13 @@ JO_INLINE uint32_t write_node(const V& slope_a, const V& slope_b, uint32_t a, ui
     uint32_t a, b;
   };
   JoTape& t = tape();
-  if (__builtin_expect(t.next >= t.capacity, 0) && !make_room(t)) return 0;
-  const int64_t id = t.next++;
+  if (__builtin_expect(t.next >= t.capacity, 0) && !make_room(t, a | b)) return 0;
+  // The node of a constant is written too, and then overwritten. That is cheaper than a branch.
+  const int64_t id = t.next;
+  const bool varies = a | b;
   static_cast<Node*>(t.nodes)[id] = {slope_a, slope_b, a, b};
-  return uint32_t(id);
+  t.next = id + varies;
+  return varies ? uint32_t(id) : 0;
 }
 
 // A tie between two ways to go on is a kink, where either derivative will do. Three kinds of close
