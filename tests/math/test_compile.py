@@ -23,6 +23,17 @@ def test_compiles(compiler, tmp_path, target):
     assert built.returncode == 0, built.stderr
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86-64 instructions")
+def test_bytes_widen_a_vector_at_a_time(compiler, tmp_path):
+    source = tmp_path / "widen.cc"
+    source.write_text(
+        "#include <jax_ops/simd.h>\n"
+        "auto f(const int8_t* p) { return jo::convert<float>(jo::Vec<int8_t, 8>::load(p)); }"
+    )
+    code = compiler(["g++", "-O2", "-march=haswell", "-S", source, "-o-"]).stdout
+    assert "vpmovsxbd" in code and "movsbl" not in code
+
+
 @pytest.mark.parametrize(
     ("statement", "advice"),
     [
@@ -31,6 +42,7 @@ def test_compiles(compiler, tmp_path, target):
         ("x = x % 2;", "needs a Vec of integers"),
         ("jo::exp(jo::Vec<int>(1));", "needs float or double"),
         ("x.store((double*)nullptr);", "use jo::convert"),
+        ("x = jo::Vec<int8_t>(1) * x;", "jo::convert<float>"),
         ("jo::Vec<jo::half> h;", "use Vec<float>"),
     ],
 )

@@ -123,7 +123,7 @@ bool serve(const Request& r) {
   CASE("float32", float, 16);
   CASE("float64", double, 4);
   CASE("int8", int8_t, 8);
-  CASE("uint8", uint8_t, 2);
+  CASE("uint8", uint8_t, 4);
   CASE("int16", int16_t, 8);
   CASE("uint16", uint16_t, 1);
   CASE("int32", int32_t, 8);

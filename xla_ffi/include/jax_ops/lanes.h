@@ -61,6 +61,10 @@ struct LanesReference : Vec<Compute<S>, N> {
   JO_FN LanesReference(S* data, Lanes<N, Partial> at) : V(at.load(data)), data(data), at(at) {}
   JO_FN void operator=(V value) const&& { at.store(data, value); }
   JO_FN void operator=(const LanesReference& other) const&& { at.store(data, V(other)); }
+  template <class U, int M, EnableIf<!is_same<U, Compute<S>>> = 0>
+  JO_FN void operator=(const Vec<U, M>&) const&& {
+    refuse_mixed_lanes<U>();
+  }
   JO_FN void operator+=(V value) const&& { at.store(data, V(*this) + value); }
   JO_FN void operator-=(V value) const&& { at.store(data, V(*this) - value); }
   JO_FN void operator*=(V value) const&& { at.store(data, V(*this) * value); }

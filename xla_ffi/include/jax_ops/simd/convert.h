@@ -15,6 +15,8 @@ JO_FN Vec<U, N> cast(const Vec<T, N>& v) {
     return Vec<U, 1>(v.raw);
   } else if constexpr (is_pair<T, N> || is_pair<U, N>) {
     return concat(cast<U>(low(v)), cast<U>(high(v)));
+  } else if constexpr (is_float<U> && sizeof(T) < 4) {
+    return cast<U>(cast<int32_t>(v));
   } else {
     Vec<U, N> r;
 #if defined(JO_SIMD_X86) && defined(__AVX2__)
@@ -22,8 +24,25 @@ JO_FN Vec<U, N> cast(const Vec<T, N>& v) {
     if constexpr (sizeof(v) >= 16 && is_same<T, float> && is_same<U, double>) {
       __asm__("vcvtps2pd %1, %0" : "=x"(r.raw) : "x"(v.raw));
       return r;
-    } else if constexpr (sizeof(v) >= 16 && is_same<T, uint16_t> && is_same<U, uint32_t>) {
-      __asm__("vpmovzxwd %1, %0" : "=x"(r.raw) : "x"(v.raw));
+    } else if constexpr (sizeof(r) >= 16 && is_integer<T> && is_integer<U> && sizeof(U) <= 4 &&
+                         sizeof(T) < sizeof(U)) {
+      // Bytes it widens one at a time. Less than a register of them travels as a float.
+      const auto from =
+          copy_bits<If<sizeof(v) == 4, float, If<sizeof(v) == 8, double, Raw<T, N>>>>(v.raw);
+#define JO_WIDEN(sizes)                                           \
+  if constexpr (is_signed<T>) {                                   \
+    __asm__("vpmovsx" sizes " %1, %0" : "=x"(r.raw) : "x"(from)); \
+  } else {                                                        \
+    __asm__("vpmovzx" sizes " %1, %0" : "=x"(r.raw) : "x"(from)); \
+  }
+      if constexpr (sizeof(T) == 2) {
+        JO_WIDEN("wd")
+      } else if constexpr (sizeof(U) == 2) {
+        JO_WIDEN("bw")
+      } else {
+        JO_WIDEN("bd")
+      }
+#undef JO_WIDEN
       return r;
     }
 #endif

@@ -386,4 +386,29 @@ struct Vec {
   }
 };
 
+namespace detail {
+// Its result is deduced, so that the assertion comes before any other error.
+template <class T>
+JO_FN auto refuse_mixed_lanes() {
+  static_assert(never<T>,
+                "these vectors have different lane types, and none converts by itself: write "
+                "jo::convert<float>(v), with the type to compute in");
+}
+}  // namespace detail
+
+#define JO_MIXED_LANES(op)                                                                \
+  template <class T, int N, class U, int M, detail::EnableIf<!detail::is_same<T, U>> = 0> \
+  JO_FN auto operator op(const Vec<T, N>& a, const Vec<U, M>&) {                          \
+    return detail::refuse_mixed_lanes<T>(), a;                                            \
+  }
+JO_MIXED_LANES(+)
+JO_MIXED_LANES(-)
+JO_MIXED_LANES(*)
+JO_MIXED_LANES(/)
+JO_MIXED_LANES(+=)
+JO_MIXED_LANES(-=)
+JO_MIXED_LANES(*=)
+JO_MIXED_LANES(/=)
+#undef JO_MIXED_LANES
+
 }  // namespace jo
