@@ -16,7 +16,7 @@ from jax_ops._core.definition import Definition, DTypes, Unavailable
 from jax_ops._core.derivatives.references import RecordedBody
 from jax_ops._core.derivatives.rules import TransposeRules
 from jax_ops._core.results import Items
-from jax_ops._native import abi, named_rules
+from jax_ops._native import abi, complex_results, named_rules
 from jax_ops._native.abi import Form, Purpose
 from jax_ops._native.autodiff import Autodiff
 from jax_ops._native.automatic import ElementwiseDerivative
@@ -162,6 +162,14 @@ class _Builder:
                 self.op.add(source)
 
     def _add_elementwise(self, kernels: Sequence[_bridge.Kernel]) -> None:
+        in_parts = [k for k in kernels if complex_results.gives_parts(self.schema, k)]
+        if in_parts:
+            inner = _Builder(self.origin, complex_results.split(self.schema))
+            inner._add_elementwise(in_parts)
+            complex_results.serve(self.op, inner.op)
+            kernels = [k for k in kernels if k not in in_parts]
+            if not kernels:
+                return
         signatures = [self._checked(kernel) for kernel in kernels]
         listed = list(dict.fromkeys(signature.listed[0] for signature in signatures))
         derivative = ElementwiseDerivative(self.schema)

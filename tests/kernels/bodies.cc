@@ -13,6 +13,12 @@ struct Polar {
     return jo::results(r * jo::exp(angle), r * angle);
   }
 };
+struct Wave {
+  template <class X>
+  JO_FN auto operator()(X r, X angle) const {
+    return jo::results(r * jo::Complex<X>(r, angle * angle), r + angle);
+  }
+};
 struct GuardedRoot {
   template <class X>
   JO_FN X operator()(X x) const {
@@ -80,6 +86,7 @@ struct Bits {
 JO_LIBRARY(m) {
   m.op("axpy(a: T, x: T, y: T) -> T").elementwise(Axpy{});
   m.op("polar(r: T, angle: T) -> (u: T, v: T)").elementwise<float, double>(Polar{});
+  m.op("wave(r: T, angle: T) -> (complex[T], T)").elementwise<jo::bfloat16, float>(Wave{});
   m.op("guarded_root(x: T) -> T").elementwise<float>(GuardedRoot{});
   m.op("tenth(x: T) -> T").elementwise<float, double, jo::complex64>(Tenth{});
   m.op("power(x: T, y: T) -> T").elementwise<float>(Power{});

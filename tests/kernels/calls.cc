@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <complex>
 #include <thread>
 
 using jo::Acc, jo::Batch, jo::Context, jo::In, jo::Mut, jo::Out;
@@ -138,6 +139,11 @@ void median(const Context& ctx, In<float, 1> x, Out<float> y) {
   *y = copy[x.size() / 2];
 }
 
+void standard(In<jo::complex64> x, Out<jo::complex64> y) {
+  const std::complex<float> z = *x, same(*x);
+  *y = std::conj(z) * *x + std::complex<double>(same);
+}
+
 void head(In<float, 1> x, Out<float, 1> y) { std::copy_n(x.begin(), y.size(), y.begin()); }
 
 }  // namespace
@@ -170,6 +176,7 @@ JO_LIBRARY(m) {
   m.op("two_states() -> int32").cpu(two_states);
   m.op("census(x: int32) -> (made: int32, alive: int32)").cpu(census);
   m.op("philox(counter: uint32[4], key: uint32[2]) -> uint32[4]").each(philox);
+  m.op("standard(x: complex64) -> complex64").each(standard);
   m.op("median(x: T[n]) -> T").each(median);
   m.op("half(x: float32[n]) -> float32[min(n, n // 2 + 1)]").each(head);
   m.op("head(x: float32[n]) -> float32[m]").each(head);

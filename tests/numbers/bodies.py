@@ -80,7 +80,7 @@ COMPLEX = {
     **{
         name: (f"return jo::{name}(x)", _of_x(getattr(np, name)))
         for name in (
-            *("real", "imag", "conj", "abs", "exp", "log", "sqrt"),
+            *("real", "imag", "conj", "abs", "exp", "log", "sqrt", "expm1", "log1p"),
             *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
         )
     },

@@ -27,6 +27,8 @@ def test_value(harness, name, form):
         ("abs", [(3e300 + 4e300j, 1), (3e-300 + 4e-300j, 1)]),
         ("sqrt", [(0, 1), (1.5e308 + 1.5e308j, 1), (-1e-300, 1)]),
         ("log", [(1 + 1e-9j, 1), (1e300 + 1e300j, 1)]),
+        ("log1p", [(1e300 + 1e300j, 1), (-1 + 1e-200j, 1)]),
+        ("expm1", [(1e-20 + 1e-9j, 1), (-800, 1)]),
         ("tanh", [(1000 + 1j, 1), (-1000 + 1j, 1)]),
         ("pow", [(0, 0), (0, 2), (0, 0.5)]),
     ],
@@ -39,11 +41,17 @@ def test_extremes(harness, name, points, form):
 
 
 @forms
+def test_log1p_of_a_tiny_number(harness, form):
+    (y,) = harness.complex("log1p", form, 1e-20 + 1e-9j)
+    assert_allclose([y.real, y.imag], [1e-20 + 0.5e-18, 1e-9], rtol=1e-14)
+
+
+@forms
 def test_real_overflow_keeps_a_zero_imaginary_part(harness, form):
     assert_array_equal(harness.complex("exp", form, 1000), complex(np.inf, 0))
 
 
-@pytest.mark.parametrize("name", ["sqrt", "log", "exp", "tan", "conj", "abs"])
+@pytest.mark.parametrize("name", ["sqrt", "log", "exp", "tan", "expm1", "log1p", "conj", "abs"])
 def test_gradient_follows_jax_even_on_the_seams(harness, name):
     x = np.resize(SEAMS[2:], 16)
 

@@ -84,3 +84,7 @@ def test_every_thread_has_scratch_and_workspace_of_its_own():
     x = normal(2000, 101)
     np.testing.assert_array_equal(ops.reverse(x), x[:, ::-1])
     np.testing.assert_array_equal(calls.median(x), np.median(x, -1))
+
+
+def test_complex_numbers_convert_to_and_from_the_standard_ones():
+    assert calls.standard(1 + 2j) == 6 + 2j

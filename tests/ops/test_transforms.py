@@ -132,3 +132,19 @@ def test_x64_may_be_switched_between_calls():
             assert (slope.dtype, slope) == (
                 (np.float64, 0.1) if on else (np.float32, np.float32(0.1))
             )
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_a_real_body_may_return_a_complex_number(dtype):
+    def plain(r, angle):
+        r, angle = r.astype(np.float32), angle.astype(np.float32)
+        return r * (r + 1j * angle**2), (r + angle).astype(dtype)
+
+    def everything(f, *args):
+        loss = lambda *xs: ((2 - 3j) * f(*xs)[0]).real.sum()
+        return jax.vmap(f, (0, None))(*args), jax.grad(loss)(*args), jax.hessian(loss, 1)(*args)
+
+    args = normal(2, 3, dtype=dtype), normal(3, dtype=dtype)
+    assert [y.dtype for y in bodies.wave(*args)] == [np.complex64, dtype]
+    ours, due = (jax.jit(everything, static_argnums=0)(f, *args) for f in (bodies.wave, plain))
+    assert_close(ours, due, 2e-2 if dtype is jnp.bfloat16 else 1e-5)

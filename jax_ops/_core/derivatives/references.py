@@ -14,7 +14,7 @@ from jax_ops._core.derivatives.linear import Way, attempt, differentiate, select
 from jax_ops._core.view import View
 
 
-class _InJax(Source):
+class InJax(Source):
     """JAX differentiates and transposes `evaluate`."""
 
     evaluates = True
@@ -49,7 +49,7 @@ class _InJax(Source):
 
 
 @dataclass
-class Reference(_InJax):
+class Reference(InJax):
     rank = Rank.REFERENCE
     function: UserFunction
 
@@ -73,7 +73,7 @@ class Reference(_InJax):
 
 
 @dataclass
-class RecordedBody(_InJax):
+class RecordedBody(InJax):
     rank = Rank.RECORDED
     record: Callable[[Call], str]  # An elementwise body's text, for a call's attributes and dtypes.
 

@@ -10,6 +10,15 @@
 #include "jax_ops/simd.h"
 
 namespace jo {
+namespace detail {
+
+// std::complex, known by its members, since its header is slow and NVRTC has none.
+template <class Z, class = void>
+inline constexpr bool is_std_complex = false;
+template <class Z>
+inline constexpr bool is_std_complex<Z, decltype(void(typename Z::value_type(Z().imag())))> = true;
+
+}  // namespace detail
 
 template <class V>
 struct Complex {
@@ -27,6 +36,14 @@ struct Complex {
   JO_FN constexpr Complex(const A& real, const B& imag) : re(V(real)), im(V(imag)) {}
   template <class S, detail::EnableIf<detail::is_float<S>> = 0>
   JO_FN constexpr Complex(const Complex<S>& z) : re(V(z.re)), im(V(z.im)) {}
+
+  template <class Z, detail::EnableIf<detail::is_std_complex<Z>> = 0>
+  constexpr Complex(const Z& z) : re(V(z.real())), im(V(z.imag())) {}
+  template <class Z, detail::EnableIf<detail::is_same<typename Z::value_type, V> &&
+                                      detail::is_std_complex<Z>> = 0>
+  constexpr operator Z() const {
+    return Z(re, im);
+  }
 
   // Reads `size` consecutive numbers.
   static JO_FN Complex load(const Scalar* p) {
@@ -76,7 +93,7 @@ using complex128 = Complex<double>;
 namespace detail {
 
 template <class T>
-inline constexpr bool is_complex = false;
+inline constexpr bool is_complex = is_std_complex<T>;
 template <class V>
 inline constexpr bool is_complex<Complex<V>> = true;
 
@@ -84,8 +101,17 @@ inline constexpr bool is_complex<Complex<V>> = true;
 // number, and a double over a float, as in C++.
 template <class A, class B>
 struct CommonComplex {};
-template <class V, class B>
-struct CommonComplex<Complex<V>, B> {
+template <class B, bool = is_std_complex<B>>
+struct PartOf {
+  using type = B;
+};
+template <class Z>
+struct PartOf<Z, true> {
+  using type = typename Z::value_type;
+};
+template <class V, class Other>
+struct CommonComplex<Complex<V>, Other> {
+  using B = typename PartOf<Other>::type;
   using type = Complex<If<is_float<V> && (is_same<B, double> || !is_scalar<B>), B, V>>;
 };
 template <class A, class V>
@@ -210,6 +236,21 @@ JO_FN Complex<V> log(const Complex<V>& z) {
   const V large = select(wide, z.re, z.im), small = select(wide, z.im, z.re), size = abs(z);
   const V near = V(0.5) * log1p((large - 1) * (large + 1) + small * small);
   return {select(size > V(0.75) && size < V(1.5), near, log(size)), arg(z)};
+}
+
+template <class V>
+JO_FN Complex<V> expm1(const Complex<V>& z) {
+  // cos y - 1 = -2 sin(y / 2)^2
+  const V half_sine = sin(V(0.5) * z.im);
+  return {expm1(z.re) * cos(z.im) - 2 * half_sine * half_sine,
+          detail::scale_wave(exp(z.re), sin(z.im))};
+}
+
+template <class V>
+JO_FN Complex<V> log1p(const Complex<V>& z) {
+  const Complex<V> far = log(Complex<V>(1 + z.re, z.im));
+  const V near = V(0.5) * log1p(z.re * (2 + z.re) + z.im * z.im);
+  return {select(abs(z.re) < V(0.5) && abs(z.im) < V(1), near, far.re), far.im};
 }
 
 template <class V>

@@ -12,6 +12,12 @@
 namespace jo {
 namespace detail {
 
+// A body of real numbers gives a complex result as two.
+template <class X, class R>
+inline constexpr int num_outputs = is_same<R, Complex<X>> ? 2 : 1;
+template <class X, class... Rs>
+inline constexpr int num_outputs<X, Results<Rs...>> = (num_outputs<X, Rs> + ...);
+
 // A body may name its number type once, or have one `auto` for each array.
 template <class F, class X, class... Xs>
 auto body_signature() {
@@ -36,7 +42,7 @@ struct BodyImpl<F, X, Signature<R, Ps...>, Indices<I...>> {
   static constexpr int count_before = (0 + ... + (I < End && is_any<Plain<Ps>, Kinds...>));
 
   static constexpr int inputs = count_before<sizeof...(Ps), X>;
-  static constexpr int outputs = num_results<R>;
+  static constexpr int outputs = num_outputs<X, R>;
   static constexpr int keys = count_before<sizeof...(Ps), Random<X>>;
   static_assert(keys <= 1, "an elementwise body takes one jo::Random, and draws from it at will");
   // The key's place among the schema's arguments.
@@ -73,7 +79,9 @@ struct BodyImpl<F, X, Signature<R, Ps...>, Indices<I...>> {
 
   template <class Y>
   JO_FN static void unpack(const Y& value, X* out) {
-    if constexpr (__is_constructible(X, Y)) {
+    if constexpr (is_same<Y, Complex<X>>) {
+      out[0] = value.re, out[1] = value.im;
+    } else if constexpr (__is_constructible(X, Y)) {
       *out = X(value);
     } else {
       *out = select(value, X(1), X(0));
@@ -85,7 +93,7 @@ struct BodyImpl<F, X, Signature<R, Ps...>, Indices<I...>> {
   }
   template <int... J, class... Ys>
   JO_FN static void unpack(const TupleImpl<Indices<J...>, Ys...>& values, X* out) {
-    (unpack(get<J>(values), out + J), ...);
+    ((unpack(get<J>(values), out), out += num_outputs<X, Ys>), ...);
   }
 };
 

@@ -70,7 +70,7 @@ class Declaration {
     auto* self = new Declaration;
     declare(self->backend_);
     std::string arguments, results;
-    std::vector<JoParam> params{{JO_ROLE_TEXT, 0, 0, false, false, {}}};
+    std::vector<JoParam> params{{JO_ROLE_TEXT, 0, 0, false, false, false, 0}};
     for (int k = 0; k < num_dtypes; ++k) {
       const std::string dtype = dtype_names[k], type = ": list[" + dtype + "[...]]";
       arguments += "x_" + dtype + type + ", ";
