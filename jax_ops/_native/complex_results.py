@@ -32,6 +32,10 @@ def _parts(spec: Array) -> list[Array]:
     return [replace(spec, name=f"{spec.name}.{part}", dtype=dtype) for part in ("real", "imag")]
 
 
+def applies(schema: Schema) -> bool:
+    return any(map(_is_complex, schema.results)) and not any(map(_is_complex, schema.args))
+
+
 def split(schema: Schema) -> Schema:
     """The schema of the real op."""
     results = tuple(part for spec in schema.results for part in _parts(spec))
@@ -41,8 +45,7 @@ def split(schema: Schema) -> Schema:
 def gives_parts(schema: Schema, kernel: _bridge.Kernel) -> bool:
     written = sum(param.role == Role.OUT for param in kernel.params)
     is_real = _dtypes.BY_CODE[kernel.dtypes[0]].kind != "c"
-    takes_real = not any(map(_is_complex, schema.args))
-    return is_real and takes_real and len(schema.outputs) < written == len(split(schema).outputs)
+    return is_real and applies(schema) and written == len(split(schema).outputs)
 
 
 def serve(op: Definition, real_op: Definition) -> None:

@@ -4,7 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from simulator import on_cpu, on_gpu
 from support import assert_close, kernels, normal
+
+import jax_ops as jo
 
 ops = kernels("bodies")
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5, "float64": 1e-13}
@@ -107,3 +110,12 @@ def test_more_than_two_to_the_31_elements():
     assert result.size > 2**31
     for row in (0, 2**15, 2**16 - 1, 2**16):
         np.testing.assert_array_equal(result[row], rows[row] // columns // 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", [on_cpu, on_gpu])
+def test_a_string_body_may_return_a_complex_number(place):
+    with place():
+        body = "return exp(x * complex64(0, 1));"
+        turn = jo.elementwise("turn(x: T) -> complex[T]", body, dtypes=["float32"])
+        assert_close(jax.jvp(turn, (0.5,), (1.0,)), (np.exp(0.5j), 1j * np.exp(0.5j)))

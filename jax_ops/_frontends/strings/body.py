@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from jax_ops._core.op import Op
 from jax_ops._core.pickling import picklable
 from jax_ops._frontends.served import combinations
 from jax_ops._frontends.strings import cxx, device
-from jax_ops._native import binary, declarations, registry
+from jax_ops._native import binary, complex_results, declarations, registry
 from jax_ops._native.abi import Purpose, Role
 from jax_ops._native.signature import elementwise_dtypes
 from jax_ops._schema import Attribute, Schema, parse
@@ -49,7 +50,8 @@ def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = 
     parsed = parse(schema)
     body = cxx.checked_text(parsed, "the body", body)
     _check(parsed, body)
-    listed = _listed(parsed, dtypes)
+    computed = _computed(parsed, dtypes)
+    listed = _listed(computed, dtypes)
     functor = _functor(parsed, body)
 
     digests, declared = [], list[_bridge.Declaration]()
@@ -61,7 +63,10 @@ def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = 
             digests.append(digest)
             declared += ops
         if on_device:
-            digest, kernels = _device_kernels(parsed, functor, listed)
+            digest, kernels = _device_kernels(replace(computed, name=parsed.name), functor, listed)
+            # Only the host's recording shows whether dual numbers may follow such a branch.
+            if not declared and re.search(r"\b(any|all)\s*\(", cxx.without_comments(body)):
+                kernels = [kernel for kernel in kernels if kernel.purpose == Purpose.VALUE]
             digests.append(digest)
             declared.append(_bridge.Declaration(str(parsed), kernels))
     origin = registry.Origin("elementwise", registry.digest(*digests), cxx.meaning(body))
@@ -83,6 +88,13 @@ def _check(schema: Schema, body: str) -> None:
     if not re.search(r"\breturn\b", cxx.without_comments(body)):
         problem = 'the body returns nothing. Write statements, as in "return 2 * x;"'
         raise ValueError(schema.explain(problem))
+
+
+def _computed(schema: Schema, dtypes: Sequence[DTypeLike] | None) -> Schema:
+    """The schema as the body sees it: on real numbers, a complex result is two."""
+    given = [dtype for row in combinations(schema, dtypes, _dtypes.FLOATS) for dtype in row]
+    is_real = bool(given) and all(dtype.kind != "c" for dtype in given)
+    return complex_results.split(schema) if is_real and complex_results.applies(schema) else schema
 
 
 def _listed(schema: Schema, dtypes: Sequence[DTypeLike] | None) -> list[np.dtype]:
