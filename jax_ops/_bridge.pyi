@@ -9,6 +9,7 @@ class Param:
     rank: int
     is_optional: int
     is_list: int
+    handling: int
 
 class Kernel:
     platform: int

@@ -2,11 +2,13 @@
 
 import re
 import sys
+from ctypes.util import find_library
 from types import ModuleType
 
 import pytest
 from support import ROOT
 
+LIBRARIES = {"libraries.md": ["lapack", "klu"]}
 PAGES = [
     p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
 ]
@@ -15,6 +17,9 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     """Runs its Python blocks in order. A block that starts with `// a.cc` is a file."""
+    for library in LIBRARIES.get(page.name, ()):
+        if not find_library(library):
+            pytest.skip(f"the library {library} is not installed")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -24,6 +24,7 @@ PLATFORMS = {1: "cpu", 2: "cuda"}
 Role = IntEnum("Role", "IN OUT ACC MUT KEY SCRATCH CONTEXT NUMBER TEXT DTYPE")
 Form = IntEnum("Form", "ELEMENTWISE EACH WHOLE")
 Purpose = IntEnum("Purpose", "VALUE DERIVATIVE EXPRESSION SHAPE GRADIENT HESSIAN")
+Handling = IntFlag("Handling", "COLUMN_MAJOR CONSUMED")
 Kind = IntEnum("Kind", "NONE INT FLOAT TEXT FUNCTION", start=0)
 Trait = IntFlag("Trait", "WIDE_RESULTS ONLY_LAUNCHES")
 Use = IntEnum("Use", "PLAIN ALIASED KEY IN_OUT SUM", start=0)

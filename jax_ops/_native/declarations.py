@@ -16,7 +16,7 @@ from jax_ops._core.definition import Definition, DTypes, Unavailable
 from jax_ops._core.derivatives.references import RecordedBody
 from jax_ops._core.derivatives.rules import TransposeRules
 from jax_ops._core.results import Items
-from jax_ops._native import abi, complex_results, named_rules
+from jax_ops._native import abi, complex_results, handling, named_rules
 from jax_ops._native.abi import Form, Purpose
 from jax_ops._native.autodiff import Autodiff
 from jax_ops._native.automatic import ElementwiseDerivative
@@ -150,6 +150,9 @@ class _Builder:
     def _add_typed(self, kernels: Sequence[_bridge.Kernel]) -> None:
         autodiff = Autodiff(self.op)
         for kernel in kernels:
+            if ways := Signature(self.schema, kernel).handling():
+                self._add_handled(kernel, ways)
+                continue
             signature = self._checked(kernel)
             if kernel.purpose == Purpose.VALUE:
                 self._install(self.op, signature.served(), kernel, signature.slot_dtypes())
@@ -160,6 +163,14 @@ class _Builder:
         if self.properties["autodiff"] or any(k.purpose != Purpose.VALUE for k in kernels):
             for source in autodiff.sources():
                 self.op.add(source)
+
+    def _add_handled(self, kernel: _bridge.Kernel, ways: Mapping[str, abi.Handling]) -> None:
+        inner = _Builder(self.origin, handling.as_taken(self.schema, ways))
+        inner.scratch, inner.op.limits = self.scratch, self.op.limits
+        signature = inner._checked(kernel)
+        inner._install(inner.op, signature.served(), kernel, signature.slot_dtypes())
+        for key, lowering in inner.op.kernels.items():
+            self.op.kernels[key] = handling.Handled(inner.op, lowering, ways)
 
     def _add_elementwise(self, kernels: Sequence[_bridge.Kernel]) -> None:
         in_parts = [k for k in kernels if complex_results.gives_parts(self.schema, k)]

@@ -13,7 +13,7 @@ from jax_ops._base import _dtypes
 from jax_ops._base.errors import SchemaError
 from jax_ops._core.definition import DTypes
 from jax_ops._native import abi
-from jax_ops._native.abi import Form, Role
+from jax_ops._native.abi import Form, Handling, Role
 from jax_ops._schema import Array, Attribute, Schema, storage
 
 _VIEWS = {Role.IN: "In", Role.OUT: "Out", Role.ACC: "Acc", Role.MUT: "Mut", Role.KEY: "Key"}
@@ -33,6 +33,7 @@ class _Param(NamedTuple):
     is_optional: bool = False
     is_list: bool = False
     kind: str | None = None  # The storage of the sparse view that it is the data of.
+    handling: int = 0
 
 
 def _expanded(kernel: _bridge.Kernel) -> Iterator[_Param]:
@@ -40,7 +41,7 @@ def _expanded(kernel: _bridge.Kernel) -> Iterator[_Param]:
     for param in kernel.params:
         if param.role not in _SPARSE:
             flags = bool(param.is_optional), bool(param.is_list)
-            yield _Param(param.role, param.dtype, param.rank, *flags)
+            yield _Param(param.role, param.dtype, param.rank, *flags, handling=param.handling)
             continue
         (kind, role), index_dtype = _SPARSE[param.role], param.rank
         yield _Param(role, param.dtype, 1 if kind == "csr" else 2, kind=kind)
@@ -97,6 +98,11 @@ class Signature:
                 self._check_element(param, spec)
             else:
                 self._check_array(param, spec, is_result=not any(param is p for p in self.args))
+
+    def handling(self) -> dict[str, Handling]:
+        """The arrays that the kernel takes otherwise than the schema has them."""
+        pairs = *zip(self.args, self.schema.args), *zip(self.results, self.schema.results)
+        return {spec.name: Handling(param.handling) for param, spec in pairs if param.handling}
 
     def limits(self) -> Iterator[tuple[str, int, int]]:
         """The range of each int attribute that the kernel takes as a C++ integer."""

@@ -84,7 +84,8 @@ NB_MODULE(_bridge, m) {
       .def_ro("dtype", &JoParam::dtype)
       .def_ro("rank", &JoParam::rank)
       .def_ro("is_optional", &JoParam::is_optional)
-      .def_ro("is_list", &JoParam::is_list);
+      .def_ro("is_list", &JoParam::is_list)
+      .def_ro("handling", &JoParam::handling);
   nb::class_<Kernel>(m, "Kernel")
       .def_ro("platform", &Kernel::platform)
       .def_ro("form", &Kernel::form)

@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define JO_ABI_VERSION 1
+#define JO_ABI_VERSION 2
 
 /* The most leading dimensions of a call, and the most core dimensions of an array. */
 #define JO_MAX_RANK 12
@@ -156,6 +156,12 @@ typedef enum JoRole {
   JO_ROLE_ROWS_OUT = 14
 } JoRole;
 
+/* Since version 2. Flags for an array of JO_FORM_EACH or JO_FORM_WHOLE. */
+typedef enum JoHandling {
+  JO_HANDLING_COLUMN_MAJOR = 1, /* The kernel is given the transpose of each matrix. */
+  JO_HANDLING_CONSUMED = 2      /* A JO_ROLE_MUT whose new value is thrown away. */
+} JoHandling;
+
 /* One parameter of a kernel, as its C++ type describes it. */
 typedef struct JoParam {
   int32_t role;  /* JoRole */
@@ -164,7 +170,7 @@ typedef struct JoParam {
   uint8_t is_optional;
   uint8_t is_list;
   uint8_t is_differentiated; /* Its elements carry derivatives, as JoPurpose describes. */
-  uint8_t reserved;
+  uint8_t handling;          /* JoHandling */
 } JoParam;
 
 typedef enum JoPlatform { JO_PLATFORM_CPU = 1, JO_PLATFORM_CUDA = 2 } JoPlatform;

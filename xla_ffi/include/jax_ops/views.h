@@ -158,6 +158,29 @@ struct Mut : View<T, Rank> {
   using View<T, Rank>::View;
 };
 
+// An argument that the kernel may overwrite.
+template <class T, int Rank = 0>
+struct Consumed : View<T, Rank> {
+  using View<T, Rank>::View;
+};
+
+// A matrix that is stored by columns. V is a jo::In, Out, Mut or Consumed of rank 2.
+template <class V>
+class ColumnMajor : public detail::Extents<2> {
+ public:
+  using Element = typename V::Element;
+
+  ColumnMajor() = default;
+  JO_FN ColumnMajor(Element* data, const detail::Extents<2>& extents)
+      : detail::Extents<2>(extents), data_(data) {}
+
+  JO_FN Element* data() const { return data_; }
+  JO_FN Element& operator()(int64_t i, int64_t j) const { return data_[i + j * dim(0)]; }
+
+ private:
+  Element* data_;
+};
+
 // Memory that one item of an `.each` kernel has to itself, sized by `.scratch("2 * n")`.
 template <class T>
 struct Scratch : View<T, 1> {
@@ -281,6 +304,13 @@ class Batch {
   JO_FN int64_t batch_dim(int axis) const { return walk_.shape[axis]; }
   JO_FN int64_t batch_stride(int axis) const {
     return walk_.strides[axis] / int64_t(sizeof(Element));
+  }
+  // The items come in runs of this many that are one array, because it is broadcast.
+  JO_FN int64_t repeats() const {
+    int64_t n = 1;
+    for (int axis = walk_.rank - 1; axis >= 0 && !walk_.strides[axis]; --axis)
+      n *= walk_.shape[axis];
+    return n;
   }
   // Whether item `i` starts at data() + i * item_size().
   JO_FN bool contiguous() const { return !broadcast_; }

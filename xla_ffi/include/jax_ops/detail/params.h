@@ -69,6 +69,33 @@ template <class T, int Rank>
 struct Array<Mut<T, Rank>> : ArrayOf<Mut<T, Rank>, JO_ROLE_MUT, T, Rank> {};
 template <class T, int Rank>
 struct Array<Acc<T, Rank>> : ArrayOf<Acc<T, Rank>, JO_ROLE_ACC, Compute<T>, Rank> {};
+
+template <class T>
+constexpr JoParam handled(JoParam param, JoHandling way) {
+  static_assert(!is_dual<Plain<T>>, ".autodiff() takes no jo::ColumnMajor or jo::Consumed");
+  param.handling |= way;
+  return param;
+}
+
+template <class T, int Rank>
+struct Array<Consumed<T, Rank>> : ArrayOf<Consumed<T, Rank>, JO_ROLE_MUT, T, Rank> {
+  static constexpr JoParam param = handled<T>(Array<Mut<T, Rank>>::param, JO_HANDLING_CONSUMED);
+};
+
+template <class V>
+struct Array<ColumnMajor<V>> {
+  static_assert(Array<V>::param.rank == 2 && !is_acc<V>,
+                "jo::ColumnMajor takes a jo::In, Out, Mut or Consumed of rank 2");
+  static constexpr bool is_array = true;
+  static constexpr JoParam param =
+      handled<typename V::Element>(Array<V>::param, JO_HANDLING_COLUMN_MAJOR);
+  static Batch<ColumnMajor<V>> bind(const JoCall& call, const JoArray& transposed) {
+    JoArray array = transposed;
+    array.shape[0] = transposed.shape[1], array.shape[1] = transposed.shape[0];
+    return {call, array};
+  }
+};
+
 template <>
 struct Array<Key> : ArrayOf<Key, JO_ROLE_KEY, uint32_t, 1> {};
 
