@@ -50,7 +50,7 @@ struct Noisy {
 template <class T>
 JO_FN T newton(T mean, T e) {
   T anomaly = mean;
-  for (int i = 0; i < 50; ++i) {
+  for (int i = 0; i < 10; ++i) {
     const T miss = anomaly - e * jo::sin(anomaly) - mean;
     if (jo::all(jo::abs(miss) < 1e-13)) break;
     anomaly -= miss / (1 - e * jo::cos(anomaly));

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.special
-from support import ROOT, assert_close, inline, normal
+from simulator import on_gpu
+from support import ROOT, assert_close, inline, needs_nvcc, normal
 
 import jax_ops as jo
 
@@ -203,3 +204,25 @@ def test_eigen_types(x64):
     args = normal(3, 3, dtype=float), normal(3, dtype=float)
     both = lambda f: jax.jit(lambda *xs: (jax.grad(f, (0, 1))(*xs), jax.hessian(f)(*xs)))(*args)
     assert_close(both(op), both(plain), 1e-9)
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_a_gpu_takes_forward_passes_and_refuses_an_early_exit():
+    with on_gpu():
+        ops = inline(
+            """
+            struct Root {
+              template <class T>
+              JO_FN void operator()(jo::In<T, 1> x, jo::Out<T> y) const {
+                const T square = jo::sum<T>(x.size(), [&](auto i) { return x[i]; });
+                for (*y = 1; jo::abs(*y * *y - square) > 1e-5;) *y = (*y + square / *y) / 2;
+              }
+            };
+            JO_LIBRARY(m) { m.op("root(x: T[n]) -> T").each<float>(Root{}).autodiff(); }
+            """
+        )
+        gradient = jax.jit(jax.grad(ops.root))
+        assert_close(gradient(np.full(18, 0.5, np.float32)), np.full(18, 1 / 6), 1e-4)
+        with pytest.raises(FAILED, match="before the derivative had converged"):
+            np.asarray(gradient(np.eye(18, dtype=np.float32)[0]))
