@@ -27,8 +27,9 @@ _FOLDED: dict[str, Callable[..., np.generic]] = {
     "min": np.minimum,
     "max": np.maximum,
 }
-_COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne"))
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0}  # As the second argument.
+_COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne", "min", "max"))
+# As the second argument.
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0, "max": -np.inf, "min": np.inf}
 
 Values = list[Value]
 
@@ -45,6 +46,10 @@ class Builder:
         self._indices: dict[Value, Index] = {}
         self._exact: dict[Value, np.dtype] = {}  # Values that a half type holds.
         self._count = 0
+
+    @property
+    def block(self) -> Block:
+        return self._open[-1]
 
     def sees(self, block: Block | None) -> bool:
         return block is None or block in self._depths
@@ -102,7 +107,7 @@ class Builder:
                 return self.constant(last, dtype)
             if name == "div" and dtype.kind == "f" and 2.0**-120 < abs(last.item()) < 2.0**120:
                 return self.op("mul", args[0], self.constant(np.reciprocal(last), dtype))  # As XLA.
-        if name in _NEUTRAL and last == _NEUTRAL[name]:
+        if last == _NEUTRAL.get(name):
             return args[0]
         if dtype == BOOL and name in ("and", "or"):
             return args[0] if last == (name == "and") else args[1]
@@ -184,6 +189,7 @@ class Builder:
         step: Callable[[Index, Values], Values],
         reverse: bool = False,
         folds: list[str] | None = None,
+        is_parallel: bool = False,
     ) -> Values:
         """Repeats `step(counter, carried)`. With no count, the step must call `leave_unless`."""
         body = Block()
@@ -193,7 +199,16 @@ class Builder:
             nexts = step(self.index(counter), carried)
         results = [Value(start.dtype, self._open[-1]) for start in starts]
         loop = ir.Loop(
-            counter, count, body, carried, starts, nexts, reverse, folds, results=results
+            counter,
+            count,
+            body,
+            carried,
+            starts,
+            nexts,
+            reverse,
+            folds,
+            is_parallel,
+            results=results,
         )
         self._append(loop)
         return results

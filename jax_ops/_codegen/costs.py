@@ -35,7 +35,7 @@ class Estimate:
     work: float = 0
     wait: float = 0  # What the chains of dependent instructions would take alone.
     accesses: Counter[ir.Buffer] = field(default_factory=Counter)
-    statements: int = 0
+    hot: float = 0  # The length of the blocks that the work is in, on average.
 
 
 def estimate(block: ir.Block, lanes: Lanes) -> Estimate:
@@ -52,13 +52,14 @@ def estimate(block: ir.Block, lanes: Lanes) -> Estimate:
                 if s.folds is not None and not lanes.hold_items:
                     repeats, cost = -(-repeats // LANES), 2 + _FOLD * len(s.folds)
             total.work += times * cost
-            total.statements += 1
+            total.hot += times * cost * len(block.statements)
             if isinstance(s, ir.Access):
                 total.accesses[s.buffer] += int(times)
             chain = sum(visit(inner, times * repeats) for inner in s.blocks)
             if s.blocks:
-                # The processor overlaps the steps of a loop that carries nothing.
-                loops += chain * (repeats if s.results else 1)
+                # The processor overlaps the steps of an innermost loop that carries nothing.
+                is_serial = s.results or any(t.blocks for b in s.blocks for t in b.statements)
+                loops += chain * (repeats if is_serial else 1)
                 continue
             start = max((ready.get(value, 0) for value in s.operands), default=0)
             end = start + _LATENCY * (1 + cost) / 2
@@ -67,4 +68,5 @@ def estimate(block: ir.Block, lanes: Lanes) -> Estimate:
         return loops + longest
 
     total.wait = visit(block, 1)
+    total.hot /= max(total.work, 1)
     return total

@@ -148,6 +148,7 @@ class Loop(Statement):
     nexts: list[Value]
     reverse: bool = False
     folds: list[str] | None = None
+    is_parallel: bool = False  # Whether its steps may run in any order, and carry nothing.
 
     @property
     def operands(self) -> Sequence[Value]:

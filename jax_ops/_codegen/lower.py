@@ -4,6 +4,7 @@ from jax_ops._codegen import control, elementwise, indexing, ir, movement, reduc
 from jax_ops._codegen.arrays import Stored
 from jax_ops._codegen.builder import Builder
 from jax_ops._codegen.dead_code import eliminate
+from jax_ops._codegen.fusion import fuse
 from jax_ops._codegen.graph import Graph
 from jax_ops._codegen.scope import Scope
 
@@ -24,6 +25,8 @@ def lower(graph: Graph, rows: bool) -> ir.Function:
             array = scope.copy(array)
         results.append(array.buffer)
     function = ir.Function(arguments, results, b.top)
+    eliminate(function)
+    function = fuse(function)
     eliminate(function)
     ir.check(function)
     return function

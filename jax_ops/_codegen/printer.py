@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count, groupby
 
 import numpy as np
 
-from jax_ops._codegen import costs, ir
+from jax_ops._codegen import costs, ir, memory
 from jax_ops._codegen.graph import Line
 from jax_ops._codegen.ir import BOOL, Value
 from jax_ops._codegen.operations import OPERATIONS
@@ -57,12 +57,14 @@ class Printer:
         self._names: dict[Value, str] = {}
         self._numbers = count()
         self._depth, self._line = 1, Line("", 0)
+        self._is_on_threads = False
         self._masks: list[str] = []  # The last has the lanes that the current block runs for.
         self._users: defaultdict[Value, list[ir.Statement]] = defaultdict(list)
         for statement in (statements := list(schedule.function.body.walk())):
             for value in statement.operands:
                 self._users[value].append(statement)
-        self.operations = [OPERATIONS[s.name] for s in statements if isinstance(s, ir.Op)]
+        self._makers = {s.results[0]: s for s in statements if isinstance(s, ir.Op)}
+        self.operations = [OPERATIONS[s.name] for s in self._makers.values()]
         self._shares_math = sum(op.cost >= _LONG_MATH for op in self.operations) > _MOST_INLINED
 
     def add(self, text: str, line: Line | None = None) -> None:
@@ -95,10 +97,12 @@ class Printer:
                 self._statement(statement)
 
     def _piece(self, statements: Sequence[ir.Statement]) -> None:
-        inside = set(statements)
-        for value in (value for statement in statements for value in statement.results):
-            if not inside.issuperset(self._users[value]):
-                self.add(f"{self._declared(value)};")
+        inside, kept = set(statements), f"kept{next(self._numbers)}"
+        with self.braces("struct", f"}} {kept};"):
+            for value in (value for statement in statements for value in statement.results):
+                if not inside.issuperset(self._users[value]):
+                    self.add(f"{self._declared(value)};")
+                    self._names[value] = f"{kept}.{self._names[value]}"
         with self.braces("[&]() JO_APART", "}();"):
             for statement in statements:
                 self._statement(statement)
@@ -197,7 +201,16 @@ class Printer:
         buffer, mask = self._buffers[s.buffer], self._masks[-1] if self._masks else "B1(true)"
         value = self._as(s.value, True)
         if costs.is_contiguous(s, self._lanes):
-            text = f"gen::store({buffer} + {self._index(s.index, False)}, {value}, n)"
+            place, rounding = f"{buffer} + {self._index(s.index, False)}", self._makers.get(s.value)
+            is_result = s.buffer in self._schedule.function.results
+            if is_result and rounding and rounding.name == f"round_to_{s.buffer.dtype}":
+                value = self._as(rounding.args[0], True)  # The store rounds.
+            if s.buffer in self._schedule.added:
+                text = f"gen::add_to({place}, {value}, n)"
+            elif s.buffer in self._schedule.streamed:
+                text = f"gen::store({place}, {value}, n, streams_{buffer})"
+            else:
+                text = f"gen::store({place}, {value}, n)"
         elif self._is_scattered(s):
             text = f"gen::scatter({buffer}, {self._index(s.index, True)}, {value}, {mask})"
         else:
@@ -247,6 +260,12 @@ class Printer:
         counter = self._names[s.counter] = f"k{next(self._numbers)}"
         if self._lanes.vary(s.counter):
             return self._folding_loop(s, counter)
+        if grain := self._grain(s):
+            with self._on_threads(s, str(s.count), str(grain)):
+                with self.braces(
+                    f"for (int64_t {counter} = first; {counter} < last; ++{counter})", line=s.line
+                ):
+                    return self.block(s.body)
         for carried, start, result in zip(s.carried, s.starts, s.results):
             self.add(f"{self._declared(carried)} = {self._like(start, carried)};")
             if self._lanes.vary(carried) == self._lanes.vary(result):
@@ -265,6 +284,27 @@ class Printer:
         with self.braces(opening, line=s.line):
             self.block(s.body)
             self._advance(s, self._masks.pop() if diverges else None)
+
+    def _grain(self, s: ir.Loop) -> int | None:
+        return None if self._is_on_threads else self._schedule.grain(s)
+
+    @contextmanager
+    def _on_threads(self, s: ir.Loop, count: str, grain: str) -> Iterator[None]:
+        """A function of a range of steps, which has buffers of its own for those in the loop."""
+        inside = list(s.walk())
+        blocks = {block for statement in inside for block in statement.blocks}
+        buffers = (
+            t.buffer for t in inside if isinstance(t, ir.Access) and t.buffer.block in blocks
+        )
+        own = memory.Workspace([(buffer, (0, 0)) for buffer in dict.fromkeys(buffers)], 64)
+        function = "[&](const gen::Task& task, int64_t first, int64_t last)"
+        with self.braces(f"task.share({count}, {grain}, {own.size}, {function}", "});"):
+            for buffer, offset in own.offsets.items():
+                kind = element_type(buffer.held)
+                self.add(f"{kind}* {self._buffers[buffer]} = task.buffer<{kind}>({offset});")
+            self._is_on_threads = True
+            yield
+            self._is_on_threads = False
 
     def _advance(self, s: ir.Loop, mask: str | None) -> None:
         """Gives the carried values their next ones, all at once, in the lanes of the mask."""
@@ -304,7 +344,16 @@ class Printer:
             for carried, start in zip(s.carried, s.starts):
                 self.add(f"{self._declared(carried)} = {self._as(start, True)};")
             opening = f"gen::along<N, {s.count}>([&](int64_t {counter}, int n) JO_STEP"
-            with self.braces(opening, "});", s.line):
+            closing, threads = "});", ExitStack()
+            if grain := self._grain(s):
+                vectors = f"gen::divide_up({s.count}, N)"
+                threads.enter_context(self._on_threads(s, vectors, f"{grain} / N + 1"))
+                closing = "}, first, last);"
+            with threads, self.braces(opening, closing, s.line):
+                for buffer in self._schedule.prefetches.get(s, ()):
+                    self.add(
+                        f"gen::prefetch<N>({self._buffers[buffer]}, {buffer.size} + {counter});"
+                    )
                 self._masks.append(f"gen::first_lanes<{lane}, N>(n)")
                 self.block(s.body)
                 self._advance(s, self._masks.pop())

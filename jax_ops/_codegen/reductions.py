@@ -124,7 +124,7 @@ def _fold(
 
     shape = (*out.shape[:-1], last // width) if width > 1 else out.shape
     work = UNROLLED if lanes is not None else max(width * prod(extents) * cost, 1)
-    scope.each(shape, work, visit, ordered=0 if has_rows else len(shape))
+    scope.each(shape, work, visit, vectors=has_rows)
     return target
 
 

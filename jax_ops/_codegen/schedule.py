@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from jax_ops._codegen import costs, ir, memory
+from jax_ops._codegen import costs, ir, memory, traffic
 from jax_ops._codegen.costs import LANES
 from jax_ops._codegen.graph import Graph, Unsupported
 from jax_ops._codegen.lanes import Lanes, split_shared
@@ -18,6 +18,7 @@ from jax_ops._codegen.scope import SHORTEST_ROW
 MOST_STATEMENTS = 100_000
 MOST_WORKSPACE = 2**31  # Bytes for one thread.
 _LARGE_PRODUCT = 2**17  # Multiplications.
+_WORTH_A_THREAD = 60_000
 _MOST_LOCAL = 256  # Bytes of a buffer that a GPU's thread keeps in its own memory.
 _CACHES = (32 << 10, 1 << 20, 16 << 20)
 _TRANSPOSING = 6  # The cost of moving one vector between an argument or result and a buffer.
@@ -55,7 +56,13 @@ class Schedule:
         self.registers = 1  # Side by side, in one vector of items.
         self.most_lanes: int | None = None
 
-        outputs = function.results if across else self.sums
+        is_rows = not (across or on_gpu)
+        once = traffic.written_once(self.body, function.results if is_rows else (), self.lanes)
+        self.added = once.intersection(self.sums)  # Each element goes straight into its sum.
+        self.streamed = traffic.in_whole_lines(self.body, once - self.added, self.lanes)
+        self.prefetches = traffic.prefetches(self.body, own if is_rows else (), self.lanes)
+
+        outputs = function.results if across else [b for b in self.sums if b not in self.added]
         spans = memory.lifetimes(self.once, self.body, self.staged, outputs)
         inner = {b for b in spans if b.block and b not in function.results}
         placed = [b for b in memory.in_order(function) if b in {*inner, *self.staged, *outputs}]
@@ -67,6 +74,14 @@ class Schedule:
             [(b, spans[b]) for b, w in zip(placed, is_wide) if not w], 64
         )
         self.recent = {b: (self.wide if across else self.narrow).append(b) for b in self.sums}
+
+    def grain(self, loop: ir.Loop) -> int | None:
+        """If threads should share the loop's steps, how many are worth one."""
+        if self.across or self.on_gpu or not loop.is_parallel or not loop.count:
+            return None
+        each = costs.estimate(loop.body, self.lanes).work / (1 if loop.folds is None else LANES)
+        grain = int(_WORTH_A_THREAD / each) + 1
+        return grain if 2 * grain <= loop.count else None
 
     @cached_property
     def lane_type(self) -> np.dtype:
@@ -90,8 +105,8 @@ class Schedule:
         """Of one register's worth of items, or of one item."""
         moved = sum(b.size for b in (*self.staged, *self.function.results)) if self.across else 0
         misses = sum(self.workspace > size for size in _CACHES)
-        traffic = misses**2 * (sum(self.estimate.accesses.values()) + moved)
-        return 1 + self.estimate.work + _TRANSPOSING * moved + traffic
+        waiting = misses**2 * (sum(self.estimate.accesses.values()) + moved)
+        return 1 + self.estimate.work + _TRANSPOSING * moved + waiting
 
     def time(self, items: int) -> float:
         vectors = -(-items // self.width)
@@ -104,9 +119,10 @@ class Schedule:
         while (
             self.registers < 4
             and self.estimate.wait > self.registers * self.estimate.work
-            and self.estimate.statements * self.registers <= 400
+            and self.estimate.hot * self.registers <= 200
+            and sum(1 for _ in self.body.walk()) * self.registers <= 2000
             and 4 * self.width <= items
-            and self.workspace <= _CACHES[1] // 2
+            and self.workspace <= _CACHES[2] // 4
         ):
             self.registers *= 2
 

@@ -134,10 +134,15 @@ class Scope:
         return self.copy(array)
 
     def each(
-        self, shape: Shape, cost: int, visit: Callable[[Position], None], ordered: int = 0
+        self,
+        shape: Shape,
+        cost: int,
+        visit: Callable[[Position], None],
+        ordered: int = 0,
+        vectors: bool = True,
     ) -> None:
         """Visits every position. Those that differ on the first `ordered` axes stay in order."""
-        lanes = self.lanes_axis((1,) * ordered + shape[ordered:])
+        lanes = self.lanes_axis((1,) * ordered + shape[ordered:]) if vectors else None
 
         def nest(position: Position) -> None:
             axis = len(position)
@@ -148,11 +153,13 @@ class Scope:
                 nest((*position, index))
                 return []
 
-            if shape[axis] == 1 or (lanes is None and prod(shape[axis:]) * cost <= UNROLLED):
+            is_short = max(shape[axis:]) <= SMALL and prod(shape[axis:]) * cost <= UNROLLED
+            if shape[axis] == 1 or (lanes is None and is_short):
                 for index in range(shape[axis]):
                     step(index, [])
             else:
-                self.b.loop(shape[axis], [], step, folds=[] if axis == lanes else None)
+                folds: list[str] | None = [] if axis == lanes else None
+                self.b.loop(shape[axis], [], step, folds=folds, is_parallel=axis >= ordered)
 
         if 0 not in shape:
             nest(())

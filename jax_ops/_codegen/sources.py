@@ -66,8 +66,15 @@ def for_cpu(schedule: Schedule, signature: Signature) -> str:
         kind, address = placed(buffer, offset)
         place = f"{address}, task.totals + {first}, {buffer.size}"
         p.add(f"gen::Sum<{kind}> sum_{names[buffer]}({place});")
+        if buffer in schedule.added:
+            p.add(f"{kind}* {names[buffer]} = {address};")
         sums.append(f"{{{numbers[buffer]}, {buffer.size}}}")
         first += buffer.size
+    for buffer in filter(schedule.streamed.__contains__, function.results):
+        size = buffer.size * buffer.dtype.itemsize
+        p.add(
+            f"const bool streams_{names[buffer]} = task.should_stream({numbers[buffer]}, {size});"
+        )
     p.block(schedule.once)
 
     with p.braces("for (gen::Items<N> items{task, task.first}; items.count(); items.first += N)"):
@@ -75,14 +82,16 @@ def for_cpu(schedule: Schedule, signature: Signature) -> str:
             kind, k = element_type(buffer.dtype), numbers[buffer]
             if buffer in schedule.staged:
                 p.add(f"items.read<{kind}, {buffer.size}>({k}, {names[buffer]});")
-            elif buffer not in offsets and not across:
+            elif buffer not in offsets and buffer not in schedule.added and not across:
                 p.add(pointer(buffer, "items.first"))
-            elif buffer not in offsets and schedule.estimate.accesses[buffer]:
+            elif buffer not in offsets and across and schedule.estimate.accesses[buffer]:
                 p.add(f"auto {names[buffer]} = items.spread<const {kind}>({k});")
         p.block(schedule.body)
         for buffer in function.results:
             kind, k = element_type(buffer.dtype), numbers[buffer]
-            if buffer in schedule.sums:
+            if buffer in schedule.added:
+                p.add(f"sum_{names[buffer]}.count();")
+            elif buffer in schedule.sums:
                 p.add(f"sum_{names[buffer]}.add({names[buffer]}, items.count());")
             elif across:
                 p.add(f"items.write<{kind}, {buffer.size}>({k}, {names[buffer]});")

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import primitive_cases as cases
 import pytest
+from jax import lax
 from compiled import check, check_gradient, lanes_for, strict
 from primitive_cases import DTYPES, sample
 
@@ -93,6 +94,17 @@ def test_random_numbers_are_those_of_jax(lanes):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_what_jax_writes_in_other_primitives(dtype):
     check(cases.special_functions, sample(dtype, 9), sample(dtype, 9, seed=1), tol=1e-4)
+
+
+@pytest.mark.parametrize("lanes", ["rows"])
+def test_threads_share_one_large_item(lanes):
+    def function(x):
+        blurred = lax.fori_loop(0, 3, lambda _, u: (u + jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1)) / 3, x)
+        return jax.vmap(lambda row: jnp.cumsum(jax.nn.softmax(row))[-9:])(blurred), jnp.sin(x.ravel())
+
+    x = sample("float32", 1, 701, 1003)
+    assert strict(function).explain(x[0]).source.count("task.share") >= 3
+    check(function, x)
 
 
 @pytest.mark.parametrize("lanes", ["items", "rows"])

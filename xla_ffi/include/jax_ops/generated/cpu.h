@@ -38,6 +38,7 @@ struct Task {
   int64_t first, last;
   char* workspace;
   double* totals;  // Of its summed results, one after the other.
+  bool is_alone;   // Whether there are too few tasks to keep the threads busy.
 
   // The arguments are numbered first, and then the results.
   const JoArray& array(int k) const {
@@ -53,7 +54,28 @@ struct Task {
   T* buffer(int64_t offset) const {
     return reinterpret_cast<T*>(workspace + offset);
   }
+  // Whether a result is so large that it would leave the cache before anything reads it.
+  bool should_stream(int k, int64_t item_bytes) const {
+    for (int axis = 0; axis < call.batch_rank; ++axis) item_bytes *= call.batch_shape[axis];
+    return item_bytes >= 8 << 20 && reinterpret_cast<uintptr_t>(array(k).data) % 64 == 0;
+  }
   void fail(const char* message) const { call.host->fail(&call, message); }
+
+  // Covers [0, n) by calls of body(task, first, last), each with a workspace of its own.
+  template <class Body>
+  void share(int64_t n, int64_t grain, int64_t bytes, const Body& body) const {
+    auto range = [&](int64_t begin, int64_t end) {
+      Task own = *this;
+      own.workspace = static_cast<char*>(call.host->allocate(&call, bytes, 0));
+      if (own.workspace) body(own, begin, end);
+      finish_streams();
+      return int(!own.workspace);
+    };
+    auto run = [](void* f, int64_t begin, int64_t end) {
+      return (*static_cast<decltype(range)*>(f))(begin, end);
+    };
+    call.host->parallel_for(&call, n, is_alone ? grain : n, run, &range);
+  }
 };
 
 // A vector of items. Lanes past the task's end repeat its last item, so they do no harm.
@@ -110,9 +132,9 @@ class Sum {
   }
   ~Sum() { flush(); }
 
-  JO_FN void add(const Element* terms, int count) {
+  JO_FN void add(const Element* terms, int items) {
     if constexpr (detail::is_vec<Element>) {
-      auto counted = Element::iota() < count;
+      auto counted = Element::iota() < items;
       for (int64_t k = 0; k < size_; ++k) recent_[k] += select(counted, terms[k], 0);
     } else {
       using V = Vec<Element>;
@@ -122,6 +144,10 @@ class Sum {
       }
       for (; k < size_; ++k) recent_[k] += terms[k];
     }
+    count();
+  }
+  // Notes that an item has been added to `recent`.
+  JO_FN void count() {
     if (++pending_ == 64) flush();
   }
 
@@ -179,8 +205,9 @@ class Driver {
     groups_ = items / group_;
     vectors_ = divide_up(group_, plan.lanes);
     parts_ = clamped(vectors_ / divide_up(kWorthAThread, plan.cost), 1, vectors_);
-    if (parts_ > 1) {
+    if (parts_ > 1 || plan.cost > kWorthAThread) {
       const int64_t threads = call.host->num_threads(&call);
+      is_alone_ = groups_ * parts_ < threads;
       parts_ = clamped(parts_, 1, divide_up(threads * (plan.num_sums ? 4 : 16), groups_));
     }
     for (int s = 0; s < plan.num_sums; ++s) totals_size_ += plan.sums[s].size;
@@ -211,8 +238,9 @@ class Driver {
       };
       double* totals = totals_ + task * totals_size_;
       for (int64_t k = 0; k < totals_size_; ++k) totals[k] = 0;
-      plan_.run({call_, bound(task % parts_), bound(task % parts_ + 1), workspace, totals});
+      plan_.run({call_, bound(task % parts_), bound(task % parts_ + 1), workspace, totals, is_alone_});
     }
+    finish_streams();
     return 0;
   }
 
@@ -221,7 +249,7 @@ class Driver {
     for (int64_t part = 1; part < parts_; ++part) {
       for (int64_t k = 0; k < totals_size_; ++k) totals[k] += totals[part * totals_size_ + k];
     }
-    const Task whole{call_, 0, 0, nullptr, nullptr};
+    const Task whole{call_, 0, 0, nullptr, nullptr, false};
     for (int s = 0; s < plan_.num_sums; totals += plan_.sums[s++].size) {
       const auto [array, size] = plan_.sums[s];
       const int32_t dtype = whole.array(array).dtype;
@@ -240,6 +268,7 @@ class Driver {
   const JoCall& call_;
   int64_t group_, groups_, vectors_, parts_, totals_size_ = 0;
   double* totals_ = nullptr;
+  bool is_alone_ = false;
 };
 
 template <const Plan& plan>

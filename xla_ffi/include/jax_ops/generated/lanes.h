@@ -37,6 +37,25 @@ JO_FN void store(S* p, const V& v, int n = V::size) {
   }
 }
 
+template <class V, class S>
+JO_FN void store(S* p, const V& v, int n, bool streams) {
+  streams && n == V::size ? stream(v, p) : v.store(p, n);
+}
+template <class V, class S>
+JO_FN void add_to(S* p, const V& v, int n) {
+  (V::load(p, n) + v).store(p, n);
+}
+
+// Asks for N elements from `index` on, which may lie past the array's end.
+template <int N, class S>
+JO_FN void prefetch(const S* p, int64_t index) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(p) + index * sizeof(S);
+#pragma GCC unroll 4
+  for (int byte = 0; byte < N * int(sizeof(S)); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + byte));
+  }
+}
+
 // An array of each lane's item, where it lies.
 template <class S, int N>
 struct Spread {
@@ -84,13 +103,16 @@ constexpr int width(int most, int64_t count) {
   return most > 4 && most / 2 >= count ? width(most / 2, count) : most;
 }
 
-// Calls step(first, n) for runs of n = N elements, and a shorter last one.
+// Calls step(index, n) for runs of n = N elements, and a shorter last one: by default for all.
 template <int N, int64_t Count, class Step>
-JO_FN void along(const Step& step) {
+JO_FN void along(const Step& step, int64_t first = 0, int64_t last = (Count + N - 1) / N) {
   if constexpr (Count >= N) {
-    for (int64_t first = 0; first + N <= Count; first += N) step(first, N);
+    const int64_t end = (last < Count / N ? last : Count / N) * N;
+    for (int64_t index = first * N; index < end; index += N) step(index, N);
   }
-  if constexpr (Count % N != 0) step(Count - Count % N, int(Count % N));
+  if constexpr (Count % N != 0) {
+    if (last > Count / N) step(Count - Count % N, int(Count % N));
+  }
 }
 
 // The lanes past a run's end repeat its last index.
