@@ -17,7 +17,8 @@ TOLERANCES = {"float16": 2e-2, "bfloat16": 8e-2, "float32": 2e-5, "complex64": 5
 @contextmanager
 def lanes_for(what):
     """Overrules the choice between a lane for each of the "items", and lanes along the "rows"."""
-    with mock.patch.object(Schedule, "time", lambda self, _: self.across != (what == "items")):
+    time = lambda self, _: (self.across or (self.on_gpu and not self.team)) != (what == "items")
+    with mock.patch.object(Schedule, "time", time):
         yield
 
 

@@ -33,6 +33,7 @@ def cost_of(statement: ir.Statement, lanes: Lanes) -> int:
 @dataclass
 class Estimate:
     work: float = 0
+    alone: float = 0  # The part of it that is the same in all lanes.
     wait: float = 0  # What the chains of dependent instructions would take alone.
     accesses: Counter[ir.Buffer] = field(default_factory=Counter)
     hot: float = 0  # The length of the blocks that the work is in, on average.
@@ -52,6 +53,7 @@ def estimate(block: ir.Block, lanes: Lanes) -> Estimate:
                 if s.folds is not None and not lanes.hold_items:
                     repeats, cost = -(-repeats // LANES), 2 + _FOLD * len(s.folds)
             total.work += times * cost
+            total.alone += times * cost * (not lanes.vary(*s.results, *s.operands))
             total.hot += times * cost * len(block.statements)
             if isinstance(s, ir.Access):
                 total.accesses[s.buffer] += int(times)

@@ -215,7 +215,9 @@ class Printer:
             text = f"gen::scatter({buffer}, {self._index(s.index, True)}, {value}, {mask})"
         else:
             place = f"{buffer}[{self._index(s.index, False)}]"
-            if not self._lanes.vary(s.buffer):
+            if self._schedule.team:
+                text = f"Team::put({place}, {self._as(s.value, False)}.raw)"
+            elif not self._lanes.vary(s.buffer):
                 text = f"{place} = {self._as(s.value, False)}.raw"
             elif s in self._lanes.masked:
                 text = f"{place} = {self._select(mask, s.value, place)}"
@@ -258,6 +260,8 @@ class Printer:
 
     def _loop(self, s: ir.Loop) -> None:
         counter = self._names[s.counter] = f"k{next(self._numbers)}"
+        if self._lanes.vary(s.counter) and self._schedule.team:
+            return self._team_loop(s, counter)
         if self._lanes.vary(s.counter):
             return self._folding_loop(s, counter)
         if grain := self._grain(s):
@@ -331,6 +335,28 @@ class Printer:
         self.add(f"{self._masks[-1]} &= {self._as(s.condition, True)};", s.line)
         self.add(f"if (!{self._masks[-1]}.any()) break;")
 
+    def _team_loop(self, s: ir.Loop, counter: str) -> None:
+        """The threads of a block take the steps in turn. Each has a vector of one lane."""
+        writes = any(isinstance(inner, ir.Store) for inner in s.walk())
+        for carried, start in zip(s.carried, s.starts):
+            self.add(f"{self._declared(carried)} = {self._as(start, True)};")
+        if writes:
+            self.add("Team::wait();")
+        steps = f"int {counter} = threadIdx.x; {counter} < {s.count}; {counter} += Team::size"
+        with self.braces(f"for ({steps})", line=s.line):
+            self.add("constexpr int n = 1;")
+            self.block(s.body)
+            self._advance(s, None)
+        if writes:
+            self.add("Team::wait();")
+        self._fold(s, "Team::fold")
+
+    def _fold(self, s: ir.Loop, function: str) -> None:
+        for result, carried, name in zip(s.results, s.carried, s.folds or ()):
+            joined = OPERATIONS[name].spelling.format("a", "b")
+            combine = f"[](auto a, auto b) JO_STEP {{ return {joined}; }}"
+            self.add(f"{self._declared(result)} = {function}({self._names[carried]}, {combine});")
+
     def _folding_loop(self, s: ir.Loop, counter: str) -> None:
         lane = element_type(self._schedule.lane_type)
         size = sum(costs.cost_of(inner, self._lanes) for inner in s.body.walk())
@@ -357,7 +383,4 @@ class Printer:
                 self._masks.append(f"gen::first_lanes<{lane}, N>(n)")
                 self.block(s.body)
                 self._advance(s, self._masks.pop())
-            for result, carried, name in zip(s.results, s.carried, s.folds or ()):
-                joined = OPERATIONS[name].spelling.format("a", "b")
-                combine = f"[](auto a, auto b) JO_STEP {{ return {joined}; }}"
-                self.add(f"{self._names[result]} = gen::fold({self._names[carried]}, {combine});")
+            self._fold(s, "gen::fold")

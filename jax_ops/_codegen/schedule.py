@@ -18,6 +18,8 @@ from jax_ops._codegen.scope import SHORTEST_ROW
 MOST_STATEMENTS = 100_000
 MOST_WORKSPACE = 2**31  # Bytes for one thread.
 _LARGE_PRODUCT = 2**17  # Multiplications.
+_GPU_THREADS = 2**15  # That a GPU runs at once, roughly.
+_MOST_SHARED = 40 << 10
 _WORTH_A_THREAD = 60_000
 _MOST_LOCAL = 256  # Bytes of a buffer that a GPU's thread keeps in its own memory.
 _CACHES = (32 << 10, 1 << 20, 16 << 20)
@@ -34,16 +36,25 @@ class Convention:
 
 
 class Schedule:
-    """With `across`, each lane of a vector has an item. Else the items run one by one."""
+    """With `across`, each lane of a CPU's vector has an item. Else the items run one by one.
+
+    On a GPU an item has a thread or, if it has rows, a `team` of them: a block.
+    """
 
     def __init__(
         self, function: ir.Function, convention: Convention, across: bool, on_gpu: bool = False
     ) -> None:
-        self.function, self.convention, self.across, self.on_gpu = (
-            function,
-            convention,
-            across,
-            on_gpu,
+        self.function, self.convention = function, convention
+        self.across, self.on_gpu = across, on_gpu
+        rows = [
+            s.count or 0
+            for s in function.body.walk()
+            if isinstance(s, ir.Loop) and s.folds is not None
+        ]
+        self.team = (
+            next(n for n in (256, 128, 64, 32) if 4 * n <= max(128, *rows))
+            if on_gpu and rows
+            else 0
         )
         own = [b for b, shared in zip(function.arguments, convention.shared) if not shared]
         by_item = Lanes(function, [*own, *function.results])
@@ -65,14 +76,19 @@ class Schedule:
         outputs = function.results if across else [b for b in self.sums if b not in self.added]
         spans = memory.lifetimes(self.once, self.body, self.staged, outputs)
         inner = {b for b in spans if b.block and b not in function.results}
-        placed = [b for b in memory.in_order(function) if b in {*inner, *self.staged, *outputs}]
-        self.local = [b for b in placed if on_gpu and b.size * b.held.itemsize <= _MOST_LOCAL]
-        placed = [b for b in placed if b not in self.local]
-        is_wide = [on_gpu or self.lanes.vary(b) for b in placed]
-        self.wide = memory.Workspace([(b, spans[b]) for b, w in zip(placed, is_wide) if w], 8)
-        self.narrow = memory.Workspace(
-            [(b, spans[b]) for b, w in zip(placed, is_wide) if not w], 64
+        placed = list(
+            filter({*inner, *self.staged, *outputs}.__contains__, memory.in_order(function))
         )
+        # On a GPU these are a thread's own arrays, or in its block's shared memory.
+        sizes = {b: b.size * b.held.itemsize for b in placed if on_gpu}
+        fits = sum(sizes.values()) <= _MOST_SHARED
+        self.local = {
+            b for b, size in sizes.items() if (fits if self.team else size <= _MOST_LOCAL)
+        }
+        placed = [b for b in placed if b not in self.local]
+        wide = {b for b in placed if self.lanes.vary(b) or (on_gpu and not self.team)}
+        self.wide = memory.Workspace([(b, spans[b]) for b in placed if b in wide], 8)
+        self.narrow = memory.Workspace([(b, spans[b]) for b in placed if b not in wide], 64)
         self.recent = {b: (self.wide if across else self.narrow).append(b) for b in self.sums}
 
     def grain(self, loop: ir.Loop) -> int | None:
@@ -109,6 +125,17 @@ class Schedule:
         return 1 + self.estimate.work + _TRANSPOSING * moved + waiting
 
     def time(self, items: int) -> float:
+        if self.on_gpu:
+            # A thread to itself reads its item's elements from lines that its warp does not share.
+            arrays = (*self.function.arguments, *self.function.results)
+            apart = 0 if self.team else 8 * sum(self.estimate.accesses[b] for b in arrays)
+            threads = items * max(self.team, 1)
+            work = (
+                self.estimate.work * LANES / self.team + self.estimate.alone
+                if self.team
+                else self.estimate.work
+            )
+            return (1 + work + apart) * -(-threads // _GPU_THREADS)
         vectors = -(-items // self.width)
         return self.registers * self.cost * -(-vectors // (os.cpu_count() or 1))
 
@@ -142,8 +169,10 @@ class Planner:
         options = [Schedule(self._function(rows=False), self._convention, across, self._on_gpu)]
         if across:
             options[0].widen(items)
-        if not self._on_gpu and any(size >= SHORTEST_ROW for var in arrays for size in var.shape):
-            options.append(Schedule(self._function(rows=True), self._convention, across=False))
+        if any(size >= SHORTEST_ROW for var in arrays for size in var.shape):
+            options.append(
+                Schedule(self._function(rows=True), self._convention, False, self._on_gpu)
+            )
         fitting = [option for option in options if option.workspace <= MOST_WORKSPACE]
         if not fitting:
             least = min(option.workspace for option in options)

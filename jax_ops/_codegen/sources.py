@@ -121,17 +121,22 @@ def for_cuda(schedule: Schedule, signature: Signature, header: str) -> str:
     for buffer, name in names.items():
         kind = element_type(buffer.held)
         if buffer in schedule.local:
-            p.add(f"{kind} {name}[{buffer.size}];")
+            p.add(f"{'__shared__ ' if schedule.team else ''}{kind} {name}[{buffer.size}];")
+        elif buffer in schedule.narrow.offsets:
+            offset = f"{schedule.narrow.size} * Team::number() + {schedule.narrow.offsets[buffer]}"
+            p.add(f"{kind}* {name} = gen::at<{kind}>(launch.workspace, {offset});")
         elif buffer in schedule.wide.offsets:
             offset = schedule.wide.offsets[buffer]
             p.add(f"gen::Interleaved<{kind}> {name}(launch.workspace, {offset});")
     p.add("const int64_t items = gen::items_of(launch.call);")
-    with p.braces("for (int64_t item = gen::thread(); item < items; item += gen::threads())"):
+    with p.braces("for (int64_t item = Team::number(); item < items; item += Team::count())"):
         for k, buffer in enumerate([*function.arguments, *function.results]):
             kind = f"{'' if buffer.block else 'const '}{element_type(buffer.dtype)}"
             address = f"gen::item_of<{kind}>(launch.call, launch.arrays[{k}], item)"
-            p.add(f"{kind}* __restrict__ {names[buffer]} = {address};")
+            p.add(f"{kind}* {'' if buffer.block else '__restrict__ '}{names[buffer]} = {address};")
         p.block(function.body)
-    text = ["", "template <class Launch>", "JO_FN void run(const Launch& launch) {", *p.lines, "}"]
+    text = [f"using Team = gen::Team<{max(schedule.team, 1)}>;", "constexpr int N = 1;"]
+    text += ["JO_VARYING_TYPES(float, N);"]
+    text += ["", "template <class Launch>", "JO_FN void run(const Launch& launch) {", *p.lines, "}"]
     body = _file(p, "jax_ops/generated/cuda.h", signature.name, text)
     return f"{body}\n{header} {{ jo_{signature.name}::run(jo_launch); }}\n"

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import primitive_cases as cases
 import pytest
-from compiled import calls, check, check_gradient, strict
+from compiled import calls, check, check_gradient, lanes_for, strict
 from jax import lax
 from primitive_cases import sample
 from simulator import gpu  # noqa: F401
@@ -32,6 +32,17 @@ def test_a_loop_with_a_workspace_and_a_shared_gradient():
     check_gradient(filtered, *args, in_axes=(None, 0), tol=2e-4)
 
 
+@pytest.mark.parametrize("size", [100, 1100, pytest.param(12_000, marks=pytest.mark.slow)])
+def test_a_row_has_a_block(size):
+    def loss(x, w, label):
+        scores = jax.nn.log_softmax(x * lax.rsqrt(jnp.mean(x * x)) * w)
+        return scores.at[label].set(0)[::-1], scores[label], jnp.any(x > 3), x.argmax()
+
+    args = normal(5, size), normal(size), np.arange(5) * 7
+    assert "has a block" in str(strict(loss).explain(args[0][0], args[1], 0))
+    check_gradient(loss, *args, in_axes=(0, None, 0), tol=1e-3)
+
+
 def test_reverse_mode_through_a_while_loop():
     def power(x, n):
         return lax.fori_loop(0, n, lambda _, y: y * x, jnp.ones_like(x))
@@ -44,8 +55,18 @@ def test_reverse_mode_through_a_while_loop():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float32", "complex128"])
-def test_every_primitive(dtype, x64):
+@pytest.mark.parametrize(
+    ("dtype", "lanes"),
+    [
+        ("bool", "rows"),
+        ("int8", "rows"),
+        ("uint64", "items"),
+        ("bfloat16", "rows"),
+        ("float32", "items"),
+        ("complex128", "items"),
+    ],
+)
+def test_every_primitive(dtype, lanes, x64):
     def function(x, v, at, odd):
         out = cases.movement(x, v), cases.reductions(x, v), cases.indexing(x, v, at)
         is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
@@ -53,7 +74,9 @@ def test_every_primitive(dtype, x64):
 
     at = np.random.default_rng(0).integers(-7, 7, (3, 3))
     odd = sample(dtype, 3, 2, 17, edges=True)
-    check(function, sample(dtype, 3, 4, 5), sample(dtype, 3, 5), at, odd)
+    size = 9 if lanes == "rows" else 4
+    with lanes_for(lanes):
+        check(function, sample(dtype, 3, 4, size), sample(dtype, 3, size), at, odd)
 
 
 @pytest.mark.slow

@@ -99,8 +99,12 @@ def test_what_jax_writes_in_other_primitives(dtype):
 @pytest.mark.parametrize("lanes", ["rows"])
 def test_threads_share_one_large_item(lanes):
     def function(x):
-        blurred = lax.fori_loop(0, 3, lambda _, u: (u + jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1)) / 3, x)
-        return jax.vmap(lambda row: jnp.cumsum(jax.nn.softmax(row))[-9:])(blurred), jnp.sin(x.ravel())
+        blurred = lax.fori_loop(
+            0, 3, lambda _, u: (u + jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1)) / 3, x
+        )
+        return jax.vmap(lambda row: jnp.cumsum(jax.nn.softmax(row))[-9:])(blurred), jnp.sin(
+            x.ravel()
+        )
 
     x = sample("float32", 1, 701, 1003)
     assert strict(function).explain(x[0]).source.count("task.share") >= 3

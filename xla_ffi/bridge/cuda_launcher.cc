@@ -40,6 +40,7 @@ struct Launcher {
   std::vector<int64_t> unfilled;  // The results that hold nothing until a thread writes them.
   // For a kernel whose threads each take whole items in turn, the workspace that a thread needs.
   std::optional<int64_t> item_bytes;
+  int64_t team;  // If not 0, a block of so many threads stands for each of those threads.
 
   // Whether the call's last attributes are its geometry. The other two kinds need none.
   bool has_geometry() const { return !width && !item_bytes; }
@@ -115,18 +116,18 @@ void launch_elementwise(const Launcher& launcher, const JoCall& call, CudaStream
                 parameters);
 }
 
-void launch_thread_per_item(const Launcher& launcher, const JoCall& call, CudaStream& stream) {
+void launch_in_turn(const Launcher& launcher, const JoCall& call, CudaStream& stream) {
   const int64_t items = product(call.batch_shape, call.batch_rank), bytes = *launcher.item_bytes;
   const int64_t most = bytes ? std::max<int64_t>(kMostWorkspace / bytes, 1) : kMostBlocks;
-  const int64_t block = std::min({kItemsBlock, items, most});
+  const int64_t block = launcher.team ? 1 : std::min({kItemsBlock, items, most});  // In items.
   const int64_t blocks = std::min((items + block - 1) / block, most / block);
   std::vector<char> parameters = pack(launcher, call, stream);
   if (bytes) {
     void* workspace = Run::of(&call).runtime.allocate_on_device(blocks * block * bytes);
     std::memcpy(parameters.data() + offsetof(LaunchHeader, workspace), &workspace, sizeof(void*));
   }
-  stream.launch(launcher.symbol, {{unsigned(blocks), 1, 1}, {unsigned(block), 1, 1}, 0},
-                parameters);
+  const unsigned threads = launcher.team ? launcher.team : block;
+  stream.launch(launcher.symbol, {{unsigned(blocks), 1, 1}, {threads, 1, 1}, 0}, parameters);
 }
 
 void require_nothing_to_write(const Launcher& launcher, const JoCall& call) {
@@ -165,7 +166,7 @@ int run(const void* functor, const JoCall* call) {
     if (launcher.has_geometry()) {
       launch_items(launcher, *call, stream);
     } else {
-      (launcher.width ? launch_elementwise : launch_thread_per_item)(launcher, *call, stream);
+      (launcher.width ? launch_elementwise : launch_in_turn)(launcher, *call, stream);
     }
     stream.raise_failed_check();
   });
@@ -178,15 +179,15 @@ Kernel make_kernel(std::shared_ptr<CudaModule> module, std::string symbol, int32
                    std::vector<int32_t> dtypes, const std::vector<ParamFields>& fields,
                    int64_t args, int64_t results, int64_t trailing, int64_t width,
                    bool stacks_items, std::vector<int64_t> unfilled,
-                   std::optional<int64_t> item_bytes, bool has_checks) {
+                   std::optional<int64_t> item_bytes, int64_t team, bool has_checks) {
   std::vector<JoParam> params, attrs;
   for (const auto& [role, dtype, rank, is_optional, is_list] : fields) {
     params.push_back({role, dtype, rank, is_optional, is_list, {}});
     if (role >= JO_ROLE_NUMBER) attrs.push_back(params.back());
   }
   // Never freed, like a library's functors: compiled programs hold it.
-  auto* launcher = new Launcher{module,   symbol, args,         results,  attrs,
-                                trailing, width,  stacks_items, unfilled, item_bytes};
+  auto* launcher = new Launcher{module, symbol,       args,     results,    attrs, trailing,
+                                width,  stacks_items, unfilled, item_bytes, team};
   const int32_t form = width ? JO_FORM_ELEMENTWISE : JO_FORM_WHOLE;
   const bool uploads = std::any_of(attrs.begin(), attrs.end(), [](JoParam p) { return p.is_list; });
   const uint64_t traits = (width ? JO_TRAIT_WIDE_RESULTS : 0) |
@@ -205,7 +206,7 @@ const Extension extension([](nb::module_& m) {
            });
   m.def("cuda_kernel", make_kernel, "module"_a, "symbol"_a, "purpose"_a, "dtypes"_a, "params"_a,
         "args"_a, "results"_a, "trailing"_a, "width"_a, "stacks_items"_a, "unfilled"_a,
-        "item_bytes"_a.none(), "has_checks"_a);
+        "item_bytes"_a.none(), "team"_a, "has_checks"_a);
 });
 
 }  // namespace

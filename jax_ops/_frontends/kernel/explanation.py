@@ -46,6 +46,8 @@ def explain(name: str, emitter: Emitter, call: Call, operands: Arrays) -> Explan
 
 
 def _lanes(chosen: Schedule) -> str:
+    if chosen.team:
+        return f"each item has a block of {chosen.team} threads of the GPU, along its rows"
     if chosen.on_gpu:
         return "each item has a thread of the GPU"
     if chosen.across:

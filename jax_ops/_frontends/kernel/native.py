@@ -108,7 +108,12 @@ class Native:
     def _launch(self, chosen: Schedule) -> device.Launch:
         counts = len(self.schema.args), len(self.schema.results)
         return device.Launch(
-            self.name, tuple(self._params()), *counts, 0, item_bytes=chosen.wide.size
+            self.name,
+            tuple(self._params()),
+            *counts,
+            0,
+            item_bytes=chosen.workspace,
+            team=chosen.team,
         )
 
     def kernel(self, items: int) -> Lowering:

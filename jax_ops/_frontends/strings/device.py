@@ -45,6 +45,7 @@ class Launch(NamedTuple):
     stacks_items: bool = False
     unfilled: tuple[int, ...] = ()
     item_bytes: int | None = None
+    team: int = 0
 
     def header(self, qualifiers: str = "") -> str:
         """The kernel's declaration, whose parameter is `jo_launch`."""

@@ -238,7 +238,8 @@ class Driver {
       };
       double* totals = totals_ + task * totals_size_;
       for (int64_t k = 0; k < totals_size_; ++k) totals[k] = 0;
-      plan_.run({call_, bound(task % parts_), bound(task % parts_ + 1), workspace, totals, is_alone_});
+      plan_.run(
+          {call_, bound(task % parts_), bound(task % parts_ + 1), workspace, totals, is_alone_});
     }
     finish_streams();
     return 0;

@@ -1,4 +1,4 @@
-// How the lanes of a generated kernel reach memory on a CPU.
+// How the lanes of a generated kernel reach memory.
 //
 // Where each lane has an item, a buffer is an array of Vecs, and arguments and results are
 // transposed to and from that. Where the lanes run along a row, a buffer is a plain array.
@@ -7,7 +7,7 @@
 #include "values.h"
 
 // Marks a lambda that is inlined.
-#if defined(JO_DETAIL_SANITIZED)
+#if defined(JO_DETAIL_SANITIZED) || defined(__CUDACC__)
 #define JO_STEP
 #else
 #define JO_STEP __attribute__((always_inline))
@@ -39,13 +39,14 @@ JO_FN void store(S* p, const V& v, int n = V::size) {
 
 template <class V, class S>
 JO_FN void store(S* p, const V& v, int n, bool streams) {
-  streams && n == V::size ? stream(v, p) : v.store(p, n);
+  streams&& n == V::size ? stream(v, p) : v.store(p, n);
 }
 template <class V, class S>
 JO_FN void add_to(S* p, const V& v, int n) {
   (V::load(p, n) + v).store(p, n);
 }
 
+#if !defined(__CUDACC_RTC__)
 // Asks for N elements from `index` on, which may lie past the array's end.
 template <int N, class S>
 JO_FN void prefetch(const S* p, int64_t index) {
@@ -55,6 +56,7 @@ JO_FN void prefetch(const S* p, int64_t index) {
     __builtin_prefetch(reinterpret_cast<const void*>(first + byte));
   }
 }
+#endif
 
 // An array of each lane's item, where it lies.
 template <class S, int N>
