@@ -96,7 +96,7 @@ class _Fuser:
     def _footprints(
         self, loop: ir.Loop, buffer: ir.Buffer
     ) -> Iterator[tuple[int, frozenset[tuple[ir.Value, int]], int, int]]:
-        """For each access: the step along the loop, the terms from outside, and the rest's range."""
+        """For each access: its step along the loop, its terms from outside, the rest's range."""
         inside = list(loop.body.walk())
         counts = {s.counter: s.count or 0 for s in inside if isinstance(s, ir.Loop)}
         carried = [v for s in (loop, *inside) if isinstance(s, ir.Loop) for v in s.carried]

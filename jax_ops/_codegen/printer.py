@@ -265,11 +265,13 @@ class Printer:
         if self._lanes.vary(s.counter):
             return self._folding_loop(s, counter)
         if grain := self._grain(s):
-            with self._on_threads(s, str(s.count), str(grain)):
-                with self.braces(
+            with (
+                self._on_threads(s, str(s.count), str(grain)),
+                self.braces(
                     f"for (int64_t {counter} = first; {counter} < last; ++{counter})", line=s.line
-                ):
-                    return self.block(s.body)
+                ),
+            ):
+                return self.block(s.body)
         for carried, start, result in zip(s.carried, s.starts, s.results):
             self.add(f"{self._declared(carried)} = {self._like(start, carried)};")
             if self._lanes.vary(carried) == self._lanes.vary(result):

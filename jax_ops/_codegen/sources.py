@@ -126,7 +126,7 @@ def for_cuda(schedule: Schedule, signature: Signature, header: str) -> str:
             offset = f"{schedule.narrow.size} * Team::number() + {schedule.narrow.offsets[buffer]}"
             p.add(f"{kind}* {name} = gen::at<{kind}>(launch.workspace, {offset});")
         elif buffer in schedule.wide.offsets:
-            offset = schedule.wide.offsets[buffer]
+            offset = str(schedule.wide.offsets[buffer])
             p.add(f"gen::Interleaved<{kind}> {name}(launch.workspace, {offset});")
     p.add("const int64_t items = gen::items_of(launch.call);")
     with p.braces("for (int64_t item = Team::number(); item < items; item += Team::count())"):

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import primitive_cases as cases
 import pytest
-from jax import lax
 from compiled import check, check_gradient, lanes_for, strict
+from jax import lax
 from primitive_cases import DTYPES, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
