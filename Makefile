@@ -11,8 +11,11 @@ BRIDGE_FILES := pyproject.toml CMakeLists.txt $(shell find xla_ffi/bridge xla_ff
 OLDEST_JAXLIB := $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml)
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu' '*.cuh')
 
-.PHONY: digits test test-slow test-gpu test-setup lint bench locks
+.PHONY: fit digits test test-slow test-gpu test-setup lint bench locks
 .NOTPARALLEL:
+
+fit: $(VENV)/example.installed $(VENV)/bridge.installed
+	$(BIN)/python examples/fit_el_nino.py
 
 digits: $(VENV)/digits.installed $(VENV)/bridge.installed
 	$(BIN)/python examples/train_digits.py
