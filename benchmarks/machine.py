@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 import jax_ops as jo
 
-_PEERS = {"torch": "PyTorch", "flax": "Flax", "scipy": "SciPy"}
+_PEERS = {"torch": "PyTorch", "flax": "Flax", "scipy": "SciPy", "numba": "Numba", "drjit": "Dr.Jit"}
 
 
 def on_gpu() -> bool:

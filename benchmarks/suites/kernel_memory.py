@@ -1,0 +1,60 @@
+"""The memory of a gradient through jo.kernel
+
+The gradient of the Lorenz system of [the page of loops](kernel_loops.md), in float32. Our figure is
+how far a new process's resident memory rises during the first run, less the results, so it includes
+the kernel's code and the threads' stacks. That of plain `jax.vmap` is the temporary memory that XLA
+plans; it is not run. `lax.map` holds one item's steps at a time, and so does not grow with the
+batch either. The limit for the larger batch is twice the smaller's figure. It needs Linux and
+glibc.
+"""
+
+import ctypes
+import multiprocessing
+import re
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import jax
+
+from benchmarks import harness
+from benchmarks.harness import OURS, Row
+from benchmarks.kernels import races
+from benchmarks.kernels.workloads import LOOPS, lorenz
+
+
+def peak_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def measure(items: int, steps: int) -> dict[str, float]:
+    work = replace(LOOPS["lorenz"], function=partial(lorenz, steps=steps))
+    args = jax.block_until_ready(work.arguments(items=items))
+    plain = harness.temporary_bytes(races.with_gradient(jax.vmap(work.function), args), *args)
+    ours = jax.jit(races.with_gradient(races.compiled(work), args)).lower(*args).compile()
+    # What compiling freed would be used again unseen, and its peak would hide the run's.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak_bytes()
+    results = jax.block_until_ready(ours(*args))
+    risen = peak_bytes() - before - sum(x.nbytes for x in jax.tree.leaves(results))
+    return {OURS: max(risen, 0), "vmap": plain}
+
+
+def run() -> Iterator[Row]:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+
+        def row(items: int, steps: int, limit: float | None = None) -> Row:
+            figures = pool.submit(measure, items, steps).result()
+            what = f"{items:,} items, {steps:,} steps"
+            if limit is None:
+                return Row(what, figures, unit="bytes")
+            return Row(what, {**figures, "limit": limit}, 1, unit="bytes")
+
+        yield (small := row(1024, 1000))
+        yield row(16_384, 1000, 2 * small.figures[OURS])
+        yield row(256, 1_000_000, 100e6)
