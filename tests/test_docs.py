@@ -1,7 +1,11 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs, its links lead somewhere, and each public name shows how to use it."""
 
+import ast
+import importlib
+import inspect
 import re
 import sys
+import textwrap
 from ctypes.util import find_library
 from types import ModuleType
 
@@ -56,3 +60,30 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
     links = re.findall(r"\]\((?!https?:)([^)]+)", re.sub(r"`[^`\n]*`", "", prose(page)))
     assert [link for link in links if not leads_somewhere(link)] == []
+
+
+def has_example(value):
+    """Whether its own docstring has, after the summary, lines of Python that make a call."""
+    lines = inspect.cleandoc(value.__doc__ or "").splitlines()
+    for start in range(1, len(lines)):
+        if lines[start - 1] not in ("", "Example:"):
+            continue
+        for end in range(start + 1, len(lines) + 1):
+            try:
+                tree = ast.parse(textwrap.dedent("\n".join(lines[start:end])))
+            except SyntaxError:
+                continue
+            if any(isinstance(node, ast.Call) for node in ast.walk(tree)):
+                return True
+    return False
+
+
+@pytest.mark.parametrize(
+    "part", ["", ".nn", ".flax", ".flax.linen", ".flax.nnx", ".sparse", ".graph", ".testing"]
+)
+def test_every_public_function_and_class_has_an_example(part):
+    module = importlib.import_module(f"jax_ops{part}")
+    public = {name: getattr(module, name) for name in module.__all__}
+    assert [
+        name for name, value in public.items() if callable(value) and not has_example(value)
+    ] == []

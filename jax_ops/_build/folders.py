@@ -16,12 +16,21 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def include_dir() -> str:
-    """The folder to put on a compiler's include path for `<jax_ops/op.h>`."""
+    """The folder to put on a compiler's include path for `<jax_ops/op.h>`.
+
+    Example:
+        flags = ["-std=c++17", "-shared", "-fPIC", "-I", jo.include_dir()]
+        subprocess.run(["c++", *flags, "swish.cc", "-o", "libswish.so"])
+    """
     return _data_folder(installed="include", checkout="xla_ffi/include")
 
 
 def cmake_dir() -> str:
-    """The folder that holds `jax_ops-config.cmake`, for `find_package(jax_ops)`."""
+    """The folder that holds `jax_ops-config.cmake`, for `find_package(jax_ops)`.
+
+    Example:
+        subprocess.run(["cmake", "-B", "build", f"-Djax_ops_DIR={jo.cmake_dir()}"])
+    """
     return _data_folder(installed="cmake", checkout="cmake")
 
 

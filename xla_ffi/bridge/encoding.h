@@ -1,5 +1,5 @@
-// Reads the `layout` and `attrs` attributes of a custom call. jax_ops/_encoding.py writes them, and
-// describes the format.
+// Reads the `layout` and `attrs` attributes of a custom call. jax_ops/_native/abi.py writes them,
+// and describes the format.
 #pragma once
 
 #include <jax_ops/abi.h>
