@@ -192,6 +192,39 @@ def linear_algebra(a, b):
     return out
 
 
+def banded_and_qr(a, b):
+    solve = lax.linalg.tridiagonal_solve
+    lower, upper = a[0].at[0].set(0), a[2].at[-1].set(0)
+    return {
+        "tridiagonal": solve(lower, a[1] / 8 + 1, upper, jnp.stack([b, a[3]], 1)),
+        "one row": solve(lower[:1], b[:1], upper[-1:], a[:1]),
+        "qr": tuple(jnp.linalg.qr(a)),
+        "tall qr": tuple(jnp.linalg.qr(a[:, :2])),
+        "triangular qr": tuple(jnp.linalg.qr(jnp.triu(a[:3, :3]))),
+    }
+
+
+def windows(x, v):
+    """x is a matrix of 4 rows, and v has the length of its rows."""
+    image, filters = x.reshape(2, 2, -1), x[:, :3, None].swapaxes(1, 2)
+    pool = ((2, 3), (1, 2), [(1, 0), (2, 1)])
+    return {
+        "convolved": jnp.convolve(v, x[0, :3], "same"),
+        "long": jnp.correlate(jnp.tile(v, 9), x.ravel().repeat(2)[:34], "valid"),
+        "stencil": jax.scipy.signal.convolve2d(x, x[:2, :2], "same"),
+        "grouped": lax.conv_general_dilated(
+            image, filters, (2,), [(2, -1)], (2,), (2,), feature_group_count=2
+        ),
+        "channels last": lax.conv_general_dilated(
+            image.mT, x[:, :3].reshape(2, 2, 3), (1,), "SAME", None, None, ("NHC", "HIO", "NHC")
+        ),
+        "sum": lax.reduce_window(x, 0.0, lax.add, *pool, (1, 2), (2, 1)),
+        "max": lax.reduce_window(x.round() + x - lax.stop_gradient(x), -np.inf, lax.max, *pool),
+        "min": lax.reduce_window(x, np.inf, lax.min, *pool),
+        "product": lax.reduce_window(lax.stop_gradient(x), 1.0, lax.mul, *pool),
+    }
+
+
 def randomness(key, p):
     keys = jax.random.split(key, 9)
     out = {f"bits {d}": jax.random.bits(keys[0], (3,), d) for d in ("uint8", "uint16", "uint32")}

@@ -111,6 +111,16 @@ def nested(equation: Equation) -> Iterator[Equation]:
         yield from equations(inner)
 
 
+def live_equations(jaxpr: Jaxpr) -> list[Equation]:
+    """Those that a result or an effect needs. XLA would run no others."""
+    needed, live = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not needed.isdisjoint(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+            live.append(equation)
+    return live[::-1]
+
+
 def source(equation: Equation) -> str:
     """The innermost line outside JAX that made an equation."""
     return source_info_util.summarize(equation.source_info)

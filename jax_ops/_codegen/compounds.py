@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
+from math import log, prod
 from typing import Any
 
 import jax
@@ -44,6 +44,33 @@ def _round(x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
     """Halves go away from zero. The other method is an operation of its own."""
     whole = lax.floor(abs(x))
     return jnp.copysign(jnp.where(abs(x) - whole >= 0.5, whole + 1, whole), x)
+
+
+def _widened(function: Compound) -> Compound:
+    """Computes a half type in float32, so that only the result is rounded."""
+    return lambda *xs, **_: function(*(x.astype(_dtypes.compute(x.dtype)) for x in xs)).astype(
+        xs[0].dtype
+    )
+
+
+def _half_turns(x: Array) -> tuple[Array, Array]:
+    """x less the nearest integer, which is exact, and -1 to the power of that integer."""
+    whole = jnp.round(x)
+    return x - whole, jnp.where(whole == 2 * jnp.floor(whole / 2), 1, -1).astype(x.dtype)
+
+
+def _sinpi(x: Array) -> Array:
+    rest, sign = _half_turns(x)
+    return jnp.where(rest == 0, x * 0, sign * jnp.sin(np.pi * rest))
+
+
+def _cospi(x: Array) -> Array:
+    rest, sign = _half_turns(x)
+    return jnp.where(abs(rest) == 0.5, 0, sign * jnp.sin(np.pi * (0.5 - abs(rest))))
+
+
+def _exp2m1(x: Array) -> Array:
+    return jnp.where(abs(x) < 1, jnp.expm1(x * log(2)), jnp.exp2(x) - 1)
 
 
 def _select_n(which: Array, *cases: Array) -> Array:
@@ -238,6 +265,15 @@ def _tile(x: Array, *, reps: Shape) -> Array:
 
 
 COMPOUNDS: dict[str, Compound] = {
+    "acospi": _widened(lambda x: lax.acos(x) / np.pi),
+    "asinpi": _widened(lambda x: lax.asin(x) / np.pi),
+    "atan2pi": _widened(lambda y, x: lax.atan2(y, x) / np.pi),
+    "atanpi": _widened(lambda x: lax.atan(x) / np.pi),
+    "cospi": _widened(_cospi),
+    "exp2m1": _widened(_exp2m1),
+    "log2p1": _widened(lambda x: lax.log1p(x) / log(2)),
+    "sinpi": _widened(_sinpi),
+    "tanpi": _widened(lambda x: _sinpi(x) / _cospi(x)),
     "argmax": partial(_arg_extreme, jnp.max),
     "argmin": partial(_arg_extreme, jnp.min),
     "bitcast_convert_type": _bitcast,

@@ -46,9 +46,18 @@ def _kept_size(jaxpr: _jax.Jaxpr) -> int:
         params = equation.params
         if _is_kept(equation.primitive, *(var.aval for var in equation.invars), **params):
             size += sum(var.aval.size for var in equation.outvars)
+        elif equation.primitive.name == "scan":
+            state = equation.outvars[: jaxprs.scan_counts(params)[1]]
+            size += params["length"] * (
+                sum(v.aval.size for v in state) + _kept_size(params["jaxpr"])
+            )
         elif equation.primitive.name != "while":
-            size += params.get("length", 1) * sum(map(_kept_size, jaxprs_in_params(params)))
+            size += sum(map(_kept_size, jaxprs_in_params(params)))
     return size
+
+
+def _is_scan(equation: Equation) -> bool:
+    return equation.primitive.name == "scan"
 
 
 def _has_loop(equation: Equation) -> bool:
@@ -108,7 +117,10 @@ class Replay:
             results = self(params["jaxpr"], *operands[:constants], *state, *rows)
             return results[:carried], results[carried:]
 
-        body = jax.checkpoint(step, prevent_cse=False, policy=_is_kept) if self.reverse else step
+        # A policy does not reach through an inner scan's checkpoint, so that would run again whole.
+        body = step
+        if self.reverse and not any(map(_is_scan, _jax.equations(params["jaxpr"]))):
+            body = jax.checkpoint(step, prevent_cse=False, policy=_is_kept)
 
         def scan(state: list[Array], xs: list[Array], length: int) -> Scanned:
             return lax.scan(body, state, xs, length, reverse, params["unroll"])

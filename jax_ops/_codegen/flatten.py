@@ -10,7 +10,15 @@ import numpy as np
 
 from jax_ops._base import _jax, jaxprs
 from jax_ops._base._jax import Equation
-from jax_ops._codegen import complex_numbers, compounds, linear_algebra, primitives, random_bits
+from jax_ops._codegen import (
+    complex_numbers,
+    compounds,
+    failures,
+    linear_algebra,
+    primitives,
+    random_bits,
+    windows,
+)
 from jax_ops._codegen.compounds import Compound
 from jax_ops._codegen.graph import Graph, Line, Unsupported, Var
 from jax_ops._codegen.loops import plain_while
@@ -22,7 +30,9 @@ MOST_EQUATIONS = 100_000
 _MOST_UNROLLED = 64
 _COMPLEX = (np.dtype(np.complex64), np.dtype(np.complex128))
 
-_COMPOUNDS = compounds.COMPOUNDS | linear_algebra.COMPOUNDS | random_bits.COMPOUNDS
+_COMPOUNDS = (
+    compounds.COMPOUNDS | linear_algebra.COMPOUNDS | random_bits.COMPOUNDS | windows.COMPOUNDS
+)
 _CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
@@ -98,17 +108,33 @@ class _Flattener(Writer):
 
         # JAX traces a function of its own once, so the lines there are some earlier caller's.
         line, has_lines = self.line, not self._expanding and not jaxprs.is_from_jax(closed)
-        for equation in jaxpr.eqns:
+        for equation in jaxprs.live_equations(jaxpr):
             self._count += 1
             if self._count > MOST_EQUATIONS:
                 advice = "Write its Python loops with lax.scan or lax.fori_loop"
                 raise Unsupported(f"it has more than {MOST_EQUATIONS:,} equations. {advice}")
             place = jaxprs.user_line(equation) if has_lines else None
             self.line = Line(*place) if place else line
+            if failures.always_raises(equation):
+                self._fail(equation, list(map(read, equation.invars)))
+                self.line = line
+                return [self._zeros(atom.aval) for atom in jaxpr.outvars]
             results = self._equation(equation, list(map(read, equation.invars)))
             arrays.update(zip(equation.outvars, results, strict=True))
         self.line = line
         return list(map(read, jaxpr.outvars))
+
+    def _fail(self, equation: Equation, xs: list[Parts]) -> None:
+        """Fails the call where the callback would, and with its words if they can be known."""
+        never, known = self.scalar(False, np.dtype(bool)), failures.messages(equation)
+        for code, message in enumerate(known):
+            differs = [*xs[0], self.scalar(code, xs[0][0].dtype)] if xs else []
+            holds = self.new("ne", differs, (), never.dtype) if xs else never
+            self.node("check", [holds], [], message=message)
+        self.node("check", [never], [], message="a callback of the function raised an error")
+
+    def _zeros(self, aval: _jax.Aval) -> Parts:
+        return tuple(self.broadcast(self.scalar(0, v.dtype), v.shape) for v in self.parts(aval))
 
     def _equation(self, equation: Equation, xs: list[Parts]) -> Sequence[Parts]:
         name, params = equation.primitive.name, equation.params
@@ -189,6 +215,9 @@ class _Flattener(Writer):
                     self._traced[key] = jax.make_jaxpr(lambda *xs: function(*xs))(*types)
             except Exception as error:  # Another library's `impl` may do anything with a tracer.
                 raise refusal from error
+        given = [(aval.shape, aval.dtype) for aval in self._traced[key].out_avals]
+        if given != [(var.aval.shape, var.aval.dtype) for var in equation.outvars]:
+            raise refusal
         self._expanding.append(key)
         try:
             return self.run(self._traced[key], xs)

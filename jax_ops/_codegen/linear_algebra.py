@@ -11,10 +11,15 @@ from jax import Array, lax
 from jax_ops._codegen.compounds import Compound, over_leading, repeat
 
 State = tuple[Array, Array, Array]
+Row = list[Array]
 
 
 def _row(x: Array, k: Array) -> Array:
     return lax.dynamic_index_in_dim(x, k, keepdims=False, allow_negative_indices=False)
+
+
+def _magnitude(x: Array) -> Array:
+    return abs(x.real) + abs(x.imag) if x.dtype.kind == "c" else abs(x)
 
 
 def _lu(a: Array) -> State:
@@ -24,8 +29,7 @@ def _lu(a: Array) -> State:
     def step(k: Array, state: State) -> State:
         a, pivots, order = state
         column = _row(a.T, k)
-        sizes = abs(column.real) + abs(column.imag) if a.dtype.kind == "c" else abs(column)
-        sizes = jnp.where(rows >= k, sizes, -1)
+        sizes = jnp.where(rows >= k, _magnitude(column), -1)
         is_best = (rows >= k) & ((sizes == sizes.max()) | jnp.isnan(sizes))
         pivot = jnp.where(is_best, rows, len(rows) - 1).min()
         is_pivot = (rows > k) & (rows == pivot)
@@ -99,8 +103,78 @@ def _triangular_solve(
     return over_leading(solve, a.ndim - 2)(a, b) if b.size else b
 
 
+def _tridiagonal_solve(lower: Array, middle: Array, upper: Array, b: Array) -> Array:
+    """With LAPACK's pivoting: a row may change places with the next, and so gain a third entry."""
+
+    def eliminate(row: Row, below: Row) -> tuple[Row, Row]:
+        swaps = _magnitude(row[0]) < _magnitude(below[0])
+        top = [jnp.where(swaps, y, x) for x, y in zip(row, below)]
+        other = [jnp.where(swaps, x, y) for x, y in zip(row, below)]
+        first, second, right = (x - other[0] / top[0] * y for x, y in zip(other[1:], top[1:]))
+        return [first, second, zero, right], top
+
+    def substitute(known: Row, row: Row) -> tuple[Row, Array]:
+        x = (row[3] - row[1] * known[0] - row[2] * known[1]) / row[0]
+        return [x, known[0]], x
+
+    zero, upper = jnp.zeros((), b.dtype), upper.at[-1].set(0)
+    rows = [lower[1:], middle[1:], upper[1:], b[1:]]
+    end, tops = lax.scan(eliminate, [middle[0], upper[0], zero, b[0]], rows)
+    last = end[3] / end[0]
+    others = lax.scan(substitute, [last, jnp.zeros_like(last)], tops, reverse=True)[1]
+    return jnp.concatenate([others, last[None]])
+
+
+def _tridiagonal(*arrays: Array, perturb_singular: bool = False) -> Array:
+    if perturb_singular:
+        raise NotImplementedError
+    solve = over_leading(_tridiagonal_solve, arrays[0].ndim - 1)
+    return solve(*arrays) if arrays[3].size else arrays[3]
+
+
+def _reflect(a: Array, column: Array, k: Array, tau: Array) -> Array:
+    """(I - tau v v*) a, where v is 1 at k and is `column` below that."""
+    rows = jnp.arange(len(a), dtype=np.int32)
+    v = jnp.where(rows > k, column, rows == k)[:, None]
+    below = jnp.where((rows >= k)[:, None], v.conj() * a, 0)
+    return jnp.where((rows >= k)[:, None], a - tau * v * below.sum(0), a)
+
+
+def _geqrf(a: Array) -> tuple[Array, Array]:
+    """Householder's QR, with LAPACK's signs: R, the reflectors below it, and their scales."""
+    rows, columns = (jnp.arange(size, dtype=np.int32) for size in a.shape)
+
+    def step(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, taus = state
+        column = _row(a.T, k)
+        head, sizes = _row(column, k), jnp.where(rows >= k, abs(column), 0)
+        is_done = (jnp.where(rows > k, sizes, 0).max() == 0) & (head.imag == 0)
+        scale = sizes.max()  # So that the squares neither overflow nor vanish.
+        norm = scale * jnp.sqrt(jnp.square(sizes / scale).sum())
+        beta = jnp.where(is_done, head, -jnp.copysign(norm, head.real))
+        tau = jnp.where(is_done, 0, (beta - head) / beta)
+        reflector = column / jnp.where(is_done, 1, head - beta)
+        column = jnp.where(rows > k, reflector, jnp.where(rows == k, beta, column))
+        a = jnp.where(columns > k, _reflect(a, column, k, tau.conj()), a)
+        taus = jnp.where(rows[: len(taus)] == k, tau, taus)
+        return jnp.where(columns == k, column[:, None], a), taus
+
+    return repeat(min(a.shape), step, (a, jnp.zeros(min(a.shape), a.dtype)), a.size)
+
+
+def _householder_product(a: Array, taus: Array) -> Array:
+    def step(done: Array, q: Array) -> Array:
+        k = len(taus) - 1 - done
+        return _reflect(q, _row(a.T, k), k, _row(taus, k))
+
+    return repeat(len(taus), step, jnp.eye(*a.shape, dtype=a.dtype), a.size)
+
+
 COMPOUNDS: dict[str, Compound] = {
     "cholesky": lambda a: over_leading(_cholesky, a.ndim - 2)(a),
+    "geqrf": lambda a: over_leading(_geqrf, a.ndim - 2)(a),
+    "householder_product": lambda a, taus: over_leading(_householder_product, a.ndim - 2)(a, taus),
     "lu": lambda a: over_leading(_lu, a.ndim - 2)(a),
     "triangular_solve": _triangular_solve,
+    "tridiagonal_solve": _tridiagonal,
 }

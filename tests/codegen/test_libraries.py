@@ -1,0 +1,45 @@
+"""Other people's libraries compile unedited, and give their own values and gradients."""
+
+import jax
+import jax.numpy as jnp
+import library_cases as cases
+import numpy as np
+import pytest
+from compiled import assert_same, check, check_gradient, strict
+
+pytestmark = pytest.mark.slow
+
+
+def test_diffrax_adaptive_solve(x64):
+    solve, (rates,) = cases.lotka_volterra(5)
+    check_gradient(solve, np.float64(rates), tol=1e-7)
+
+
+def test_diffrax_reports_its_own_error():
+    solve, (rates,) = cases.lotka_volterra(3)
+    with pytest.raises(Exception, match="maximum number of solver steps"):
+        jax.vmap(strict(lambda p: solve(p, max_steps=5)))(rates).block_until_ready()
+
+
+@pytest.mark.parametrize("case", [cases.kalman, cases.hmm])
+def test_dynamax_filters(case):
+    function, args = case(5, steps=50)
+    check_gradient(function, *args, tol=2e-4)
+
+
+def test_blackjax_nuts_takes_the_same_steps(x64):
+    chain, (starts, keys) = cases.nuts(5, steps=8)
+    check(chain, np.float64(starts), keys, tol=1e-7)
+
+
+@pytest.mark.parametrize("cell", ["GRUCell", "LSTMCell"])
+def test_flax_recurrent_cells(cell):
+    apply, args = cases.recurrent(cell, 3, steps=10)
+
+    def run(function):
+        def loss(params, xs):
+            return jnp.sin(jax.vmap(function, (None, 0))(params, xs)).sum()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(*args)
+
+    assert_same(run(strict(apply)), run(apply), 2e-4)
