@@ -5,6 +5,7 @@ import inspect
 
 import numpy as np
 
+from jax_ops._base._jax import Aval
 from jax_ops._base.jaxprs import Equation
 
 _MOST_CODES = 32
@@ -23,8 +24,8 @@ def always_raises(equation: Equation) -> bool:
 
 
 def messages(equation: Equation) -> list[str]:
-    """What it says for the codes 0, 1 and on, if it takes one integer. If it takes none, its one."""
-    avals = [var.aval for var in equation.invars]
+    """What it says for 0, 1 and on if it takes one integer, or just says if it takes nothing."""
+    avals: list[Aval] = [var.aval for var in equation.invars]
     if len(avals) > 1 or any(aval.shape or np.dtype(aval.dtype).kind not in "iu" for aval in avals):
         return []
     errors: list[Exception] = []

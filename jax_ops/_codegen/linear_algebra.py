@@ -167,7 +167,7 @@ def _householder_product(a: Array, taus: Array) -> Array:
         k = len(taus) - 1 - done
         return _reflect(q, _row(a.T, k), k, _row(taus, k))
 
-    return repeat(len(taus), step, jnp.eye(*a.shape, dtype=a.dtype), a.size)
+    return repeat(len(taus), step, jnp.eye(len(a), len(a.T), dtype=a.dtype), a.size)
 
 
 COMPOUNDS: dict[str, Compound] = {

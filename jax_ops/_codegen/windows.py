@@ -48,18 +48,19 @@ def _fold_windows(
     if 0 in spans or 0 in window_dimensions:
         return totals
 
-    def visit(place: Place, totals: Arrays) -> Arrays:
+    def visit(place: Place, totals: Arrays) -> list[Array]:
         firsts = [k * gap for k, gap in zip(place, gaps)]
         ranges = [lax.dynamic_slice(x, firsts, spans, allow_negative_indices=False) for x in arrays]
         slices = [lax.slice(x, [0] * x.ndim, spans, window_strides) for x in ranges]
         return list(step(place, totals, slices))
 
-    if (count := prod(window_dimensions)) > _WRITTEN_OUT:
-        places = np.int32(list(np.ndindex(*window_dimensions))).reshape(count, -1)
+    if prod(window_dimensions) > _WRITTEN_OUT:
+        places = np.array(list(np.ndindex(*window_dimensions)), np.int32)
         return lax.scan(lambda now, at: (visit(list(at), now), None), list(totals), places)[0]
     for place in np.ndindex(*window_dimensions):
-        firsts = np.multiply(place, gaps)
-        slices = [lax.slice(x, firsts, firsts + spans, window_strides) for x in arrays]
+        firsts = [k * gap for k, gap in zip(place, gaps)]
+        ends = [first + span for first, span in zip(firsts, spans)]
+        slices = [lax.slice(x, firsts, ends, window_strides) for x in arrays]
         totals = step(place, totals, slices)
     return totals
 

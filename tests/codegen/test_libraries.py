@@ -1,13 +1,19 @@
 """Other people's libraries compile unedited, and give their own values and gradients."""
 
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
-import library_cases as cases
 import numpy as np
 import pytest
 from compiled import assert_same, check, check_gradient, strict
 
 pytestmark = pytest.mark.slow
+
+CASES = Path(__file__).parents[2] / "benchmarks/models/libraries.py"
+cases = SimpleNamespace(**runpy.run_path(str(CASES)))
 
 
 def test_diffrax_adaptive_solve(x64):

@@ -1,21 +1,29 @@
-"""Functions of one item from other people's libraries, used as their manuals show."""
+"""Functions of one item from other people's libraries, used as their manuals show.
+
+Each maker returns the function, and the arguments of a batch of items.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-
-def _near(rng, centre, items, spread=0.1):
-    return np.float32(centre * (1 + spread * rng.standard_normal((items, *np.shape(centre)))))
+Case = tuple[Callable[..., jax.Array], tuple[Any, ...]]
 
 
-def lotka_volterra(items):
+def _near(rng: np.random.Generator, centre: np.ndarray, items: int) -> np.ndarray:
+    return (centre * (1 + rng.standard_normal((items, *centre.shape)) / 10)).astype(np.float32)
+
+
+def lotka_volterra(items: int) -> Case:
     import diffrax
 
-    def field(t, y, p):
+    def field(t: jax.Array, y: jax.Array, p: jax.Array) -> jax.Array:
         return jnp.stack([p[0] * y[0] - p[1] * y[0] * y[1], p[3] * y[0] * y[1] - p[2] * y[1]])
 
-    def solve(p, max_steps=4096):
+    def solve(p: jax.Array, max_steps: int = 4096) -> jax.Array:
         return diffrax.diffeqsolve(
             diffrax.ODETerm(field),
             diffrax.Tsit5(),
@@ -32,10 +40,10 @@ def lotka_volterra(items):
     return solve, (_near(np.random.default_rng(0), np.array([1.5, 1, 3, 1]), items),)
 
 
-def kalman(items, steps=1000):
+def kalman(items: int, steps: int = 1000) -> Case:
     from dynamax.linear_gaussian_ssm import inference
 
-    def loglik(weights, ys):
+    def loglik(weights: jax.Array, ys: jax.Array) -> jax.Array:
         eye = jnp.eye(4)
         params = inference.make_lgssm_params(
             jnp.zeros(4), eye, weights, eye / 10, eye[:2], eye[:2, :2]
@@ -47,10 +55,10 @@ def kalman(items, steps=1000):
     return loglik, (weights, rng.standard_normal((items, steps, 2), np.float32))
 
 
-def hmm(items, steps=2000):
+def hmm(items: int, steps: int = 2000) -> Case:
     from dynamax.hidden_markov_model import hmm_filter
 
-    def loglik(scores, ys):
+    def loglik(scores: jax.Array, ys: jax.Array) -> jax.Array:
         likelihoods = -((ys[:, None] - jnp.linspace(-2, 2, 6)) ** 2) / 2
         return hmm_filter(jnp.full(6, 1 / 6), jax.nn.softmax(scores), likelihoods).marginal_loglik
 
@@ -61,16 +69,16 @@ def hmm(items, steps=2000):
     )
 
 
-def nuts(items, steps=100):
+def nuts(items: int, steps: int = 100) -> Case:
     import blackjax
 
-    def funnel(x):
+    def funnel(x: jax.Array) -> jax.Array:
         return -(x[0] ** 2) / 18 - 4.5 * x[0] - jnp.sum(x[1:] ** 2) * jnp.exp(-x[0]) / 2
 
-    def chain(start, key):
+    def chain(start: jax.Array, key: jax.Array) -> jax.Array:
         sampler = blackjax.nuts(funnel, step_size=0.2, inverse_mass_matrix=jnp.ones(10))
 
-        def step(state, key):
+        def step(state: tuple, key: jax.Array) -> tuple:
             state = sampler.step(key, state)[0]
             return state, state.position
 
@@ -80,7 +88,7 @@ def nuts(items, steps=100):
     return chain, (starts, jax.random.split(jax.random.key(0), items))
 
 
-def recurrent(cell, items, width=16, steps=100):
+def recurrent(cell: str, items: int, width: int = 16, steps: int = 100) -> Case:
     from flax import linen
 
     model = linen.RNN(getattr(linen, cell)(width))
