@@ -16,6 +16,23 @@ from jax_ops._codegen.scope import Rule, Scope
 _SHORT = 48  # A loop whose steps have no more nodes in all is written out.
 
 
+def overwrite(scope: Scope, arrays: dict[Stored, Array]) -> None:
+    """Writes arrays into slots, as if all at once. They may read the slots."""
+    pending = {
+        slot: array
+        for slot, array in arrays.items()
+        if not (isinstance(array, Stored) and array.reads.get(slot.buffer))
+    }
+    while pending:
+        # First the slots that no other array still reads.
+        read = {b for s, array in pending.items() for b in array.reads if b is not s.buffer}
+        slot = next((s for s in pending if s.buffer not in read), next(iter(pending)))
+        for other, array in pending.items():
+            if slot.buffer in array.reads and not (other is slot and array.reads[slot.buffer]):
+                pending[other] = scope.copy(array)
+        scope.write(slot, pending.pop(slot))
+
+
 class _State:
     def __init__(self, scope: Scope, variables: Sequence[Var], slots: list[Stored | None]) -> None:
         self._scope, self._variables, self.slots = scope, variables, slots
@@ -32,21 +49,9 @@ class _State:
         return [rounded(scope.b, value, array.dtype) for array in small for value in array.values]
 
     def update(self, scope: Scope, arrays: Sequence[Array]) -> list[Value]:
-        """Makes the arrays the new state. They may read the old one."""
+        """Makes the arrays the new state."""
         values = self.values(scope, arrays)
-        pending = {
-            slot: array
-            for slot, array in zip(self.slots, arrays)
-            if slot and not (isinstance(array, Stored) and array.reads.get(slot.buffer))
-        }
-        while pending:
-            # First the slots that no other array still reads.
-            read = {b for s, array in pending.items() for b in array.reads if b is not s.buffer}
-            slot = next((s for s in pending if s.buffer not in read), next(iter(pending)))
-            for other, array in pending.items():
-                if slot.buffer in array.reads and not (other is slot and array.reads[slot.buffer]):
-                    pending[other] = scope.copy(array)
-            scope.write(slot, pending.pop(slot))
+        overwrite(scope, {slot: array for slot, array in zip(self.slots, arrays) if slot})
         return values
 
 

@@ -72,8 +72,3 @@ class Workspace:
 
     def _bytes(self, buffer: ir.Buffer) -> int:
         return -(-buffer.size * buffer.held.itemsize // self._alignment) * self._alignment
-
-    def append(self, like: ir.Buffer) -> int:
-        """A place of its own for another buffer of this size."""
-        self.size += self._bytes(like)
-        return self.size - self._bytes(like)

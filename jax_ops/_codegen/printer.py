@@ -205,9 +205,7 @@ class Printer:
             is_result = s.buffer in self._schedule.function.results
             if is_result and rounding and rounding.name == f"round_to_{s.buffer.dtype}":
                 value = self._as(rounding.args[0], True)  # The store rounds.
-            if s.buffer in self._schedule.added:
-                text = f"gen::add_to({place}, {value}, n)"
-            elif s.buffer in self._schedule.streamed:
+            if s.buffer in self._schedule.streamed:
                 text = f"gen::store({place}, {value}, n, streams_{buffer})"
             else:
                 text = f"gen::store({place}, {value}, n)"

@@ -6,25 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from jax_ops._base import _dtypes
-from jax_ops._codegen.graph import Graph, Node, Var
+from jax_ops._codegen.graph import Axis, Graph, Node, Var
 
-_UPDATES = ("update_at", "scatter")
+UPDATES = ("update_at", "scatter")
 
 
 def simplify(graph: Graph) -> None:
-    _prune(graph)
+    prune(graph)
     _combine(graph, set())
-    _prune(graph)
+    prune(graph)
 
 
-def _prune(graph: Graph) -> None:
+def prune(graph: Graph) -> None:
     """Drops the nodes that no result needs."""
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         checks = any(inner.op == "check" for inner in Graph([], [node], []).walk())
         if checks or not needed.isdisjoint(node.outputs):
             for body in node.bodies:
-                _prune(body)
+                prune(body)
             kept.append(replace(node))  # A copy has not yet noted what it captures.
             needed.update(kept[-1].reads)
     graph.nodes = kept[::-1]
@@ -37,10 +37,14 @@ def _combine(graph: Graph, zeros: set[Var]) -> None:
     for node in graph.nodes:
         for body in node.bodies:
             _combine(body, zeros)
-        if _is_zero(node, zeros):
+        if is_zero(node, zeros):
             zeros.update(node.outputs)
         if node.op in ("add", "sub") and _dtypes.is_inexact(node.outputs[0].dtype):
             made = _accumulate(node, sole, zeros) or _fuse_product(node, sole) or [node]
+        elif node.op == "dot" and not node.params["contracted"][0]:
+            made = _outer_product(node)
+        elif node.op == "view":
+            made = _transposed_product(node, sole)
         else:
             made = [node]
         for each in made:
@@ -49,10 +53,40 @@ def _combine(graph: Graph, zeros: set[Var]) -> None:
     graph.nodes = _updates_last(nodes, graph.outputs)
 
 
-def _is_zero(node: Node, zeros: set[Var]) -> bool:
+def is_zero(node: Node, zeros: set[Var]) -> bool:
     if node.op == "constant":
         return not node.params["value"].any()
     return node.op in ("view", "reshape", "convert") and node.inputs[0] in zeros
+
+
+def _outer_product(node: Node) -> list[Node]:
+    """As a product of views, which can be fused into what reads it."""
+    (out,), views = node.outputs, []
+    following = iter(range(len(node.params["batch"][0]), len(out.shape)))
+    for x, batch in zip(node.inputs, node.params["batch"]):
+        axes = [
+            Axis(batch.index(k) if k in batch else next(following)) for k in range(len(x.shape))
+        ]
+        views.append(
+            Node("view", [x], [Var(out.shape, x.dtype)], {"axes": tuple(axes)}, (), node.line)
+        )
+    return [*views, Node("mul", [view.outputs[0] for view in views], [out], line=node.line)]
+
+
+def _transposed_product(node: Node, sole: dict[Var, Node]) -> list[Node]:
+    """Moves a transposition before a product, so that a sum after it can take the product in."""
+    (x,), (out,) = node.inputs, node.outputs
+    product = sole.get(x)
+    if not product or product.op != "mul" or out.size != x.size:
+        return [node]
+    views = [
+        replace(node, inputs=[y], outputs=[Var(out.shape, y.dtype)])
+        for y in product.inputs
+        if y.shape
+    ]
+    viewed = iter(views)
+    inputs = [next(viewed).outputs[0] if y.shape else y for y in product.inputs]
+    return [*views, replace(product, inputs=inputs, outputs=[out])]
 
 
 def _fuse_product(node: Node, sole: dict[Var, Node]) -> list[Node]:
@@ -111,7 +145,7 @@ def _updates_of_zeros(var: Var, sole: dict[Var, Node], zeros: set[Var]) -> list[
     while node := sole.get(var):
         if node.op == "pad" and node.inputs[1] in zeros and set(node.params["step"]) == {1}:
             return [node, *chain]
-        if node.op not in _UPDATES:
+        if node.op not in UPDATES:
             break
         var, combine = node.inputs[0], node.params["combine"]
         if var in zeros and (combine == "add" or node.op == "update_at"):
@@ -134,7 +168,7 @@ def _updates_last(nodes: list[Node], outputs: list[Var]) -> list[Node]:
 
     for node in nodes:
         release(node.reads)
-        if node.op in _UPDATES:
+        if node.op in UPDATES:
             waiting[node.outputs[0]] = node
         else:
             ordered.append(node)

@@ -1,16 +1,17 @@
 """Chooses what feeds the lanes of a kernel, and where its buffers live."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
 from jax_ops._codegen import costs, ir, memory, traffic
 from jax_ops._codegen.costs import LANES
-from jax_ops._codegen.graph import Graph, Unsupported
+from jax_ops._codegen.graph import Graph, Node, Unsupported
 from jax_ops._codegen.lanes import Lanes, split_shared
 from jax_ops._codegen.lower import lower
 from jax_ops._codegen.scope import SHORTEST_ROW
@@ -18,6 +19,8 @@ from jax_ops._codegen.scope import SHORTEST_ROW
 MOST_STATEMENTS = 100_000
 MOST_WORKSPACE = 2**31  # Bytes for one thread.
 _LARGE_PRODUCT = 2**17  # Multiplications.
+_LARGE_MATRIX = 2**13  # Elements. Under vmap a vector times such a matrix is a large product.
+_TERMS = 128  # That a running total takes in its own type.
 _GPU_THREADS = 2**15  # That a GPU runs at once, roughly.
 _MOST_SHARED = 40 << 10
 _WORTH_A_THREAD = 60_000
@@ -35,6 +38,13 @@ class Convention:
     widened: tuple[bool, ...]  # Those of a half type that it gives as float32, to be added up.
 
 
+def _team(function: ir.Function) -> int:
+    """The threads for one item: about a quarter as many as its longest row has elements."""
+    loops = (s for s in function.body.walk() if isinstance(s, ir.Loop) and s.folds is not None)
+    longest = max((loop.count or 0 for loop in loops), default=0)
+    return next((n for n in (256, 128, 64) if 4 * n <= longest), 32) if longest else 0
+
+
 class Schedule:
     """With `across`, each lane of a CPU's vector has an item. Else the items run one by one.
 
@@ -46,16 +56,7 @@ class Schedule:
     ) -> None:
         self.function, self.convention = function, convention
         self.across, self.on_gpu = across, on_gpu
-        rows = [
-            s.count or 0
-            for s in function.body.walk()
-            if isinstance(s, ir.Loop) and s.folds is not None
-        ]
-        self.team = (
-            next(n for n in (256, 128, 64, 32) if 4 * n <= max(128, *rows))
-            if on_gpu and rows
-            else 0
-        )
+        self.team = _team(function) if on_gpu else 0
         own = [b for b, shared in zip(function.arguments, convention.shared) if not shared]
         by_item = Lanes(function, [*own, *function.results])
         self.lanes = by_item if across else Lanes(function, None)
@@ -68,17 +69,17 @@ class Schedule:
         self.most_lanes: int | None = None
 
         is_rows = not (across or on_gpu)
-        once = traffic.written_once(self.body, function.results if is_rows else (), self.lanes)
-        self.added = once.intersection(self.sums)  # Each element goes straight into its sum.
-        self.streamed = traffic.in_whole_lines(self.body, once - self.added, self.lanes)
+        self.streamed = traffic.streamed(self.body, function.results if is_rows else (), self.lanes)
         self.prefetches = traffic.prefetches(self.body, own if is_rows else (), self.lanes)
 
-        outputs = function.results if across else [b for b in self.sums if b not in self.added]
+        outputs = function.results if across else self.sums
         spans = memory.lifetimes(self.once, self.body, self.staged, outputs)
-        inner = {b for b in spans if b.block and b not in function.results}
-        placed = list(
-            filter({*inner, *self.staged, *outputs}.__contains__, memory.in_order(function))
-        )
+        spans |= dict.fromkeys(self.sums, (0, inf))
+        needed = {b for b in spans if b.block and b not in function.results} | {
+            *self.staged,
+            *outputs,
+        }
+        placed = [b for b in memory.in_order(function) if b in needed]
         # On a GPU these are a thread's own arrays, or in its block's shared memory.
         sizes = {b: b.size * b.held.itemsize for b in placed if on_gpu}
         fits = sum(sizes.values()) <= _MOST_SHARED
@@ -89,7 +90,11 @@ class Schedule:
         wide = {b for b in placed if self.lanes.vary(b) or (on_gpu and not self.team)}
         self.wide = memory.Workspace([(b, spans[b]) for b in placed if b in wide], 8)
         self.narrow = memory.Workspace([(b, spans[b]) for b in placed if b not in wide], 64)
-        self.recent = {b: (self.wide if across else self.narrow).append(b) for b in self.sums}
+
+    def interval(self, total: ir.Buffer) -> int:
+        """After how many vectors of items a running total is moved into one in double."""
+        accesses = max(self.estimate.accesses[total], 1) * (1 if self.across else LANES)
+        return min(max(2 * _TERMS * total.size // accesses, 1), 2**30)
 
     def grain(self, loop: ir.Loop) -> int | None:
         """If threads should share the loop's steps, how many are worth one."""
@@ -119,7 +124,8 @@ class Schedule:
     @property
     def cost(self) -> float:
         """Of one register's worth of items, or of one item."""
-        moved = sum(b.size for b in (*self.staged, *self.function.results)) if self.across else 0
+        results = (b for b in self.function.results if b not in self.sums)
+        moved = sum(b.size for b in (*self.staged, *results)) if self.across else 0
         misses = sum(self.workspace > size for size in _CACHES)
         waiting = misses**2 * (sum(self.estimate.accesses.values()) + moved)
         return 1 + self.estimate.work + _TRANSPOSING * moved + waiting
@@ -137,7 +143,9 @@ class Schedule:
             )
             return (1 + work + apart) * -(-threads // _GPU_THREADS)
         vectors = -(-items // self.width)
-        return self.registers * self.cost * -(-vectors // (os.cpu_count() or 1))
+        each = -(-vectors // (os.cpu_count() or 1))
+        sums = sum(b.size * (1 + each // self.interval(b)) for b in self.sums)
+        return self.registers * (self.cost * each + sums * (2 * LANES if self.across else 0.5))
 
     def widen(self, items: int) -> None:
         """Runs several registers side by side where one would wait for its own results."""
@@ -184,7 +192,7 @@ class Planner:
 
     def _function(self, rows: bool) -> ir.Function:
         if rows not in self._functions:
-            function = lower(self._graph, rows)
+            function = lower(self._graph, rows, self._convention.summed)
             if (size := sum(1 for _ in function.body.walk())) > MOST_STATEMENTS:
                 raise Unsupported(
                     f"it unrolls to {size:,} operations, and the limit is {MOST_STATEMENTS:,}. "
@@ -196,14 +204,34 @@ class Planner:
         return self._functions[rows]
 
 
+def _work(graph: Graph, times: float = 1) -> Iterator[tuple[Node, float]]:
+    """Each node, with about how many operations it makes in all."""
+    for node in graph.nodes:
+        terms = prod(node.inputs[0].shape[k] for k in node.params.get("contracted", [()])[0])
+        yield node, times * terms * max((var.size for var in node.outputs), default=0)
+        for body in node.bodies:
+            yield from _work(
+                body, times * node.params.get("length", 1 if node.op == "cond" else 64)
+            )
+
+
 def large_product(graph: Graph) -> str | None:
-    """Describes a matrix product that XLA's own would beat, if there is one."""
-    for node in graph.walk():
-        if node.op == "dot":
-            x, y = node.inputs
-            batch = prod(x.shape[axis] for axis in node.params["batch"][0])
-            terms = prod(x.shape[axis] for axis in node.params["contracted"][0])
-            if node.outputs[0].size * terms >= _LARGE_PRODUCT * max(batch, 1):
-                place = f", at {node.line}" if node.line else ""
-                return f"XLA is faster at its product of {list(x.shape)} and {list(y.shape)}{place}"
-    return None
+    """Describes a matrix product that XLA's own would beat, if such take most of the time."""
+
+    def is_large(node: Node) -> bool:
+        batch = max(prod(node.inputs[0].shape[axis] for axis in node.params["batch"][0]), 1)
+        terms = prod(node.inputs[0].shape[axis] for axis in node.params["contracted"][0])
+        matrix = max(x.size * (len(x.shape) > 1) for x in node.inputs)
+        return (
+            node.outputs[0].size * terms >= _LARGE_PRODUCT * batch
+            or matrix >= _LARGE_MATRIX * batch
+        )
+
+    work = dict(_work(graph))
+    large = [node for node in work if node.op == "dot" and is_large(node)]
+    if 2 * sum(work[node] for node in large) <= sum(work.values()):
+        return None
+    node = max(large, key=work.__getitem__)
+    place = f", at {node.line}" if node.line else ""
+    x, y = (list(var.shape) for var in node.inputs)
+    return f"XLA is faster at its product of {x} and {y}{place}"

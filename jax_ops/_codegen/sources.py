@@ -62,12 +62,11 @@ def for_cpu(schedule: Schedule, signature: Signature) -> str:
             kind, address = placed(buffer, offsets[buffer])
             p.add(f"{kind}* {names[buffer]} = {address};")
     sums, first = [], 0
-    for buffer, offset in schedule.recent.items():
-        kind, address = placed(buffer, offset)
-        place = f"{address}, task.totals + {first}, {buffer.size}"
-        p.add(f"gen::Sum<{kind}> sum_{names[buffer]}({place});")
-        if buffer in schedule.added:
-            p.add(f"{kind}* {names[buffer]} = {address};")
+    for buffer in schedule.sums:
+        place = (
+            f"{names[buffer]}, task.totals + {first}, {buffer.size}, {schedule.interval(buffer)}"
+        )
+        p.add(f"gen::Sum sum_{names[buffer]}({place});")
         sums.append(f"{{{numbers[buffer]}, {buffer.size}}}")
         first += buffer.size
     for buffer in filter(schedule.streamed.__contains__, function.results):
@@ -80,20 +79,18 @@ def for_cpu(schedule: Schedule, signature: Signature) -> str:
     with p.braces("for (gen::Items<N> items{task, task.first}; items.count(); items.first += N)"):
         for buffer in (b for b in numbers if b not in shared):
             kind, k = element_type(buffer.dtype), numbers[buffer]
-            if buffer in schedule.staged:
+            if buffer in schedule.sums:
+                p.add(f"sum_{names[buffer]}.expect(items.count());")
+            elif buffer in schedule.staged:
                 p.add(f"items.read<{kind}, {buffer.size}>({k}, {names[buffer]});")
-            elif buffer not in offsets and buffer not in schedule.added and not across:
+            elif buffer not in offsets and not across:
                 p.add(pointer(buffer, "items.first"))
             elif buffer not in offsets and across and schedule.estimate.accesses[buffer]:
                 p.add(f"auto {names[buffer]} = items.spread<const {kind}>({k});")
         p.block(schedule.body)
         for buffer in function.results:
             kind, k = element_type(buffer.dtype), numbers[buffer]
-            if buffer in schedule.added:
-                p.add(f"sum_{names[buffer]}.count();")
-            elif buffer in schedule.sums:
-                p.add(f"sum_{names[buffer]}.add({names[buffer]}, items.count());")
-            elif across:
+            if across and buffer not in schedule.sums:
                 p.add(f"items.write<{kind}, {buffer.size}>({k}, {names[buffer]});")
 
     lane = element_type(schedule.lane_type)

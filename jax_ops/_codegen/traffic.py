@@ -1,7 +1,6 @@
 """Keeps memory busy while a CPU works through long rows, one item at a time."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from jax_ops._codegen import costs, ir
 from jax_ops._codegen.lanes import Lanes
@@ -10,36 +9,21 @@ _LINE = 64  # Bytes.
 _PREFETCHED = range(4 * _LINE, 256 << 10)  # The bytes of a row that a cache can hold meanwhile.
 
 
-def _accesses(block: ir.Block, times: int | None) -> Iterator[tuple[ir.Access, int | None]]:
-    """Each with how often it runs, if that is known."""
-    for s in block.statements:
-        if isinstance(s, ir.Access):
-            yield s, times
-        count = s.count if isinstance(s, ir.Loop) else None
-        for inner in s.blocks:
-            yield from _accesses(inner, times and count and times * count)
-
-
-def written_once(body: ir.Block, results: Iterable[ir.Buffer], lanes: Lanes) -> set[ir.Buffer]:
-    """The results that are never read, and whose elements are each stored once, along rows."""
-    stored, others = defaultdict[ir.Buffer, int](int), set()
-    for s, times in _accesses(body, 1):
-        if isinstance(s, ir.Store) and times and costs.is_contiguous(s, lanes):
-            stored[s.buffer] += times
-        else:
-            others.add(s.buffer)
-    return {b for b in results if b not in others and stored[b] == b.size}
-
-
-def in_whole_lines(body: ir.Block, results: set[ir.Buffer], lanes: Lanes) -> set[ir.Buffer]:
-    """Those whose stores can pass the cache by, which saves reading the lines that they replace."""
-    found = {b for b in results if b.dtype.kind in "fV" and b.size * b.dtype.itemsize % _LINE == 0}
+def streamed(body: ir.Block, results: Iterable[ir.Buffer], lanes: Lanes) -> set[ir.Buffer]:
+    """The results whose stores can pass the cache by, which saves reading the lines they replace."""
+    found = {b for b in results if b.held.kind == "f" and b.size * b.dtype.itemsize % _LINE == 0}
+    stored = set()
     for s in body.walk():
-        if isinstance(s, ir.Store) and s.buffer in found:
+        if isinstance(s, ir.Access) and s.buffer in found:
             steps = [step for value, step in ir.terms_of(s.index) if not lanes.vary(value)]
-            if any(n * s.buffer.dtype.itemsize % _LINE for n in (ir.offset_of(s.index), *steps)):
+            is_aligned = all(
+                n * s.buffer.dtype.itemsize % _LINE == 0 for n in (ir.offset_of(s.index), *steps)
+            )
+            if isinstance(s, ir.Store) and is_aligned and costs.is_contiguous(s, lanes):
+                stored.add(s.buffer)
+            else:
                 found.remove(s.buffer)
-    return found
+    return found & stored
 
 
 def prefetches(

@@ -121,53 +121,45 @@ struct Items {
   }
 };
 
-// Adds up a result over a task's items. Element is a Vec where each lane has an item. A few terms
-// at a time are summed in their own type, and those sums in double.
+// Looks after the buffer to which a task's items add a result. Element is a Vec where each lane has
+// an item. Every so often the buffer is emptied into totals in double, to keep the error small.
 template <class Element>
 class Sum {
  public:
-  Sum(Element* recent, double* totals, int64_t size)
-      : recent_(recent), totals_(totals), size_(size) {
+  Sum(Element* recent, double* totals, int64_t size, int interval)
+      : recent_(recent), totals_(totals), size_(size), interval_(interval) {
     __builtin_memset(static_cast<void*>(recent), 0, size * sizeof(Element));
   }
   ~Sum() { flush(); }
 
-  JO_FN void add(const Element* terms, int items) {
-    if constexpr (detail::is_vec<Element>) {
-      auto counted = Element::iota() < items;
-      for (int64_t k = 0; k < size_; ++k) recent_[k] += select(counted, terms[k], 0);
-    } else {
-      using V = Vec<Element>;
-      int64_t k = 0;
-      for (; k + V::size <= size_; k += V::size) {
-        (V::load(recent_ + k) + V::load(terms + k)).store(recent_ + k);
-      }
-      for (; k < size_; ++k) recent_[k] += terms[k];
-    }
-    count();
-  }
-  // Notes that an item has been added to `recent`.
-  JO_FN void count() {
-    if (++pending_ == 64) flush();
+  // Comes before each vector of items. What the lanes past `items` then add is left out.
+  JO_FN void expect(int items) {
+    if (pending_ == interval_ || (pending_ && items != items_)) flush();
+    items_ = items, ++pending_;
   }
 
  private:
   JO_APART void flush() {
-    for (int64_t k = 0; pending_ && k < size_; ++k) {
-      if constexpr (detail::is_vec<Element>) {
-        totals_[k] += reduce_sum(recent_[k]);
-      } else {
-        totals_[k] += recent_[k];
+    if constexpr (detail::is_vec<Element>) {
+      auto counted = Element::iota() < items_;
+      for (int64_t k = 0; k < size_; ++k) totals_[k] += reduce_sum(select(counted, recent_[k], 0));
+    } else {
+      using V = Vec<double>;
+      int64_t k = 0;
+      for (; k + V::size <= size_; k += V::size) {
+        (V::load(totals_ + k) + convert<double>(Vec<Element, V::size>::load(recent_ + k)))
+            .store(totals_ + k);
       }
-      recent_[k] = 0;
+      for (; k < size_; ++k) totals_[k] += recent_[k];
     }
+    __builtin_memset(static_cast<void*>(recent_), 0, size_ * sizeof(Element));
     pending_ = 0;
   }
 
   Element* recent_;
   double* totals_;
   int64_t size_;
-  int pending_ = 0;
+  int interval_, pending_ = 0, items_ = 0;
 };
 
 struct Summed {
@@ -205,13 +197,16 @@ class Driver {
     groups_ = items / group_;
     vectors_ = divide_up(group_, plan.lanes);
     parts_ = clamped(vectors_ / divide_up(kWorthAThread, plan.cost), 1, vectors_);
+    for (int s = 0; s < plan.num_sums; ++s) totals_size_ += plan.sums[s].size;
+    totals_size_ = divide_up(totals_size_, 16) * 16;  // No two tasks write to one cache line.
     if (parts_ > 1 || plan.cost > kWorthAThread) {
       const int64_t threads = call.host->num_threads(&call);
       is_alone_ = groups_ * parts_ < threads;
-      parts_ = clamped(parts_, 1, divide_up(threads * (plan.num_sums ? 4 : 16), groups_));
+      // Each task has totals to clear and add up, so large ones call for few tasks.
+      const double worth = double(plan.cost) * vectors_ * groups_ / (256.0 * threads * plan.lanes);
+      const int64_t each = !totals_size_ ? 16 : worth < totals_size_ ? 1 : 4;
+      parts_ = clamped(parts_, 1, divide_up(threads * each, groups_));
     }
-    for (int s = 0; s < plan.num_sums; ++s) totals_size_ += plan.sums[s].size;
-    totals_size_ = divide_up(totals_size_, 16) * 16;  // No two tasks write to one cache line.
   }
 
   int run() {

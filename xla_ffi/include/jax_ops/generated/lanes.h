@@ -41,10 +41,6 @@ template <class V, class S>
 JO_FN void store(S* p, const V& v, int n, bool streams) {
   streams&& n == V::size ? stream(v, p) : v.store(p, n);
 }
-template <class V, class S>
-JO_FN void add_to(S* p, const V& v, int n) {
-  (V::load(p, n) + v).store(p, n);
-}
 
 #if !defined(__CUDACC_RTC__)
 // Asks for N elements from `index` on, which may lie past the array's end.
