@@ -10,7 +10,7 @@ _PREFETCHED = range(4 * _LINE, 256 << 10)  # The bytes of a row that a cache can
 
 
 def streamed(body: ir.Block, results: Iterable[ir.Buffer], lanes: Lanes) -> set[ir.Buffer]:
-    """The results whose stores can pass the cache by, which saves reading the lines they replace."""
+    """The results whose stores can pass the cache by, and so not read the lines they replace."""
     found = {b for b in results if b.held.kind == "f" and b.size * b.dtype.itemsize % _LINE == 0}
     stored = set()
     for s in body.walk():
