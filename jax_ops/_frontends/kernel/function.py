@@ -22,6 +22,7 @@ from jax_ops._core.definition import Arrays, UserFunction
 from jax_ops._core.op import Op
 from jax_ops._core.pickling import Remake
 from jax_ops._frontends.kernel.explanation import Explanation, explain
+from jax_ops._frontends.kernel.gradient import GradientAtOnce
 from jax_ops._frontends.kernel.program import Program, item_type
 from jax_ops._frontends.kernel.settings import Settings
 from jax_ops._native import library
@@ -89,6 +90,7 @@ def specialise(settings: Settings, function: Callable[[Any], Any], tree: Any) ->
             flat = jax.make_jaxpr(on_data)(*(item_type(jax.typeof(x)) for x in operands))
     labels = [jax.tree_util.keystr(path) for path, _ in paths] + ["closure"] * len(passed)
     program = Program(settings, settings.identifier, flat, labels, [None] * len(closed.out_avals))
+    program.definition.add(GradientAtOnce(program))
 
     def rebuild(results: Arrays) -> Any:
         return jax.tree.unflatten(jax.tree.structure(shapes), map(_like, results, closed.out_avals))

@@ -85,6 +85,22 @@ class Program:
         types, likes = select(given, self.outputs), select(wanted, range(len(wanted)))
         return self._derive(("vjp", *wanted, *given), pull, types, ["result"] * len(types), likes)
 
+    def value_and_gradient(self, wanted: Sequence[bool]) -> "Program":
+        """From the arguments, to the results and the gradient of the one that is inexact."""
+
+        def both(arrays: Arrays, _: Arrays) -> Arrays:
+            function = self._in(wanted, [True] * len(self.outputs), arrays, reverse=True)
+
+            def loss(chosen: Arrays) -> tuple[jax.Array, Arrays]:
+                results = function(*chosen)
+                return select(self.smooth, results)[0], results
+
+            gradients, results = jax.grad(loss, has_aux=True)(select(wanted, arrays))
+            return [*results, *gradients]
+
+        likes = [None] * (len(self.outputs) + sum(wanted))
+        return self._derive(("grad", *wanted), both, [], [], likes)
+
     def _in(
         self, wanted: Sequence[bool], kept: Sequence[bool], arrays: Arrays, reverse: bool
     ) -> Callable[..., Arrays]:

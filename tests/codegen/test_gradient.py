@@ -1,0 +1,40 @@
+"""A loop that gives one number has its value and gradient from one kernel."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from compiled import assert_same, calls, strict
+from jax import lax
+from support import normal
+
+
+def guarded(x, ys):
+    """Forward mode is finite here, and reverse mode is NaN where y is negative."""
+    step = lambda total, y: (total + jnp.where(y > 0, jnp.sqrt(x * y), 0), None)
+    return lax.scan(step, x, ys)[0], jnp.argmax(ys)
+
+
+def test_one_kernel_gives_both():
+    def both(f):
+        loss = lambda x, ys: (lambda y, at: (jnp.sin(y), at))(*f(x, ys))
+        return jax.vmap(jax.value_and_grad(loss, (0, 1), has_aux=True), (None, 0))
+
+    args = np.float32(2), abs(normal(9, 20))
+    assert calls(both(strict(guarded)), *args) == 1
+    assert_same(both(strict(guarded))(*args), both(guarded)(*args), 1e-4)
+
+
+def test_forward_mode_keeps_its_own_meaning():
+    slope = lambda f: jax.jvp(lambda x: f(x, normal(20))[0], (np.float32(2),), (np.float32(1),))
+    assert np.isfinite(slope(guarded)[1])
+    assert_same(slope(strict(guarded)), slope(guarded))
+
+
+def test_a_backward_rule_that_is_not_linear_sees_the_true_cotangent():
+    @jax.custom_vjp
+    def clipped(x):
+        return x
+
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+    kernel = strict(lambda x: lax.scan(lambda y, _: (clipped(y), None), x, length=100)[0])
+    assert jax.grad(lambda x: 5 * kernel(x))(2.0) == 1
