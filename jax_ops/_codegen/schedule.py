@@ -60,7 +60,9 @@ class Schedule:
         own = [b for b, shared in zip(function.arguments, convention.shared) if not shared]
         by_item = Lanes(function, [*own, *function.results])
         self.lanes = by_item if across else Lanes(function, None)
-        self.once, self.body = split_shared(function, by_item)
+        self.once, self.body = (
+            (ir.Block(), function.body) if on_gpu else split_shared(function, by_item)
+        )
         self.estimate = costs.estimate(self.body, self.lanes)
         self.sums = list(compress(function.results, convention.summed))
         # An argument that is seldom read is read where it lies.
