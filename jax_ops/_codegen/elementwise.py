@@ -1,8 +1,8 @@
 """Lowers the operations that work on each element alone.
 
 A half type is computed in float32, as XLA's fusions do. A value is rounded to the type only where
-the rounding decides something: in a conversion, a comparison or the like, and when a loop carries
-it.
+the rounding decides something: in a conversion to it, a comparison or the like, and when a loop
+carries it.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,8 @@ def lower(scope: Scope, node: Node) -> Sequence[Array]:
             values = [array.at(position if array.shape else ()) for array in arrays]
             if len(node.outputs) > 1:
                 return scope.b.ops(node.op, values, dtype)[k]
-            if node.op in _DISCONTINUOUS:
+            is_widened = node.op == "convert" and dtype in (np.float32, np.float64)
+            if node.op in _DISCONTINUOUS and not is_widened:
                 values = [rounded(scope.b, v, array.dtype) for v, array in zip(values, arrays)]
             return _apply(scope.b, node.op, values, arrays[-1].dtype, dtype)
 
