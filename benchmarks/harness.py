@@ -1,12 +1,16 @@
 """Times contenders fairly: they take turns, and no idle pool spins while another works."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+
+T = TypeVar("T")
 
 OURS = "jax_ops"
 # Longer than the time for which OpenMP's and XLA's idle threads spin before they sleep.
@@ -58,3 +62,8 @@ def temporary_bytes(function: Callable[..., Any], *args: Any, **options: Any) ->
     """What XLA reserves for a function beyond its arguments and results."""
     compiled = jax.jit(function, **options).lower(*args).compile()
     return compiled.memory_analysis().temp_size_in_bytes
+
+
+def in_new_process(function: Callable[..., T], *args: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()

@@ -71,12 +71,20 @@ def contenders(
     }
 
 
-def check(what: str, ours: Any, theirs: Any, dtype: str) -> None:
-    for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
-        error, size = np.linalg.norm(x - y.reshape(x.shape)), np.linalg.norm(y)
-        if not error <= _TOLERANCES[dtype] * size:
-            raise AssertionError(f"{what}: the results differ by {error / size:.2g} of their norm")
+def difference(ours: Any, theirs: Any) -> float:
+    """The largest among the arrays, each as a share of its norm."""
+
+    def share(x: Any, y: Any) -> float:
+        x, y = np.asarray(x, np.float64).ravel(), np.asarray(y, np.float64).ravel()
+        return np.linalg.norm(x - y) / (np.linalg.norm(y) or 1)
+
+    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
+    return np.max([share(x, y) for x, y in pairs])
+
+
+def check(what: str, ours: Any, theirs: Any, dtype: str, allowed: float = 0) -> None:
+    if not (found := difference(ours, theirs)) <= max(_TOLERANCES[dtype], allowed):
+        raise AssertionError(f"{what}: the results differ by {found:.2g} of their norm")
 
 
 def first_results(racers: Contenders) -> dict[str, Any]:

@@ -7,12 +7,10 @@ makes the same calls on those caches. The last rows build a chain of arithmetic 
 limit for the longer is ten times the shorter's time.
 """
 
-import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -59,23 +57,19 @@ def libraries(caches: Path) -> set[tuple[Path, int]]:
 
 
 def run() -> Iterator[Row]:
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         caches = Path(folder)
-        for name, times in pool.submit(first_calls, caches).result().items():
+        for name, times in harness.in_new_process(first_calls, caches).items():
             for mode, taken in zip(races.MODES, times):
                 yield Row(f"{name}, {mode}", {OURS: taken, "limit": LIMIT_SECONDS}, 1)
 
         built = libraries(caches)
-        again = pool.submit(first_calls, caches).result()
+        again = harness.in_new_process(first_calls, caches)
         yield Row("a second process, the slowest", {OURS: max(t for _, t in again.values())})
         figures = {OURS: len(libraries(caches) - built), "limit": 0}
         yield Row(f"a second process, of {len(built)} kernels", figures, 1, unit="builds")
 
-        short = pool.submit(build_chain, caches / "short", EQUATIONS).result()
+        short = harness.in_new_process(build_chain, caches / "short", EQUATIONS)
         yield Row(f"{EQUATIONS:,} equations", {OURS: short})
-        long = pool.submit(build_chain, caches / "long", 10 * EQUATIONS).result()
+        long = harness.in_new_process(build_chain, caches / "long", 10 * EQUATIONS)
         yield Row(f"{10 * EQUATIONS:,} equations", {OURS: long, "limit": 10 * short}, 1)

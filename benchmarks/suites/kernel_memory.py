@@ -9,10 +9,8 @@ glibc.
 """
 
 import ctypes
-import multiprocessing
 import re
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,18 +41,15 @@ def measure(items: int, steps: int) -> dict[str, float]:
     return {OURS: max(risen, 0), "vmap": plain}
 
 
+def row(items: int, steps: int, limit: float | None = None) -> Row:
+    figures = harness.in_new_process(measure, items, steps)
+    what = f"{items:,} items, {steps:,} steps"
+    if limit is None:
+        return Row(what, figures, unit="bytes")
+    return Row(what, {**figures, "limit": limit}, 1, unit="bytes")
+
+
 def run() -> Iterator[Row]:
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-
-        def row(items: int, steps: int, limit: float | None = None) -> Row:
-            figures = pool.submit(measure, items, steps).result()
-            what = f"{items:,} items, {steps:,} steps"
-            if limit is None:
-                return Row(what, figures, unit="bytes")
-            return Row(what, {**figures, "limit": limit}, 1, unit="bytes")
-
-        yield (small := row(1024, 1000))
-        yield row(16_384, 1000, 2 * small.figures[OURS])
-        yield row(256, 1_000_000, 100e6)
+    yield (small := row(4096, 1000))
+    yield row(65_536, 1000, 2 * small.figures[OURS])
+    yield row(128, 1_000_000, 100e6)

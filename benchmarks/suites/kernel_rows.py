@@ -3,7 +3,8 @@
 The `ROWS` of `benchmarks/kernels/workloads.py`, timed and counted as on
 [the page of loops](kernel_loops.md). `torch.compile` is a peer only where PyTorch is installed, and
 the table then has a column for it. It has no `selective_scan`, whose 512 steps it would unroll.
-Results in bfloat16 are checked against JAX's in float32.
+Results in bfloat16 are checked against JAX's in float32. They may stray three times as far as
+JAX's own do, since the gradient of a long recurrence is far from exact in either.
 
 The last rows compile the `jax.numpy` formulas of [the row ops](rows.md), and race them against the
 hand-written kernels of `jo.nn`, forward and backward. A ratio near 1 there means that the generated
@@ -46,11 +47,12 @@ def measure(name: str, dtype: str, mode: str) -> Row:
     wide = [x.astype(jnp.float32) for x in args]
     exact = races.contenders({"float32": forms["vmap"]}, wide, gradient)
     results = races.first_results({**racers, **exact})
-    races.check(what, results[OURS], results["float32"], dtype)
+    allowed = 3 * races.difference(results["vmap"], results["float32"])
+    races.check(what, results[OURS], results["float32"], dtype, allowed)
     if peer := in_torch(name, args, gradient):
         racers["torch.compile"] = peer
         theirs = jax.tree.map(lambda x: x.detach().float().numpy(), peer())
-        races.check(f"{what}, by PyTorch", theirs, results["float32"], dtype)
+        races.check(f"{what}, by PyTorch", theirs, results["float32"], dtype, allowed)
     return races.with_shares(Row(what, races.race(racers), 1), work, args, gradient)
 
 
