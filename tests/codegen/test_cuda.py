@@ -67,16 +67,17 @@ def test_reverse_mode_through_a_while_loop():
     ],
 )
 def test_every_primitive(dtype, lanes, x64):
-    def function(x, v, at, odd):
-        out = cases.movement(x, v), cases.reductions(x, v), cases.indexing(x, v, at)
-        is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
-        return out, cases.elementwise(*odd), cases.math(*odd) if is_inexact else None
+    def arrays(x, v, at):
+        return cases.movement(x, v), cases.reductions(x, v), cases.indexing(x, v, at)
 
-    at = np.random.default_rng(0).integers(-7, 7, (3, 3))
-    odd = sample(dtype, 3, 2, 17, edges=True)
-    size = 9 if lanes == "rows" else 4
+    def elements(x, y):
+        is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+        return cases.elementwise(x, y), cases.math(x, y) if is_inexact else None
+
+    at, size = np.random.default_rng(0).integers(-7, 7, (3, 3)), 9 if lanes == "rows" else 4
     with lanes_for(lanes):
-        check(function, sample(dtype, 3, 4, size), sample(dtype, 3, size), at, odd)
+        check(arrays, sample(dtype, 3, 4, size), sample(dtype, 3, size), at)
+        check(elements, *sample(dtype, 2, 3, 17, edges=True))
 
 
 @pytest.mark.slow

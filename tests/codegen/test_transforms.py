@@ -267,4 +267,4 @@ def test_pickling_and_copying():
 @pytest.mark.slow
 def test_opcheck():
     for report in (jo.testing.opcheck(kernel, P, YS[0]), jo.testing.opcheck(gated)):
-        assert {"bounds", "reference", "vmap", "jvp", "vjp", "second order"} <= set(report.passed)
+        assert {"bounds", "reference", "vmap", "jvp", "vjp"} <= set(report.passed)

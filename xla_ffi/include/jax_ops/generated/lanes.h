@@ -83,7 +83,7 @@ JO_FN V gather(const Buffer& buffer, const Vec<int32_t, V::size>& index) {
   return V::load(values);
 }
 template <class V, class Buffer, class Lane>
-JO_FN void scatter(const Buffer& buffer, const Vec<int32_t, V::size>& index, const V& v,
+JO_FN void scatter(Buffer buffer, const Vec<int32_t, V::size>& index, const V& v,
                    const Mask<Lane, V::size>& mask) {
   int32_t indices[V::size];
   detail::SignedOf<Lane> active[V::size];
@@ -138,6 +138,7 @@ JO_FN Mask<T, 1> fold(const Mask<T, N>& mask, const Combine& combine) {
 }
 
 // ---- A lane for each item. ----
+#if !defined(__CUDACC_RTC__)
 
 template <class V>
 JO_FN void transpose(V (&v)[V::size]) {
@@ -214,5 +215,6 @@ JO_FN void write_items(Vec<Held<S>, N>* from, const Spread<S, N>& to) {
     if (Size % count) write_columns<count>(from, to, Size - count, 1);
   }
 }
+#endif
 
 }  // namespace jo::generated

@@ -108,6 +108,10 @@ JO_FN Vec<T, N> bounded(const Vec<T, N>& x, const Vec<T, N>& bound) {
   } else {
     r.raw = bound.raw < x.raw ? bound.raw : x.raw;
   }
+#if defined(JO_SIMD_X86) && defined(__AVX512BW__)
+  // GCC 12 crashes when it merges this with a select after it.
+  if constexpr (sizeof(T) < 4 && is_register<T, N>) __asm__("" : "+v"(r.raw));
+#endif
   return r;
 }
 template <class T, int N>
