@@ -102,7 +102,9 @@ class Replay:
 
     def _while(self, equation: Equation, xs: list[Array]) -> Arrays:
         params = equation.params
-        test, body = loops.functions_of(params, lambda jaxpr: partial(self, jaxpr))
+        test, body = loops.functions_of(
+            params, partial(self, params["cond_jaxpr"]), partial(self, params["body_jaxpr"])
+        )
         count = params["cond_nconsts"] + params["body_nconsts"]
         if self.reverse:
             return loops.reversible(test, body, self.max_steps)(xs[:count], xs[count:])

@@ -33,7 +33,7 @@ _COMPLEX = (np.dtype(np.complex64), np.dtype(np.complex128))
 _COMPOUNDS = (
     compounds.COMPOUNDS | linear_algebra.COMPOUNDS | random_bits.COMPOUNDS | windows.COMPOUNDS
 )
-_CALLS = {
+CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "composite": "jaxpr",
@@ -74,6 +74,12 @@ def flatten(jaxpr: _jax.Jaxpr, platform: str) -> Flat:
     tables = {var: array for var, array in w.tables.items() if var in used}
     graph.inputs = [*inputs, *tables]
     return Flat(graph, list(tables.values()))
+
+
+def branch_for(params: jaxprs.Params, platform: str) -> _jax.Jaxpr | None:
+    """The branch that a cond takes, if it chooses by platform."""
+    pairs = zip(params["branches"], params.get("branches_platforms") or ())
+    return next((branch for branch, names in pairs if names is None or platform in names), None)
 
 
 def _joined(arrays: Sequence[Parts]) -> list[Var]:
@@ -138,8 +144,8 @@ class _Flattener(Writer):
 
     def _equation(self, equation: Equation, xs: list[Parts]) -> Sequence[Parts]:
         name, params = equation.primitive.name, equation.params
-        if name in _CALLS:
-            return self.run(params[_CALLS[name]], xs)
+        if name in CALLS:
+            return self.run(params[CALLS[name]], xs)
         if name in ("scan", "while", "cond"):
             return getattr(self, f"_{name}")(equation, xs)
         if equation.effects:
@@ -262,7 +268,6 @@ class _Flattener(Writer):
 
     def _cond(self, equation: Equation, xs: list[Parts]) -> list[Parts]:
         branches = equation.params["branches"]
-        for branch, names in zip(branches, equation.params.get("branches_platforms") or ()):
-            if names is None or self._platform in names:
-                return self.run(branch, xs[1:])
+        if (branch := branch_for(equation.params, self._platform)) is not None:
+            return self.run(branch, xs[1:])
         return self._control(equation, xs[:1], [self._body(branch, xs[1:]) for branch in branches])

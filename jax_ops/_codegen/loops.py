@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._base import _dtypes, _jax
+from jax_ops._base import _dtypes, _jax, jaxprs
 from jax_ops._base.jaxprs import Params
 from jax_ops._codegen.compounds import as_function
 
@@ -64,21 +64,21 @@ largest_p = _elementwise_primitive("jax_ops_largest", lambda count: [count])
 check_p = _elementwise_primitive("jax_ops_check", _checked)
 
 
-def functions_of(params: Params, evaluate: Callable[[_jax.Jaxpr], Step]) -> tuple[Step, Step]:
+def functions_of(params: Params, test: Step, body: Step) -> tuple[Step, Step]:
     """The test and the body of a while equation. Both take all of its operands.
 
     vmap leaves a loop whose test has an answer for each item. It then runs while any holds.
     """
-    test, body = evaluate(params["cond_jaxpr"]), evaluate(params["body_jaxpr"])
     own, others = params["cond_nconsts"], params["body_nconsts"]
 
     def holds(*operands: Array) -> Array:
         return test(*operands[:own], *operands[own + others :])[0]
 
     def step(*operands: Array) -> Arrays:
-        state, going = body(*operands[own:]), holds(*operands)
-        if not going.ndim:
+        state = body(*operands[own:])
+        if not params["cond_jaxpr"].out_avals[0].shape:
             return state
+        going = holds(*operands)
         masks = [lax.broadcast_in_dim(going, x.shape, range(going.ndim)) for x in state]
         return list(map(lax.select, masks, state, operands[own + others :]))
 
@@ -93,9 +93,29 @@ def run(test: Step, body: Step, constants: Arrays, state: Arrays) -> list[Array]
     )
 
 
-def plain_while(*operands: Array, **params: Any) -> list[Array]:
+def while_loop(params: Params, operands: Arrays, test: Step, body: Step) -> list[Array]:
+    """Runs a while equation with another test and body."""
     count = params["cond_nconsts"] + params["body_nconsts"]
-    return run(*functions_of(params, as_function), operands[:count], operands[count:])
+    return run(*functions_of(params, test, body), operands[:count], operands[count:])
+
+
+def plain_while(*operands: Array, **params: Any) -> list[Array]:
+    test, body = as_function(params["cond_jaxpr"]), as_function(params["body_jaxpr"])
+    return while_loop(params, operands, test, body)
+
+
+def scan(params: Params, operands: Arrays, body: Step) -> list[Array]:
+    """Runs a scan equation with another body."""
+    fixed, carried = jaxprs.scan_counts(params)
+
+    def step(carry: list[Array], slices: Arrays) -> tuple[list[Array], Arrays]:
+        results = body(*operands[:fixed], *carry, *slices)
+        return list(results[:carried]), results[carried:]
+
+    settings = {key: params[key] for key in ("length", "reverse", "unroll")}
+    first, sliced = operands[fixed : fixed + carried], operands[fixed + carried :]
+    last, stacked = lax.scan(step, list(first), sliced, **settings)
+    return [*last, *stacked]
 
 
 class _Slots:

@@ -35,6 +35,7 @@ _SAME_NAME = """abs acos acosh add and asin asinh atan atan2 atanh cbrt ceil cos
     erf erfc exp exp2 expm1 floor fma ge gt le lgamma log log1p log2 lt max min mul ne neg not or
     polygamma pow round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
     sqrt sub tan tanh xor zeta"""
+ELEMENTWISE = frozenset((*_SAME_NAME.split(), *_RENAMED)) - {"jax_ops_largest"}
 
 
 def elementwise(name: str, w: Writer, xs: Vars, outs: Vars, _: Params | None = None) -> Vars:

@@ -8,6 +8,7 @@ from jax import lax
 
 from jax_ops._base import jaxprs
 from jax_ops._base.jaxprs import Params
+from jax_ops._codegen import loops
 from jax_ops.graph import _policies, _replacements
 from jax_ops.graph._graph import bodies
 from jax_ops.graph._nodes import Body, Node, Replacement, Value, programs, weights_of
@@ -63,43 +64,6 @@ def _run_replacement(
     return function(*operands, *(weights.get(key, array) for key, array in arrays.items()))
 
 
-def _scan(params: Params, operands: Arrays, body: Flat) -> Arrays:
-    fixed, carried = jaxprs.scan_counts(params)
-
-    def step(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays]:
-        results = body(*operands[:fixed], *carry, *slices)
-        return results[:carried], results[carried:]
-
-    settings = {key: params[key] for key in ("length", "reverse", "unroll")}
-    first, sliced = operands[fixed : fixed + carried], operands[fixed + carried :]
-    last, stacked = lax.scan(step, first, sliced, **settings)
-    return [*last, *stacked]
-
-
-def _while(params: Params, operands: Arrays, test: Flat, body: Flat) -> Arrays:
-    middle = params["cond_nconsts"]
-    end = middle + params["body_nconsts"]
-
-    def goes_on(carry: Arrays) -> jax.Array:
-        return test(*operands[:middle], *carry)[0]
-
-    def step(carry: Arrays) -> Arrays:
-        return body(*operands[middle:end], *carry)
-
-    if not params["cond_jaxpr"].out_avals[0].shape:
-        return lax.while_loop(goes_on, step, operands[end:])
-
-    # Under vmap the test gives a flag for each item, and those that have ended stay as they are.
-    def step_some(carry: Arrays) -> Arrays:
-        flags = goes_on(carry)
-        return [
-            lax.select(lax.broadcast_in_dim(flags, new.shape, range(flags.ndim)), new, old)
-            for new, old in zip(step(carry), carry)
-        ]
-
-    return lax.while_loop(lambda carry: goes_on(carry).any(), step_some, operands[end:])
-
-
 def _cond(params: Params, operands: Arrays, *branches: Flat) -> Arrays:
     return lax.switch(operands[0], [partial(branch, *operands[1:]) for branch in branches])
 
@@ -122,8 +86,8 @@ def _jit(params: Params, operands: Arrays, body: Flat) -> Arrays:
 
 
 _CONTROL_FLOW: dict[str, Flat] = {
-    "scan": _scan,
-    "while": _while,
+    "scan": loops.scan,
+    "while": loops.while_loop,
     "cond": _cond,
     "jit": _jit,
 }

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled import assert_same, check, check_gradient, strict
+from compiled import assert_same, check, check_gradient, strict, with_gradient
+
+import jax_ops as jo
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +20,11 @@ cases = SimpleNamespace(**runpy.run_path(str(CASES)))
 
 def test_diffrax_adaptive_solve(x64):
     solve, (rates,) = cases.lotka_volterra(5)
-    check_gradient(solve, np.float64(rates), tol=1e-7)
+    fast, rates = jo.optimize_for(solve), np.float64(rates)
+    assert [entry.name for entry in fast.explain(rates[0]).replaced] == ["loops"]
+    expected = with_gradient(jax.vmap(solve), [rates])
+    for ours in (strict(solve), fast):
+        assert_same(with_gradient(jax.vmap(ours), [rates]), expected, 1e-7)
 
 
 def test_diffrax_reports_its_own_error():

@@ -1,0 +1,80 @@
+"""The default back end compiles the loops that it expects to win."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiled import assert_same, calls, with_gradient
+from jax import lax
+from support import normal
+
+import jax_ops as jo
+
+
+def smooth(rate, ys, activation=jnp.tanh):
+    def step(level, y):
+        return (activation(rate * level + y),) * 2
+
+    return lax.scan(step, jnp.zeros(ys.shape[1:]), ys)[1]
+
+
+def taken(fast, *args):
+    return [entry.ops for entry in fast.explain(*args).replaced if entry.name == "loops"]
+
+
+@pytest.mark.parametrize("is_outside", [True, False])
+def test_a_loop_is_compiled_wherever_vmap_is(is_outside):
+    args, plain = (np.float32(0.5), normal(300, 40)), jax.vmap(smooth, (None, 0))
+    fast = jax.vmap(jo.optimize_for(smooth), (None, 0)) if is_outside else jo.optimize_for(plain)
+    assert calls(lambda *args: fast(*args), *args) == 1
+    assert calls(jax.grad(lambda *args: fast(*args).sum()), *args) == 1
+    assert_same(with_gradient(fast, args), with_gradient(plain, args), 2e-4)
+
+
+def test_a_batched_while_loop_stops_for_each_item():
+    halve = jax.vmap(lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x))
+    fast, x = jo.optimize_for(halve), np.arange(500, dtype=np.float32)
+    assert taken(fast, x) == [("while",)]
+    assert_same(fast(x), halve(x))
+
+
+def test_a_custom_derivative_in_a_batched_loop_is_kept():
+    rounded = jax.custom_jvp(lambda x: jnp.round(x))
+    rounded.defjvp(lambda xs, dots: (rounded(*xs), dots[0]))
+    plain = jax.vmap(lambda ys: smooth(0.5, ys, rounded))
+    fast, args = jo.optimize_for(plain), (normal(9, 40),)
+    assert taken(fast, *args) == [("scan",)]
+    assert_same(with_gradient(fast, args), with_gradient(plain, args))
+
+
+def printing(x):
+    jax.debug.print("{}", x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("shape", "activation", "reason"),
+    [
+        ((5, 3), jnp.tanh, "5 steps would not repay a build"),
+        ((40, 64), lambda x: x @ jnp.outer(x, x), "too large|no axis"),
+        ((40, 999), lambda x: x - x.mean(), r"shape \[999\], and no axis"),
+        ((40, 3), lambda x: jnp.fft.fft(x).real, "primitive fft"),
+        ((40, 3), printing, "side effect"),
+    ],
+)
+def test_a_loop_that_is_left_has_its_reason(shape, activation, reason):
+    told = jo.optimize_for(lambda ys: smooth(0.5, ys, activation)).explain(normal(*shape))
+    (miss,) = [entry for entry in told.missed if entry.name == "loops"]
+    assert re.search(reason, miss.reason)
+
+
+def test_it_is_off_by_option_and_with_no_compiler(monkeypatch):
+    args = 0.5, normal(40)
+    assert taken(jo.optimize_for(smooth), *args) == [("scan",)]
+    assert not taken(jo.optimize_for(smooth, loops=False), *args)
+    with pytest.raises(jo.graph.BackendError, match="loops must be True, False or None"):
+        jo.optimize_for(smooth, loops="yes")(*args)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "no-such-compiler" in str(jo.optimize_for(smooth).explain(*args))
