@@ -85,6 +85,14 @@ def test_a_large_product_stays_with_xla():
     assert "XLA is faster at its product of [128, 128] and [128, 128]" in str(kernel.explain(x))
 
 
+def test_its_shared_weight_gets_one_gradient_for_the_whole_batch():
+    layer = jo.kernel("layer(x: T[d], w: T[d, d]) -> T[d]")(lambda x, w: jnp.tanh(x @ w))
+    x, w = normal(7, 400), normal(400, 400) / 20
+    gradient = jax.jit(jax.grad(lambda w: layer(x, w).sum()))
+    assert "7x400x400" not in gradient.lower(w).as_text()
+    assert_same(gradient(w), jax.grad(lambda w: jnp.tanh(x @ w).sum())(w))
+
+
 def test_with_no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.warns(UserWarning, match="no-such-compiler"):

@@ -199,15 +199,11 @@ class KernelFunction:
     def _apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             found = self._specialise(args, kwargs)
-            jaxpr = found.program.jaxpr
+            program = found.program
             # Only as an op does a while loop have reverse mode, so that stays one whatever runs it.
-            has_while = any(
-                equation.primitive.name == "while" for equation in _jax.equations(jaxpr)
-            )
-            if found.operands and (
-                (has_while and not jaxpr.effects) or _is_worth_it(found.program)
-            ):
-                return found.rebuild(found.program(*found.operands))
+            must_be_op = program.has_while and not program.jaxpr.effects
+            if found.operands and (must_be_op or _is_worth_it(program)):
+                return found.rebuild(program(*found.operands))
         except Unsupported as reason:
             self._settings.refuse(str(reason))
         return self._function(*args, **kwargs)

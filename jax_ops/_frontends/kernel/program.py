@@ -10,10 +10,20 @@ import numpy as np
 from jax_ops._base import _dtypes, _jax
 from jax_ops._codegen.compounds import as_function
 from jax_ops._codegen.differentiate import Replay
+from jax_ops._codegen.graph import Unsupported
 from jax_ops._core import primitive
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, Definition, DTypes, Gaps, Point, Rank, Source
+from jax_ops._core.definition import (
+    Arrays,
+    Definition,
+    DTypes,
+    Gaps,
+    Point,
+    Rank,
+    Source,
+    Unavailable,
+)
 from jax_ops._core.derivatives.linear import attempt, select, spread
 from jax_ops._core.derivatives.references import Reference
 from jax_ops._frontends.kernel.emit import Emitter
@@ -60,6 +70,10 @@ class Program:
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         """Leading dimensions make the batch."""
         return primitive.apply(self.definition, arrays, Attrs(self.definition, {}))[1]
+
+    @cached_property
+    def has_while(self) -> bool:
+        return any(equation.primitive.name == "while" for equation in _jax.equations(self.jaxpr))
 
     @property
     def smooth(self) -> list[bool]:
@@ -137,15 +151,29 @@ class Compiled(Source):
     specialise: Specialise
 
     def jvp(self, point: Point, tangents: Gaps) -> Gaps:
-        program, operands = self.specialise(point.call, point.operands)
+        program, operands = self._program(point)
         wanted = [tangent is not None for tangent in tangents]
         return spread(program.smooth, program.jvp(wanted)(*operands, *select(wanted, tangents)))
 
     def vjp(self, point: Point, cotangents: Gaps) -> Gaps:
-        program, operands = self.specialise(point.call, point.operands)
+        program, operands = self._program(point)
         given = [cotangent is not None for cotangent in cotangents]
         pulled = program.vjp(point.wanted, given)(*operands, *select(given, cotangents))
         return spread(point.wanted, pulled)
+
+    def _program(self, point: Point) -> tuple[Program, Arrays]:
+        """Raises Unavailable if XLA runs it, which does better with a whole batch's derivative."""
+        program, operands = self.specialise(point.call, point.operands)
+        # The reference has no reverse mode through a while loop, and a random op has no reference.
+        if program.has_while or point.call.schema.is_random:
+            return program, operands
+        try:
+            reason = program.emitter.left_to_xla("cpu")
+        except Unsupported as error:
+            reason = str(error)
+        if reason:
+            raise Unavailable(reason)
+        return program, operands
 
     def evaluate(self, call: Call, operands: Arrays) -> Gaps:
         program, arrays = self.specialise(call, operands)
