@@ -263,7 +263,7 @@ class _Analysis:
 
         old, new = by_extent(x), by_extent(y)
         kept = [[side[extent] for extent in old.keys() & new.keys()] for side in (old, new)]
-        self._join(*kept)
+        self._join(kept[0], kept[1])
         self._tied += [axis for axis in x if axis not in kept[0]]
         self._tied += [axis for axis in y if axis not in kept[1]]
 

@@ -30,6 +30,8 @@ _LEAST_BATCH = 8
 # For one item in one step. Past these, XLA's own loops and products are as good.
 _MOST_ELEMENTS = 256
 _MOST_MULTIPLICATIONS = 2048
+# A step of so few operations on so many elements is bound by memory, and a kernel would add copies.
+_FEW_OPERATIONS, _LARGE = 8, 4096
 _MOST_OPERATIONS = 5000  # So that a first call is not kept waiting for long.
 
 
@@ -124,6 +126,9 @@ def _compiled(function: Flat, types: Sequence[_jax.Aval]) -> tuple[Flat, bool]:
     whole = flatten(jaxpr, platform).graph
     if (steps := _steps(whole)) < _LEAST_STEPS:
         raise flat.Unsupported(f"its {steps} steps would not repay a build")
+    sizes = [node.outputs[0].size for node in _repeated(whole)]
+    if len(sizes) < _FEW_OPERATIONS and max(sizes, default=0) > _LARGE:
+        raise flat.Unsupported("a step is one cheap pass over a large array, which XLA does well")
     if found := axes.split(jaxpr, platform, _LEAST_BATCH):
         items = [
             aval
@@ -150,21 +155,25 @@ def _steps(graph: flat.Graph) -> int:
     return max(counts)
 
 
+def _repeated(graph: flat.Graph) -> list[flat.Node]:
+    """The arithmetic within its loops and branches."""
+    inner = (each for node in graph.nodes for body in node.bodies for each in body.walk())
+    return [node for node in inner if node.op in OPERATIONS or node.op in ("dot", "reduce")]
+
+
 def _check_size(graph: flat.Graph) -> None:
-    nodes = list(graph.walk())
-    repeated = {inner for n in graph.nodes for body in n.bodies for inner in body.walk()}
-    for node in nodes:
-        if node.op == "dot":
-            x, y = node.inputs
-            terms = prod(x.shape[axis] for axis in node.params["contracted"][0])
-            if node.outputs[0].size * terms > _MOST_MULTIPLICATIONS:
-                shapes = f"{list(x.shape)} and {list(y.shape)}"
-                raise flat.Unsupported(f"its product of {shapes} is too large to gain", node.line)
-        elif node in repeated and node.op in OPERATIONS and node.outputs[0].size > _MOST_ELEMENTS:
+    for node in (node for node in graph.walk() if node.op == "dot"):
+        x, y = node.inputs
+        terms = prod(x.shape[axis] for axis in node.params["contracted"][0])
+        if node.outputs[0].size * terms > _MOST_MULTIPLICATIONS:
+            shapes = f"{list(x.shape)} and {list(y.shape)}"
+            raise flat.Unsupported(f"its product of {shapes} is too large to gain", node.line)
+    for node in _repeated(graph):
+        if node.outputs[0].size > _MOST_ELEMENTS:
             raise flat.Unsupported(
                 f"a step works on an array of shape {list(node.outputs[0].shape)}, and no axis is "
                 "known to hold independent items. If one does, put jax.vmap outside optimize_for",
                 node.line,
             )
-    if (count := sum(node.op in OPERATIONS for node in nodes)) > _MOST_OPERATIONS:
+    if (count := sum(node.op in OPERATIONS for node in graph.walk())) > _MOST_OPERATIONS:
         raise flat.Unsupported(f"its {count:,} operations would take long to build")

@@ -61,6 +61,7 @@ def printing(x):
         ((40, 64), lambda x: x @ jnp.outer(x, x), "too large|no axis"),
         ((40, 999), lambda x: x - x.mean(), r"shape \[999\], and no axis"),
         ((40, 3), lambda x: jnp.fft.fft(x).real, "primitive fft"),
+        ((40, 5000), jnp.abs, "one cheap pass"),
         ((40, 3), printing, "side effect"),
     ],
 )
