@@ -3,8 +3,8 @@
 The `ROWS` of `benchmarks/kernels/workloads.py`, timed and counted as on
 [the page of loops](kernel_loops.md). `torch.compile` is a peer only where PyTorch is installed, and
 the table then has a column for it. It has no `selective_scan`, whose 512 steps it would unroll.
-Results in bfloat16 are checked against JAX's in float32. They may stray three times as far as
-JAX's own do, since the gradient of a long recurrence is far from exact in either.
+Results in bfloat16 are checked against JAX's in float32. PyTorch's may stray three times as far
+as JAX's own do.
 
 The last rows compile the `jax.numpy` formulas of [the row ops](rows.md), and race them against the
 hand-written kernels of `jo.nn`, forward and backward. A ratio near 1 there means that the generated
@@ -48,7 +48,7 @@ def measure(name: str, dtype: str, mode: str) -> Row:
     exact = races.contenders({"float32": forms["vmap"]}, wide, gradient)
     results = races.first_results({**racers, **exact})
     allowed = 3 * races.difference(results["vmap"], results["float32"])
-    races.check(what, results[OURS], results["float32"], dtype, allowed)
+    races.check(what, results[OURS], results["float32"], dtype)
     if peer := in_torch(name, args, gradient):
         racers["torch.compile"] = peer
         theirs = jax.tree.map(lambda x: x.detach().float().numpy(), peer())

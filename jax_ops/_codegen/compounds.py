@@ -129,6 +129,8 @@ def _nextafter(x: Array, toward: Array) -> Array:
 
 def _reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
     info, bits = jnp.finfo(x.dtype), x.view(_unsigned(x.dtype))
+    if exponent_bits >= info.nexp and mantissa_bits >= info.nmant:
+        return x  # As a checkpoint asks for what it keeps. A half type stays in float32 meanwhile.
     if (dropped := info.nmant - mantissa_bits) > 0:
         bits += (bits >> dropped & 1) + bits.dtype.type(2 ** (dropped - 1) - 1)
         bits = bits >> dropped << dropped

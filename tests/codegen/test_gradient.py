@@ -38,3 +38,16 @@ def test_a_backward_rule_that_is_not_linear_sees_the_true_cotangent():
     clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
     kernel = strict(lambda x: lax.scan(lambda y, _: (clipped(y), None), x, length=100)[0])
     assert jax.grad(lambda x: 5 * kernel(x))(2.0) == 1
+
+
+def test_what_a_half_type_loop_keeps_for_its_gradient_is_not_rounded():
+    def decayed(rates, xs):
+        step = lambda h, x: (jnp.exp(rates * x) * h + x, None)
+        return lax.scan(step, jnp.zeros_like(rates), xs)[0].astype(np.float32).sum()
+
+    # Each factor is within a bfloat16's rounding of 1, and 500 of them multiply.
+    rates, xs = jnp.full(32, -0.003, jnp.bfloat16), jnp.ones(500, jnp.bfloat16)
+    due = jax.grad(decayed, 1)(jnp.float32(rates), jnp.float32(xs))
+    np.testing.assert_allclose(
+        jnp.float32(jax.grad(strict(decayed), 1)(rates, xs)), due, rtol=0.02, atol=0.05
+    )
