@@ -2,13 +2,14 @@
 
 import importlib.util
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn
 
 import jax
 import jax.extend.core
 import numpy as np
+from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.sharding import PartitionSpec
 
@@ -16,7 +17,7 @@ Aval = Any  # jax.core.ShapedArray, whose attributes vary.
 Jaxpr = Any
 Equation = Any
 Axis = Any  # What a batching rule is told of the mapped axis.
-Linear = Any  # An operand of a transpose rule: an array, or a placeholder that has its `aval`.
+MaybeLinear = Any  # In a transpose rule: an array, or a placeholder that has its `aval`.
 
 
 class _Moved:
@@ -95,7 +96,7 @@ def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
             yield from equations(inner)
 
 
-def new_primitive(name: str, abstract_eval: Callable[..., Any], subject: str = "") -> Any:
+def new_primitive(name: str, abstract_eval: Callable[..., Any], subject: str = "") -> Primitive:
     """A primitive with several results, which runs eagerly by compiling itself.
 
     `jax_debug_nans` blames the parameter named `subject`.
@@ -108,7 +109,7 @@ def new_primitive(name: str, abstract_eval: Callable[..., Any], subject: str = "
             blamed = str(error).replace(name, repr(params[subject]) if subject else name, 1)
             raise FloatingPointError(blamed) from None
 
-    primitive = jax.extend.core.Primitive(name)
+    primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(run)
@@ -123,7 +124,7 @@ simulating_cuda = jax.make_user_context(False)
 EXPANSIONS: dict[object, Callable[..., Any]] = {}  # What `lower_as` was given, by primitive.
 
 
-def lower_as(primitive: Any, expand: Callable[..., Any]) -> None:
+def lower_as(primitive: Primitive, expand: Callable[..., Any]) -> None:
     """Lowers to the JAX code `expand(platform, devices, *operands, **params)`.
 
     `devices` is how many the compiler may still partition the operation over.
@@ -131,7 +132,7 @@ def lower_as(primitive: Any, expand: Callable[..., Any]) -> None:
     EXPANSIONS[primitive] = expand
 
     def rule_for(platform: str) -> Callable[..., Any]:
-        def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
+        def rule(ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, **params: object) -> Any:
             devices = _automatic_devices(ctx.module_context.axis_context)
             chosen = "cuda" if platform == "cpu" and simulating_cuda.value else platform
             function = lambda *arrays: expand(chosen, devices, *arrays, **params)  # noqa: E731
@@ -144,17 +145,19 @@ def lower_as(primitive: Any, expand: Callable[..., Any]) -> None:
     mlir.register_lowering(primitive, rule_for("this platform"))
 
 
-def _automatic_devices(context: Any) -> int:
+def _automatic_devices(context: object) -> int:
     if isinstance(context, mlir.SPMDAxisContext):
         sizes = [n for axis, n in context.mesh.shape.items() if axis not in context.manual_axes]
         return int(np.prod(sizes))
     return getattr(context, "num_devices", 1)
 
 
-def def_batching(primitive: Any, rule: Callable[..., Any]) -> None:
+def def_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """`rule(axis, operands, dims, **params)` is called only where some operand is mapped."""
 
-    def batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+    def batch(
+        axis: Axis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: object
+    ) -> Any:
         if any(dim is not None for dim in dims):
             return rule(axis, operands, dims, **params)
         results = primitive.bind(*operands, **params)
@@ -164,7 +167,7 @@ def def_batching(primitive: Any, rule: Callable[..., Any]) -> None:
         _batchers[primitive] = batch
 
 
-def with_mapped_axis(aval: Aval, axis: Any) -> Aval:
+def with_mapped_axis(aval: Aval, axis: Axis) -> Aval:
     """The type that `aval` has outside a vmap, where the mapped axis leads."""
     return jax.extend.core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis)
 
@@ -178,17 +181,17 @@ def array_type(peers: Sequence[Aval], shape: Sequence[Any], dtype: np.dtype) -> 
     return peer.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
-def varying_axes(aval: Aval) -> frozenset[Any]:
+def varying_axes(aval: Aval) -> frozenset[Hashable]:
     return aval.manual_axis_type.varying
 
 
-def vary(array: Any, axes: frozenset[Any]) -> Any:
+def vary(array: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     """Marks an array inside shard_map as varying over these axes too."""
     missing = axes - varying_axes(jax.typeof(array))
     return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
-def mesh_axes_of_vmap() -> frozenset[Any]:
+def mesh_axes_of_vmap() -> frozenset[Hashable]:
     """The explicit mesh axes that enclosing vmaps map over, and so hide from types."""
     return frozenset(_get_axis_env().explicit_mesh_axis_names)
 
@@ -206,7 +209,7 @@ def option(name: str) -> Any:
     return getattr(jax.config, name)
 
 
-def is_ref(value: Any) -> bool:
+def is_ref(value: object) -> bool:
     return isinstance(value, jax.Ref)
 
 
@@ -234,7 +237,9 @@ def call_off_mesh(
     return _off_mesh_p.bind(*operands, function=function, types=tuple(types))
 
 
-def _lower_off_mesh(ctx: Any, *operands: Any, function: Callable[..., Any], types: Any) -> Any:
+def _lower_off_mesh(
+    ctx: Any, *operands: mlir.ir.Value, function: Callable[..., Any], types: Sequence[Aval]
+) -> Any:
     with off_mesh():
         avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         return mlir.lower_fun(function)(ctx.replace(avals_in=avals), *operands)

@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_ops._base import _dtypes
 from jax_ops._core import keys, promotion, results
 from jax_ops._core.attrs import Attrs
-from jax_ops._core.call import Call, Shape
+from jax_ops._core.call import ARRAY_TYPES, Call, Shape
 from jax_ops._core.definition import Definition
 from jax_ops._schema import Array, Schema
 from jax_ops._schema.checks import MAX_RANK
@@ -83,7 +82,7 @@ def check_types(schema: Schema, args: Sequence[Any]) -> None:
         _operands(schema, spec, value)
 
 
-def _operands(schema: Schema, spec: Array, value: Any) -> list[Operand]:
+def _operands(schema: Schema, spec: Array, value: object) -> list[Operand]:
     if value is None and spec.optional:
         return []
     if not spec.is_list:
@@ -94,9 +93,8 @@ def _operands(schema: Schema, spec: Array, value: Any) -> list[Operand]:
     return [_operand(schema, spec, f"{spec.name}[{k}]", item) for k, item in enumerate(value)]
 
 
-def _operand(schema: Schema, spec: Array, label: str, value: Any) -> Operand:
-    is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex)
-    if not is_array:
+def _operand(schema: Schema, spec: Array, label: str, value: object) -> Operand:
+    if not isinstance(value, ARRAY_TYPES):
         kind = "None" if value is None else type(value).__name__
         hint = ". Convert it with jnp.asarray" if isinstance(value, list | tuple) else ""
         raise TypeError(schema.explain(f"{label} must be an array, not {kind}{hint}"))

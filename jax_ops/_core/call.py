@@ -20,6 +20,7 @@ from jax_ops._core.definition import Definition, DTypes
 from jax_ops._schema import Array, Schema
 
 Shape = tuple[Any, ...]  # Sizes are symbolic under jax.export.
+ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, int, float, complex)  # What counts as an array.
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,14 @@ class Call:
         inner = replace(self, rank=self.rank - 1, mapped=tuple(others))
         return map_axis(lambda *items: inner.per_example(function, *items), axis, *trees)
 
-    def conform(self, value: Any, shape: Shape, dtype: np.dtype, what: str, spread: bool) -> Any:
+    def conform(
+        self, value: object, shape: Shape, dtype: np.dtype, what: str, spread: bool
+    ) -> jax.Array:
         """Gives an array from user code its due shape and dtype, by summing broadcast axes.
 
         With `spread`, it may also be broadcast.
         """
-        if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+        if not isinstance(value, ARRAY_TYPES):
             raise TypeError(self.schema.explain(f"{what} is {value!r:.60}, not an array"))
         array = jnp.asarray(value)
         given = (1,) * (len(shape) - array.ndim) + array.shape

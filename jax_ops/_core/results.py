@@ -105,7 +105,7 @@ def _size(schema: Schema, name: str, value: Any) -> Any:
 
 
 def _shapes(
-    schema: Schema, spec: Array, answer: Any, items: Items, sizes: Mapping[str, Any]
+    schema: Schema, spec: Array, answer: object, items: Items, sizes: Mapping[str, Any]
 ) -> list[Shape]:
     if spec.dims is not None:
         if spec.is_list and answer is None:

@@ -13,7 +13,7 @@ def _module() -> Any:
     return scipy.sparse
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> bool:
     return _module().issparse(value)
 
 
@@ -47,13 +47,17 @@ def _copied(data: np.ndarray) -> np.ndarray:
     return data.astype(_dtypes.compute(data.dtype))
 
 
-def from_csr(label: str, data: Any, indices: Any, indptr: Any, shape: tuple[int, ...]) -> Any:
+def from_csr(
+    label: str, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape: tuple[int, ...]
+) -> Any:
     count = _check_compressed(label, indices, indptr, shape[1])
     parts = _copied(data[:count]), indices[:count].copy(), indptr.copy()
     return _module().csr_array(parts, shape=shape)
 
 
-def from_rows(label: str, data: Any, indices: Any, count: Any, shape: tuple[int, ...]) -> Any:
+def from_rows(
+    label: str, data: np.ndarray, indices: np.ndarray, count: np.ndarray, shape: tuple[int, ...]
+) -> Any:
     """A COO array, since no other format's size is free of the number of rows."""
     if not 0 <= count <= len(indices):
         raise ValueError(f"{label}: count is {count}, but the capacity is {len(indices)}")
@@ -88,13 +92,13 @@ def _padded(label: str, array: np.ndarray, capacity: int | None) -> np.ndarray:
     return np.pad(array, [(0, capacity - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
-def to_csr(label: str, matrix: Any, capacity: int | None) -> tuple[np.ndarray, ...]:
+def to_csr(label: str, matrix: object, capacity: int | None) -> tuple[np.ndarray, ...]:
     csr = _checked(label, matrix).tocsr()
     entries = (_padded(label, x[: csr.indptr[-1]], capacity) for x in (csr.data, csr.indices))
     return *entries, csr.indptr.copy()
 
 
-def to_rows(label: str, matrix: Any, capacity: int | None) -> tuple[np.ndarray, ...]:
+def to_rows(label: str, matrix: object, capacity: int | None) -> tuple[np.ndarray, ...]:
     coo = _checked(label, matrix).tocoo()
     indices, slots = np.unique(coo.row, return_inverse=True)
     data = np.zeros((len(indices), coo.shape[1]), coo.dtype)

@@ -41,7 +41,7 @@ def _vary_alike(operands: Arrays) -> Arrays:
     return [_jax.vary(operand, axes) for operand in operands]
 
 
-def _names(entry: Any) -> tuple[Any, ...]:
+def _names(entry: object) -> tuple[Any, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
@@ -71,7 +71,9 @@ def _choose(axes: Sequence[splits.Axis], operands: Arrays) -> list[tuple[Any, ..
     return chosen
 
 
-def _bind_explicit(call: Call, operands: Arrays, bind_local: Bind, mesh: Any) -> Arrays:
+def _bind_explicit(
+    call: Call, operands: Arrays, bind_local: Bind, mesh: jax.sharding.AbstractMesh
+) -> Arrays:
     if mesh.manual_axes:
         # Inside a partial shard_map JAX can differentiate neither way of splitting: gather.
         whole = NamedSharding(mesh, PartitionSpec())

@@ -17,7 +17,7 @@ from jax_ops._schema.storage import PARTS
 Value = Any
 
 
-class Matrix(Protocol):
+class SparseValue(Protocol):
     data: jax.Array
     shape: tuple[int, int]
 
@@ -30,7 +30,7 @@ class Matrix(Protocol):
     def _narrowed(self) -> Self: ...
 
 
-TYPES: dict[str, type[Matrix]] = {}  # jax_ops.sparse adds its classes.
+TYPES: dict[str, type[SparseValue]] = {}  # jax_ops.sparse adds its classes.
 
 
 def kind_of(value: Value) -> str | None:
@@ -88,7 +88,7 @@ def split(schema: Schema, spec: Array, value: Value) -> list[Value]:
     return [*value._leaves, jnp.zeros(shape, bool) if is_symbolic else np.zeros(shape, bool)]
 
 
-def require_fit(schema: Schema, spec: Array, matrix: Matrix, dtype: np.dtype) -> None:
+def require_fit(schema: Schema, spec: Array, matrix: SparseValue, dtype: np.dtype) -> None:
     if spec.storage and not matrix._fits(dtype):
         problem = f"{spec.name} is too large for {dtype} indices"
         raise ValueError(schema.explain(f"{problem}. Declare it as {spec.storage.kind}[int64]"))

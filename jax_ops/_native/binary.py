@@ -20,7 +20,7 @@ _opened: dict[str, list[_bridge.Declaration]] = {}  # By the hash of the file.
 _opened_in_place: dict[Path, int] = {}
 
 
-def open_library(path: Path, immutable: bool) -> tuple[str, list[_bridge.Declaration]]:
+def read_ops(path: Path, immutable: bool) -> tuple[str, list[_bridge.Declaration]]:
     """Returns the hash of its contents, and its ops. An `immutable` file never changes."""
     contents = path.read_bytes()
     digest = hashlib.sha256(contents).hexdigest()[:32]

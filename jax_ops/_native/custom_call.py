@@ -63,7 +63,12 @@ def _sharding_rule(ctx: Any, tile_axes: int) -> str:
     return f"#sdy.op_sharding_rule<({ins})->({outs}) {{{factors}}}{replicated}, custom>"
 
 
-def _lower(ctx: Any, *operands: Any, types: Any, options: _Options) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    types: Sequence[_jax.Aval],
+    options: _Options,
+) -> Any:
     extra: dict[str, Any] = {}
     if options.tile_axes:
         count: Any = {"num_batch_dims": ir.StringAttr.get(str(options.tile_axes))}
@@ -76,7 +81,7 @@ def _lower(ctx: Any, *operands: Any, types: Any, options: _Options) -> Any:
 
 
 @cache
-def _primitive(name: str) -> Any:
+def _primitive(name: str) -> jax.extend.core.Primitive:
     """One for each name, since XLA names a call after its primitive, and profiles show that."""
     primitive = _jax.new_primitive(PRIMITIVE_PREFIX + name, lambda *_, types, options: types)
     mlir.register_lowering(primitive, _lower)

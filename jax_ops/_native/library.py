@@ -15,7 +15,7 @@ from jax_ops._native.registry import Origin
 
 # The graph back ends of loaded libraries, by name: the ops that JO_BACKEND declares.
 BACKENDS: dict[str, Op] = {}
-_BACKEND_PREFIX = "jo_backend_"
+BACKEND_PREFIX = "jo_backend_"
 # The kernels of jo.kernel that loaded libraries hold, by name.
 GENERATED: dict[str, tuple[Origin, _bridge.Kernel]] = {}
 
@@ -65,7 +65,7 @@ class Library:
 
 def open_library(path: Path, name: str, *, immutable: bool, meaning: tuple[str, ...]) -> Library:
     """An `immutable` file never changes. `meaning` is as in Origin."""
-    digest, declared = binary.open_library(path, immutable)
+    digest, declared = binary.read_ops(path, immutable)
     if not declared:
         raise LoadError(f"the library '{name}' declares no op. Add m.op(...) in a JO_LIBRARY block")
     name = name.encode(errors="replace").decode()
@@ -76,8 +76,8 @@ def open_library(path: Path, name: str, *, immutable: bool, meaning: tuple[str, 
     ops = declarations.define_overloads(Origin(name, digest, meaning), declared)
     library = Library(name, {name: overloaded(*map(Op, each)) for name, each in ops.items()})
     for op in library:
-        if op.name.startswith(_BACKEND_PREFIX):
-            BACKENDS[op.name.removeprefix(_BACKEND_PREFIX)] = op
+        if op.name.startswith(BACKEND_PREFIX):
+            BACKENDS[op.name.removeprefix(BACKEND_PREFIX)] = op
     return library
 
 

@@ -99,7 +99,7 @@ class Attribute:
         return f"{self.name}: {self.type}{default}"
 
 
-def _literal(value: Any) -> str:
+def _literal(value: object) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_literal, value))}]"
     return value.name if isinstance(value, np.dtype) else ascii(value)

@@ -1,17 +1,18 @@
 """Checks an attribute's value against its declared type, and gives it one canonical form."""
 
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_ops._base import _dtypes
 from jax_ops._schema.model import Attribute
 
 
-def canonical(attr: Attribute, value: Any) -> Any:
+def canonical(attr: Attribute, value: object) -> Any:
     """Returns None, a Python scalar, a dtype or a tuple. Raises TypeError or ValueError."""
     if value is None and attr.optional:
         return None
@@ -23,7 +24,7 @@ def canonical(attr: Attribute, value: Any) -> Any:
     return tuple(_scalar(attr, _concrete(attr, item)) for item in value)
 
 
-def _concrete(attr: Attribute, value: Any) -> Any:
+def _concrete(attr: Attribute, value: object) -> object:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"the attribute {attr.name} is traced, but an attribute is part of the compiled "
@@ -32,7 +33,7 @@ def _concrete(attr: Attribute, value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic | jax.Array) else value
 
 
-def _scalar(attr: Attribute, value: Any) -> Any:
+def _scalar(attr: Attribute, value: object) -> object:
     is_bool = isinstance(value, bool)
     if attr.kind == "bool" and is_bool:
         return value
@@ -51,7 +52,7 @@ def _scalar(attr: Attribute, value: Any) -> Any:
         return str(value)
     if attr.kind == "dtype" and value is not None:
         try:
-            dtype = jnp.dtype(value)
+            dtype = jnp.dtype(cast(DTypeLike, value))
         except (TypeError, ValueError, SyntaxError):
             raise _mismatch(attr, value) from None
         if dtype in _dtypes.CODES:
@@ -59,5 +60,5 @@ def _scalar(attr: Attribute, value: Any) -> Any:
     raise _mismatch(attr, value)
 
 
-def _mismatch(attr: Attribute, value: Any) -> TypeError:
+def _mismatch(attr: Attribute, value: object) -> TypeError:
     return TypeError(f"the attribute {attr.name} must be {attr.type}, not {value!r:.60}")

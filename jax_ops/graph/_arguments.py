@@ -73,7 +73,7 @@ def flatten(
 
 
 @dataclass(frozen=True)
-class Signature:
+class CallTypes:
     """A call's arguments, less the values of those that are traced."""
 
     tree: jax.tree_util.PyTreeDef

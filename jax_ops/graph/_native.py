@@ -18,12 +18,11 @@ from jax import lax
 
 from jax_ops._base import _dtypes, jaxprs
 from jax_ops._core.op import Op
-from jax_ops._native.library import Library
+from jax_ops._native.library import BACKEND_PREFIX, Library
 from jax_ops.graph._backend import Backend, Step, Strategy, Subgraph
 from jax_ops.graph._graph import Graph, Options
 from jax_ops.graph._nodes import Body, Function, Node, Program, Value
 
-_PREFIX = "jo_backend_"
 _FORMAT = 1
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
 _OPTION_TYPES: dict[str, tuple[type | UnionType, Callable[[str], object]]] = {
@@ -35,7 +34,7 @@ _OPTION_TYPES: dict[str, tuple[type | UnionType, Callable[[str], object]]] = {
 
 
 def backends(library: Library) -> list[Backend]:
-    return [NativeBackend(op) for op in library if op.name.startswith(_PREFIX)]
+    return [NativeBackend(op) for op in library if op.name.startswith(BACKEND_PREFIX)]
 
 
 class NativeBackend(Backend):
@@ -46,14 +45,14 @@ class NativeBackend(Backend):
         self._types = {name: kind for name, kind, _ in declared}
         self._kinds = [(kind, words[0]) for kind, *words in messages if kind != "option"]
         options = {name: _OPTION_TYPES[kind][1](text) for name, kind, text in declared}
-        super().__init__(op.name.removeprefix(_PREFIX), options=options)
+        super().__init__(op.name.removeprefix(BACKEND_PREFIX), options=options)
 
     def steps(self, options: Options) -> Sequence[Step]:
         for name, kind in self._types.items():
             if not isinstance(options[name], _OPTION_TYPES[kind][0]):
                 raise TypeError(f"the option {name} must be {kind}, not {options[name]!r:.60}")
         return [
-            (_Pass if kind == "pass" else _Strategy)(self._op, index, name)
+            (_NativePass if kind == "pass" else _NativeStrategy)(self._op, index, name)
             for index, (kind, name) in enumerate(self._kinds)
         ]
 
@@ -173,7 +172,7 @@ def _describe_value(value: Value) -> list[object]:
     return [_code(value), value.is_constant and _code(value) > 0, len(shape), *shape]
 
 
-class _Strategy(Strategy):
+class _NativeStrategy(Strategy):
     derivative = "original"
 
     def __init__(self, op: Op, index: int, name: str) -> None:
@@ -216,7 +215,7 @@ class _Strategy(Strategy):
         return run
 
 
-class _Pass:
+class _NativePass:
     def __init__(self, op: Op, index: int, name: str) -> None:
         self._op, self._index, self.__name__ = op, index, name
 

@@ -15,7 +15,7 @@ import jax
 from jax_ops._base import jaxprs
 from jax_ops._base._jax import Jaxpr
 from jax_ops.graph import _partition, _registry, _state, _weights
-from jax_ops.graph._arguments import Arguments, Chosen, Names, Numbers, Signature, flatten
+from jax_ops.graph._arguments import Arguments, CallTypes, Chosen, Names, Numbers, flatten
 from jax_ops.graph._backend import Backend
 from jax_ops.graph._evaluate import evaluate
 from jax_ops.graph._explanation import Explanation
@@ -83,7 +83,7 @@ def optimize_for(
 
 @dataclass(frozen=True)
 class _Plan:
-    signature: Signature
+    signature: CallTypes
     snapshot: list[jax.Array]  # The weights as the function read them.
     weights: list[jax.Array]  # As the back ends left them.
     run: jax.stages.Wrapped  # It takes `weights`, and then the traced arguments.
@@ -144,7 +144,7 @@ class Optimized:
             return plan, arrays
         static = {k: leaf for k, (leaf, on) in enumerate(zip(leaves, traced)) if not on}
         session = Session(_weights.Weights(self._shared))
-        plan = self._make(Signature(tree, static, list(map(jax.typeof, arrays))), session)
+        plan = self._make(CallTypes(tree, static, list(map(jax.typeof, arrays))), session)
         # A tracer that the function closes over is good for this call alone.
         if not session.reads_tracers:
             self._plans[key] = plan
@@ -152,7 +152,7 @@ class Optimized:
                 self._plans.popitem(last=False)
         return plan, arrays
 
-    def _trace(self, signature: Signature) -> tuple[Jaxpr, tuple[object, dict[int, object]]]:
+    def _trace(self, signature: CallTypes) -> tuple[Jaxpr, tuple[object, dict[int, object]]]:
         def flat(*arrays: jax.Array) -> object:
             return _state.call(self._fn, signature.arguments(arrays))
 
@@ -164,7 +164,7 @@ class Optimized:
                 error.add_note(_HINTS[name])
             raise
 
-    def _make(self, signature: Signature, session: Session) -> _Plan:
+    def _make(self, signature: CallTypes, session: Session) -> _Plan:
         jaxpr, (shapes, updates) = self._trace(signature)
         with jaxprs.outside_traces():
             start = time.perf_counter()
@@ -188,7 +188,7 @@ class Optimized:
         jitted = jax.jit(run, donate_argnums=[1 + k for k in self._donate(signature, updates)])
         return _Plan(signature, snapshot, held, jitted, bool(updates), explain)
 
-    def _donate(self, signature: Signature, updates: Mapping[int, object]) -> list[int]:
+    def _donate(self, signature: CallTypes, updates: Mapping[int, object]) -> list[int]:
         """The places of the donated arrays among those that are traced."""
         if not self._donated.numbers and not self._donated.names:
             return []
@@ -200,7 +200,7 @@ class Optimized:
         ids = set(map(id, jax.tree.leaves(kept)))
         return [k for k, mark in enumerate(marks) if id(mark) not in ids]
 
-    def _check_snapshot(self, signature: Signature, snapshot: Sequence[jax.Array]) -> None:
+    def _check_snapshot(self, signature: CallTypes, snapshot: Sequence[jax.Array]) -> None:
         """Refuses a new signature that would have newer weights than the others.
 
         Two signatures may rightly read different arrays, but two traces of one may not. So where

@@ -46,12 +46,11 @@ def resolve(choice: Choice | Sequence[Choice]) -> list[Backend]:
 
 
 def _by_name(name: str) -> Backend:
-    loaded = BACKENDS
-    if name in _registered and _registered[name][1] is loaded.get(name):
+    if name in _registered and _registered[name][1] is BACKENDS.get(name):
         return _registered[name][0]
-    if name in loaded:
-        return _native.NativeBackend(loaded[name])
-    known = ", ".join(map(repr, sorted({*_registered, *loaded})))
+    if name in BACKENDS:
+        return _native.NativeBackend(BACKENDS[name])
+    known = ", ".join(map(repr, sorted({*_registered, *BACKENDS})))
     raise ValueError(
         f"no back end is named {name!r}, only {known}. Load its library with jax_ops.load, or "
         "add it with jax_ops.graph.register_backend"

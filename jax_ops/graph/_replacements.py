@@ -20,7 +20,7 @@ def differentiable(made: Replacement, new: Function, original: Function | None) 
     def differentiated(_: Flags) -> Pass:
         if not (original and made.original):
             raise NotImplementedError(
-                _Subject(made.name).explain(
+                _Blamed(made.name).explain(
                     'its derivative is "original", but no nodes lead from its inputs alone to the '
                     "value that it replaces. Give graph.call all the inputs, and one result"
                 )
@@ -35,7 +35,7 @@ def differentiable(made: Replacement, new: Function, original: Function | None) 
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _Blamed:
     name: str
 
     def explain(self, problem: str) -> str:
@@ -59,7 +59,7 @@ def _first_that_works(name: str, sources: dict[str, Function]) -> Function:
         )
         dots = select(moved, tangents)
         inputs, outputs = tuple(map(jax.typeof, dots)), tuple(select(smooth, types))
-        pushed = Linear(_Subject(name), inputs, outputs, forward, backward)(arrays, dots)
+        pushed = Linear(_Blamed(name), inputs, outputs, forward, backward)(arrays, dots)
         zeros = [SymbolicZero(aval) for aval in types]
         return results, spread(smooth, pushed, zeros)
 

@@ -14,6 +14,7 @@ from jax_ops._base import _dtypes
 from jax_ops._core import scipy_matrices
 from jax_ops.sparse import _indices, _kernels
 from jax_ops.sparse._matrix import (
+    Dense,
     Matrix,
     as_dense,
     as_size,
@@ -44,7 +45,7 @@ class CSR(Matrix):
 
     indptr: jax.Array
 
-    def __init__(self, data: Any, indices: Any, indptr: Any, shape: Sequence[int]) -> None:
+    def __init__(self, data: Dense, indices: Dense, indptr: Dense, shape: Sequence[int]) -> None:
         self._assign(data, indices, indptr, shape)
 
     def _core_shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -165,7 +166,7 @@ class CSR(Matrix):
         each = jnp.vectorize(item, signature="(c),(c),(c),(n,k)->(m,k)")
         return each(self._used_data(), *places, x)
 
-    def _sample(self, other: Any) -> jax.Array:
+    def _sample(self, other: Matrix | jax.Array) -> jax.Array:
         if not isinstance(other, Matrix):
             return jnp.vectorize(take, signature="(m,n),(c),(c)->(c)")(other, *self._places())
         return other.to_csr()._at(*self._places())
@@ -187,7 +188,9 @@ def take(array: jax.Array, *indices: jax.Array) -> jax.Array:
     return jnp.where(inside, values, jnp.zeros((), array.dtype))
 
 
-def add_at(shape: tuple[int, ...], places: Any, values: jax.Array) -> jax.Array:
+def add_at(
+    shape: tuple[int, ...], places: tuple[jax.Array, ...] | jax.Array, values: jax.Array
+) -> jax.Array:
     """The sums of the values at their places. Those past the end are left out."""
     sums = jnp.zeros(shape, summed_as(values.dtype))
     return sums.at[places].add(values.astype(sums.dtype), mode="drop").astype(values.dtype)

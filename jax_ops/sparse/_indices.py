@@ -1,7 +1,5 @@
 """Chooses the dtype of indices, and converts them without letting a bad one wrap into range."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,15 +7,15 @@ import numpy as np
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
-def _largest(sizes: tuple[Any, ...]) -> int:
+def _largest(sizes: tuple[int, ...]) -> int:
     return max((size for size in sizes if not jax.export.is_symbolic_dim(size)), default=0)
 
 
-def fits(dtype: np.dtype, *sizes: Any) -> bool:
+def fits(dtype: np.dtype, *sizes: int) -> bool:
     return _largest(sizes) <= np.iinfo(dtype).max
 
 
-def dtype_for(owner: str, *sizes: Any, wide: bool = False) -> np.dtype:
+def dtype_for(owner: str, *sizes: int, wide: bool = False) -> np.dtype:
     """int32, unless the sizes need int64, or it is preferred and JAX allows it."""
     allowed = jax.dtypes.canonicalize_dtype(INT64) == INT64
     if fits(INT32, *sizes):
@@ -30,7 +28,7 @@ def dtype_for(owner: str, *sizes: Any, wide: bool = False) -> np.dtype:
     return INT64
 
 
-def as_integers(owner: str, name: str, value: Any) -> Any:
+def as_integers(owner: str, name: str, value: object) -> jax.Array | np.ndarray:
     """A JAX or NumPy array. JAX would wrap a NumPy array's 64-bit values."""
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if array.size == 0 and not hasattr(value, "dtype"):
@@ -40,11 +38,11 @@ def as_integers(owner: str, name: str, value: Any) -> Any:
     return array
 
 
-def is_wide(*values: Any) -> bool:
+def is_wide(*values: object) -> bool:
     return any(getattr(value, "dtype", INT32).itemsize == 8 for value in values)
 
 
-def convert(array: Any, dtype: np.dtype) -> jax.Array:
+def convert(array: jax.Array | np.ndarray, dtype: np.dtype) -> jax.Array:
     """What does not fit saturates, and so stays out of range."""
     have, want = np.iinfo(array.dtype), np.iinfo(dtype)
     if have.max > want.max:

@@ -5,11 +5,11 @@ three, so they have derivatives of any order.
 """
 
 from functools import cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_ops._core.definition import Arrays
 from jax_ops._native.builtin import load_builtin
 from jax_ops._native.library import Library
 from jax_ops.sparse import _in_xla
@@ -43,7 +43,7 @@ def _link_products(lib: Library) -> None:
 
 def _link_transpose(lib: Library) -> None:
     @lib.csr_transpose.def_transpose
-    def scatter_back(inputs: Any, cotangents: Any, *, n: int) -> jax.Array:
+    def scatter_back(inputs: Arrays, cotangents: Arrays, *, n: int) -> jax.Array:
         _, indices, indptr = inputs
         entries = jnp.arange(indices.shape[-1], dtype=indices.dtype)
         origins = lib.csr_transpose(entries, indices, indptr, n=n)[0]
@@ -56,7 +56,7 @@ def _link_transpose(lib: Library) -> None:
 
     # This serves CUDA, where XLA has a radix sort.
     @lib.csr_transpose.def_reference
-    def by_sorting(data: jax.Array, indices: jax.Array, indptr: jax.Array, *, n: int) -> Any:
+    def by_sorting(data: jax.Array, indices: jax.Array, indptr: jax.Array, *, n: int) -> Arrays:
         rows = lib.csr_rows(indices, indptr, n=n)
         live = rows < indptr.size - 1
         entries = jnp.arange(indices.size, dtype=indices.dtype)
@@ -79,7 +79,14 @@ def _sgd(table: jax.Array, rows: jax.Array, indices: jax.Array, rate: jax.Array)
     return _with_rows(table, indices, _rows_of(table, indices, rows) - rate * rows)
 
 
-def _adam(table: Any, mu: Any, nu: Any, rows: Any, indices: Any, settings: Any) -> Any:
+def _adam(
+    table: jax.Array,
+    mu: jax.Array,
+    nu: jax.Array,
+    rows: jax.Array,
+    indices: jax.Array,
+    settings: jax.Array,
+) -> Arrays:
     rate, b1, b2, eps, first_scale, second_scale = settings
     first = b1 * _rows_of(mu, indices, rows) + (1 - b1) * rows
     second = b2 * _rows_of(nu, indices, rows) + (1 - b2) * rows * rows

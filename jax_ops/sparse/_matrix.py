@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes
 from jax_ops._core import storage
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
     from jax_ops.sparse._csr import CSR
 
+Dense = ArrayLike | Sequence[Any]  # What jnp.asarray takes.
+
 # An eager call then costs one dispatch.
 compiled = partial(jax.jit, inline=True)
 
@@ -29,7 +32,7 @@ def follows_structure(function: Callable[..., Any], **options: Any) -> Any:
     """Compiles a function that reads the entries of its first argument, a matrix."""
 
     @wraps(function)
-    def checked(matrix: "Matrix", *args: Any) -> Any:
+    def checked(matrix: "Matrix", *args: object) -> Any:
         return matrix._after_check(function(matrix, *args))
 
     return compiled(checked, **options)
@@ -50,7 +53,7 @@ class Matrix(ABC):
     indices: jax.Array
     shape: tuple[int, int]
 
-    def _assign(self, data: Any, indices: Any, third: Any, shape: Sequence[int]) -> None:
+    def _assign(self, data: Dense, indices: Dense, third: Dense, shape: Sequence[int]) -> None:
         """Checks all that does not depend on values."""
         owner = type(self).__name__
         if not isinstance(shape, Sequence) or len(shape) != 2:
@@ -95,13 +98,13 @@ class Matrix(ABC):
         return self._leaves, self.shape
 
     @classmethod
-    def tree_unflatten(cls, shape: Any, leaves: Any) -> Self:
+    def tree_unflatten(cls, shape: Sequence[int], leaves: Sequence[object]) -> Self:
         # JAX puts any objects in place of the arrays, so nothing is checked.
         matrix = object.__new__(cls)
         vars(matrix).update(zip(cls._fields, leaves), shape=shape)
         return matrix
 
-    def _with(self, data: Any) -> Self:
+    def _with(self, data: jax.Array) -> Self:
         return self.tree_unflatten(self.shape, (data, *self._leaves[1:]))
 
     def _fits(self, dtype: np.dtype) -> bool:
@@ -111,7 +114,7 @@ class Matrix(ABC):
         structure = (_indices.convert(x, _indices.INT32) for x in self._leaves[1:])
         return self.tree_unflatten(self.shape, (self.data, *structure))
 
-    def with_data(self, data: Any) -> Self:
+    def with_data(self, data: Dense) -> Self:
         """The matrix of this structure with other values. Use it to take gradients, or to vmap."""
         matrix = self._with(jnp.asarray(data))
         matrix._check_shapes()
@@ -189,10 +192,10 @@ class Matrix(ABC):
         """The values, with zeros for whatever the padding holds."""
         return jnp.where(self._in_use(), self.data, jnp.zeros((), self.dtype))
 
-    def __matmul__(self, other: Any) -> jax.Array:
+    def __matmul__(self, other: Dense) -> jax.Array:
         return matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> jax.Array:
+    def __rmatmul__(self, other: Dense) -> jax.Array:
         return matmul(other, self)
 
     def __neg__(self) -> Self:
@@ -242,7 +245,7 @@ class Matrix(ABC):
         """The product with a dense matrix whose size fits. Both have one dtype of `summed_as`."""
 
     @abstractmethod
-    def _sample(self, other: Any) -> jax.Array:
+    def _sample(self, other: "Matrix | jax.Array") -> jax.Array:
         """The elements of another matrix at the places of `data`."""
 
 
@@ -281,7 +284,7 @@ def as_size(owner: str, name: str, value: Any) -> Any:
     return size
 
 
-def as_dense(owner: str, name: str, value: Any, rank: int) -> jax.Array:
+def as_dense(owner: str, name: str, value: object, rank: int) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | list | tuple):
         raise TypeError(f"{owner}: {name} must be a dense array, not {type(value).__name__}")
     array = jnp.asarray(value)
@@ -310,7 +313,7 @@ def fit(owner: str, needed: jax.Array, capacity: int | None) -> tuple[jax.Array,
     return needed, most if capacity is None else capacity
 
 
-def matmul(a: Any, b: Any, *, transpose: bool = False) -> jax.Array:
+def matmul(a: Matrix | Dense, b: Matrix | Dense, *, transpose: bool = False) -> jax.Array:
     """The dense `a @ b`, where one is sparse and the other a dense vector or matrix.
 
         y = jo.sparse.matmul(a, x, transpose=True)
@@ -321,8 +324,8 @@ def matmul(a: Any, b: Any, *, transpose: bool = False) -> jax.Array:
     if on_left == isinstance(b, Matrix):
         kinds = f"{type(a).__name__} and {type(b).__name__}"
         raise TypeError(f"matmul: one operand must be sparse and one dense, but they are {kinds}")
-    matrix, name, dense = (a, "b", b) if on_left else (b, "a", a)
-    dense = as_dense("matmul", name, dense, 1)
+    matrix = cast(Matrix, a if on_left else b)
+    dense = as_dense("matmul", "b", b, 1) if on_left else as_dense("matmul", "a", a, 1)
     shape = matrix.shape[::-1] if transpose else matrix.shape
     if dense.shape[-2 if on_left and dense.ndim > 1 else -1] != shape[on_left]:
         left, right = (shape, dense.shape) if on_left else (dense.shape, shape)

@@ -14,6 +14,7 @@ from jax_ops._core import scipy_matrices
 from jax_ops.sparse import _indices, _kernels
 from jax_ops.sparse._csr import CSR, add_at, take
 from jax_ops.sparse._matrix import (
+    Dense,
     Matrix,
     as_dense,
     as_size,
@@ -41,7 +42,9 @@ class RowSparse(Matrix):
 
     count: jax.Array
 
-    def __init__(self, data: Any, indices: Any, shape: Sequence[int], count: Any = None) -> None:
+    def __init__(
+        self, data: Dense, indices: Dense, shape: Sequence[int], count: Dense | None = None
+    ) -> None:
         if count is None:
             count = np.shape(indices)[-1] if np.ndim(indices) else 0
             count = jnp.asarray(count, np.int32) if jax.export.is_symbolic_dim(count) else count
@@ -75,7 +78,9 @@ class RowSparse(Matrix):
         m, n = matrix.shape
         indices, count = _listed("RowSparse.from_csr", jnp.diff(matrix.indptr) > 0, capacity)
 
-        def scatter(data: Any, rows: Any, columns: Any, indices: Any) -> jax.Array:
+        def scatter(
+            data: jax.Array, rows: jax.Array, columns: jax.Array, indices: jax.Array
+        ) -> jax.Array:
             return add_at((indices.size, n), (jnp.searchsorted(indices, rows), columns), data)
 
         each = jnp.vectorize(scatter, signature="(c),(c),(c),(r)->(r,n)")
@@ -142,7 +147,7 @@ class RowSparse(Matrix):
             return self._used_data().mT @ _take_rows(x, self._rows())
         return _add_rows(self._used_data() @ x, self._rows(), self.shape[0])
 
-    def _sample(self, other: Any) -> jax.Array:
+    def _sample(self, other: Matrix | jax.Array) -> jax.Array:
         if not isinstance(other, Matrix):
             return _take_rows(other, self._rows())
         (c, n), dtype = self.data.shape[-2:], self._entry_dtype()

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes
 from jax_ops._core import arguments, primitive
@@ -75,7 +76,7 @@ class Case:
         structure: Any = jax.tree.structure(self.inputs)
         return structure.unflatten(arrays)
 
-    def prepare(self, *arrays: Any) -> tuple[Call, list[jax.Array], Callable[..., Any]]:
+    def prepare(self, *arrays: ArrayLike) -> tuple[Call, list[jax.Array], Callable[..., Any]]:
         """The call, its operands, and what gives its results the shapes that the caller sees."""
         call, operands, shapes = arguments.prepare(
             self.op, self.regroup(arrays), Attrs(self.op, self.attrs)
@@ -93,7 +94,7 @@ class Case:
         jax.eval_shape(lambda *arrays: calls.append(self.prepare(*arrays)[0]), *self.arrays)
         return calls[0]
 
-    def function(self, *arrays: Any) -> list[jax.Array]:
+    def function(self, *arrays: ArrayLike) -> list[jax.Array]:
         """All results, the saved ones included."""
         return primitive.apply(self.op, self.regroup(arrays), Attrs(self.op, self.attrs))[1]
 
@@ -110,7 +111,7 @@ class Case:
         return f"{self.describe(values=False)} {contents.hexdigest()}"
 
     def describe(self, values: bool) -> str:
-        def text(value: Any) -> str:
+        def text(value: np.ndarray | list[np.ndarray] | None) -> str:
             if isinstance(value, list):
                 return f"[{', '.join(map(text, value))}]"
             if value is None:

@@ -1,7 +1,6 @@
 """When two results count as equal."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from jax_ops.testing._case import Case, Fault
 _TOLERANCES = {"float16": 5e-3, "bfloat16": 4e-2, "float32": 1e-4, "float64": 1e-9}
 
 
-def widen(array: Any) -> np.ndarray:
+def widen(array: np.ndarray) -> np.ndarray:
     return np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
 
 

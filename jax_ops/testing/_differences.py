@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jax_ops._base import _dtypes
+from jax_ops._core.definition import Arrays
 from jax_ops._core.derivatives.rules import JvpRule, TransposeRules, VjpRule
 from jax_ops._schema import Array
 from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Skip, Values, compiled
@@ -107,7 +108,7 @@ class Smooth:
         return found
 
     def _of(self, chosen: Sequence[int], point: Sequence[Any]) -> Callable[..., Any]:
-        def partial(*xs: Any) -> Any:
+        def partial(*xs: jax.Array) -> Arrays:
             given = dict(zip(chosen, xs))
             return self.function(*(given.get(k, x) for k, x in enumerate(point)))
 
@@ -118,7 +119,7 @@ class Smooth:
 
     def forward(self, check: str, alone: bool = False) -> None:
         def make(chosen: list[int]) -> Callable[..., Values]:
-            def push(point: Any, dots: Any) -> Any:
+            def push(point: Arrays, dots: Arrays) -> Arrays:
                 xs, dxs = ([values[k] for k in chosen] for values in (point, dots))
                 return jax.jvp(self._of(chosen, point), xs, dxs)[1]
 
@@ -141,7 +142,7 @@ class Smooth:
 
     def reverse(self, check: str, alone: bool = False) -> None:
         def make(chosen: list[int]) -> Callable[..., np.ndarray]:
-            def pull(point: Any, cotangents: Any) -> Any:
+            def pull(point: Arrays, cotangents: Arrays) -> Arrays:
                 return jax.vjp(self._of(chosen, point), *(point[k] for k in chosen))[1](cotangents)
 
             program = compiled(pull)
@@ -256,7 +257,7 @@ def transposes(smooth: Smooth) -> None:
         chosen = [k for k, other in enumerate(smooth.inputs) if other == name]
         xs = [smooth.point[k] for k in chosen]
 
-        def transposed(point: Any, cotangents: Any, chosen: list[int] = chosen) -> Any:
+        def transposed(point: Arrays, cotangents: Arrays, chosen: list[int] = chosen) -> Arrays:
             linear = smooth._of(chosen, point)
             return jax.linear_transpose(linear, *(point[k] for k in chosen))(cotangents)
 

@@ -4,12 +4,12 @@ import copy
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from jax_ops import _bridge
+from jax_ops._core.definition import Arrays, Lowering
 from jax_ops._native.custom_call import PRIMITIVE_PREFIX
 from jax_ops.testing._case import KERNEL_ERRORS, Case, Fault, Values, compiled
 
@@ -47,7 +47,7 @@ def _fault(case: Case, what: str, role: str, position: str) -> Fault:
     return Fault("bounds", f"the kernel wrote {where} of {name}")
 
 
-def _trace(case: Case, fills: jax.Array, arrays: Any) -> list[jax.Array]:
+def _trace(case: Case, fills: jax.Array, arrays: Arrays) -> list[jax.Array]:
     call, operands, finish = case.prepare(*arrays)
     kernel = case.op.kernels["cpu", call.dtypes]
     closed = jax.make_jaxpr(lambda _probe, *xs: kernel(call, xs, 0))(
@@ -67,7 +67,7 @@ def _trace(case: Case, fills: jax.Array, arrays: Any) -> list[jax.Array]:
     return finish(jax.core.eval_jaxpr(jaxpr, closed.consts, probe, *operands))
 
 
-def _wrap(target: str, kernel: Any) -> tuple[str, int]:
+def _wrap(target: str, kernel: Lowering) -> tuple[str, int]:
     with _lock:
         if target not in _indices:
             # Only a kernel from from_ffi has handlers of its own.

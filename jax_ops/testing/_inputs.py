@@ -1,13 +1,15 @@
 """Makes inputs from a schema, or varies those that the user gave."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from math import prod
+from operator import itemgetter
 from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes, _jax
 from jax_ops._core import arguments, keys, storage
@@ -232,7 +234,7 @@ class Given:
         ]
         return cls(op, dict(attrs), call.dtypes, call.inputs(flat)).at(call.dtypes)
 
-    def _mapped(self, function: Any) -> Self:
+    def _mapped(self, function: Callable[..., ArrayLike]) -> Self:
         pairs = zip(self.op.schema.args, self.inputs)
         inputs = [jax.tree.map(lambda x, s=s: np.asarray(function(s, x)), xs) for s, xs in pairs]
         return replace(self, inputs=tuple(inputs))
@@ -271,7 +273,7 @@ class Given:
             for less in dict.fromkeys((1, 2, size // 2)):
                 if 0 < less < size:
                     index = (*[slice(None)] * axis, slice(less))
-                    yield self._along_batch(lambda x, index=index: x[index])
+                    yield self._along_batch(itemgetter(index))
 
     @property
     def _batch(self) -> tuple[int, ...]:
@@ -279,7 +281,7 @@ class Given:
         shapes = [_leading_shape(spec, x) for spec, xs in pairs for x in jax.tree.leaves(xs)]
         return np.broadcast_shapes(*shapes)
 
-    def _along_batch(self, function: Any) -> Self:
+    def _along_batch(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         """Applies a function to the arrays, once they have all leading axes."""
         rank = len(self._batch)
 

@@ -107,14 +107,14 @@ def opcheck(op: Op | KernelFunction, /, *args: Any, **attrs: Any) -> Report:
 
     if "cpu" not in definition.platforms and not _jax.has_cuda_device():
         return Report(op.name, [], dict.fromkeys(_CHECKS, "it has only a CUDA kernel, and no GPU"))
-    session = _Session(definition, leeway)
+    checker = _Checker(definition, leeway)
     if args:
-        session.run(Given.of(definition, args, attrs))
+        checker.run(Given.of(definition, args, attrs))
     elif definition.example:
-        session.run(_inputs.from_example(definition, attrs))
+        checker.run(_inputs.from_example(definition, attrs))
     else:
-        session.run(session.generate(attrs))
-    return session.report()
+        checker.run(checker.generate(attrs))
+    return checker.report()
 
 
 def _leeway(schema: Schema, options: Mapping[str, Any]) -> Leeway:
@@ -135,7 +135,7 @@ def _joined(reports: Sequence[Report]) -> Report:
     return Report(reports[0].op, passed, skipped, [x for report in reports for x in report.refused])
 
 
-class _Session:
+class _Checker:
     def __init__(self, op: Definition, leeway: Leeway) -> None:
         self.op, self.leeway = op, leeway
         self.platform = "cpu" if "cpu" in op.platforms else "cuda"

@@ -226,7 +226,9 @@ def _jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arr
     return results, with_zeros(spread(inexact, pushed), results)
 
 
-def _transpose(cotangents: Sequence[_jax.Linear], *operands: _jax.Linear, call: Call) -> Gaps:
+def _transpose(
+    cotangents: Sequence[_jax.MaybeLinear], *operands: _jax.MaybeLinear, call: Call
+) -> Gaps:
     wanted = [ad.is_undefined_primal(x) for x in operands]
     arrays = [_jax.zeros(x.aval) if linear else x for x, linear in zip(operands, wanted)]
     given = without_zeros(cotangents)

@@ -77,7 +77,9 @@ class Linear:
             backward=tuple(map(backward, self.backward)),
         )
 
-    def split(self, operands: Sequence[_jax.Linear]) -> tuple[list[_jax.Linear], list[_jax.Linear]]:
+    def split(
+        self, operands: Sequence[_jax.MaybeLinear]
+    ) -> tuple[list[_jax.MaybeLinear], list[_jax.MaybeLinear]]:
         """Parts the primitive's operands into residuals and linear inputs."""
         count = len(operands) - len(self.inputs)
         return list(operands[:count]), list(operands[count:])
@@ -140,11 +142,11 @@ def instantiate(values: Gaps, avals: Sequence[_jax.Aval]) -> list[jax.Array]:
     ]
 
 
-def without_zeros(tangents: Sequence[_jax.Linear]) -> list[jax.Array | None]:
+def without_zeros(tangents: Sequence[_jax.MaybeLinear]) -> list[jax.Array | None]:
     return [None if type(t) is ad.Zero or t.dtype == jax.dtypes.float0 else t for t in tangents]
 
 
-def with_zeros(tangents: Gaps, primals: Arrays) -> list[_jax.Linear]:
+def with_zeros(tangents: Gaps, primals: Arrays) -> list[_jax.MaybeLinear]:
     pairs = zip(tangents, primals)
     return [ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else t for t, x in pairs]
 
@@ -212,7 +214,7 @@ def _jvp(operands: Arrays, tangents: Arrays, *, linear: Linear) -> tuple[Arrays,
     return outputs, with_zeros(total, outputs)
 
 
-def _transpose(cotangents: Arrays, *operands: _jax.Linear, linear: Linear) -> Gaps:
+def _transpose(cotangents: Arrays, *operands: _jax.MaybeLinear, linear: Linear) -> Gaps:
     residuals, inputs = linear.split(operands)
     if any(map(ad.is_undefined_primal, residuals)):
         problem = "its derivative is not linear in the point where it is taken, so has no transpose"

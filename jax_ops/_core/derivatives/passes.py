@@ -117,7 +117,9 @@ def _jvp(
     return results, with_zeros(dots, results)
 
 
-def _transpose(cotangents: Arrays, *arrays: _jax.Linear, jaxpr: _jax.Jaxpr, switch: Switch) -> Gaps:
+def _transpose(
+    cotangents: Arrays, *arrays: _jax.MaybeLinear, jaxpr: _jax.Jaxpr, switch: Switch
+) -> Gaps:
     linear = tuple(map(ad.is_undefined_primal, arrays))
     origin = [_jax.zeros(x.aval) if on else x for x, on in zip(arrays, linear)]
     chosen = switch.differentiated(linear)

@@ -27,7 +27,7 @@ _HINTS = {
 
 
 @dataclass(frozen=True)
-class Body:
+class PythonBody:
     schema: Schema
     function: Callable[..., Any]
     batched: bool

@@ -12,7 +12,7 @@ from jax_ops._core.definition import Definition, Lowering, UserFunction
 from jax_ops._core.op import Op
 from jax_ops._core.pickling import Remake
 from jax_ops._frontends.python import matrices
-from jax_ops._frontends.python.body import Body
+from jax_ops._frontends.python.body import PythonBody
 from jax_ops._frontends.python.in_place import InPlaceKernel
 from jax_ops._frontends.python.staged import StagedKernel
 from jax_ops._frontends.served import combinations
@@ -44,7 +44,7 @@ def op(
     def decorate(function: UserFunction) -> Op:
         check_signature(parsed.declared, function)
         on_arrays = matrices.on_parts(parsed, function, batched) if parsed.is_sparse else function
-        body = Body(parsed, on_arrays, batched)
+        body = PythonBody(parsed, on_arrays, batched)
         kernels: dict[str, Lowering] = {
             "cpu": InPlaceKernel(body, function, served),
             "cuda": StagedKernel(body),

@@ -15,7 +15,7 @@ from jax_ops._base import _dtypes
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, DTypes, UserFunction
 from jax_ops._frontends.python import identity
-from jax_ops._frontends.python.body import Body
+from jax_ops._frontends.python.body import PythonBody
 from jax_ops._native import registry
 from jax_ops._native.kernel import BridgeKernel, buffer_dtypes
 from jax_ops._schema import Array, Attribute
@@ -34,7 +34,7 @@ _defined: dict[str, list["InPlaceKernel"]] = {}  # By schema, for stored program
 class InPlaceKernel:
     """It is named at its first use, when the globals that its function reads have been defined."""
 
-    def __init__(self, body: Body, function: UserFunction, served: Sequence[DTypes]) -> None:
+    def __init__(self, body: PythonBody, function: UserFunction, served: Sequence[DTypes]) -> None:
         self._body, self._function, self._served = body, function, served
         self._variants: dict[DTypes, BridgeKernel] = {}
         with _naming:
@@ -78,7 +78,7 @@ def _find(wanted: registry.Wanted) -> None:
 registry.FINDERS.append(_find)
 
 
-def _serve(body: Body, args: Slots, outputs: Slots, values: list[Any]) -> bytes | None:
+def _serve(body: PythonBody, args: Slots, outputs: Slots, values: list[Any]) -> bytes | None:
     schema = body.schema
     attrs = {attr.name: _attribute(attr, value) for attr, value in zip(schema.attrs, values)}
     (rank,), (mask,) = values[-2:]

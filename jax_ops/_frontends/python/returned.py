@@ -4,14 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_ops._base import _dtypes
+from jax_ops._core.call import ARRAY_TYPES, Shape
 from jax_ops._schema import Array, Schema
 
 Groups = Sequence[Sequence[np.ndarray]]  # The arrays of each argument or result.
-Shape = tuple[int, ...]
 
 _KINDS = "bifc"
 
@@ -20,7 +19,7 @@ class Misuse(Exception):
     """The function broke the contract of its schema."""
 
 
-def store_item(schema: Schema, value: Any, results: Groups) -> None:
+def store_item(schema: Schema, value: object, results: Groups) -> None:
     for spec, array, target in _pairs(schema, value, results):
         if array.shape != target.shape:
             target = _filled_part(spec, array, target, 0, target.shape)
@@ -28,7 +27,7 @@ def store_item(schema: Schema, value: Any, results: Groups) -> None:
 
 
 def store_batch(
-    schema: Schema, value: Any, results: Groups, batch: Shape, leading: Collection[Shape]
+    schema: Schema, value: object, results: Groups, batch: Shape, leading: Collection[Shape]
 ) -> None:
     """`leading` holds the leading shapes of the arguments."""
     rank = len(batch)
@@ -103,11 +102,9 @@ def _pairs(
             yield spec, item if is_exact else _as_array(spec, item, target.dtype), target
 
 
-def _as_array(spec: Array, value: Any, dtype: np.dtype) -> np.ndarray:
+def _as_array(spec: Array, value: object, dtype: np.dtype) -> np.ndarray:
     """Python's numbers adapt to the result. An array may be wider, but not of another kind."""
-    if isinstance(value, np.ma.MaskedArray) or not isinstance(
-        value, np.ndarray | np.generic | int | float | complex | jax.Array
-    ):
+    if isinstance(value, np.ma.MaskedArray) or not isinstance(value, ARRAY_TYPES):
         kind = "None" if value is None else f"a {type(value).__name__}"
         raise Misuse(f"its function returned {kind} for {_name(spec)}, where an array is due")
     array = np.asarray(value)

@@ -2,26 +2,28 @@
 
 from itertools import islice
 from math import prod
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jax_ops._base import _dtypes
-from jax_ops._core.call import Call
+from jax_ops._core.call import Call, Shape
 from jax_ops._core.definition import Arrays
-from jax_ops._frontends.python.body import Body
+from jax_ops._frontends.python.body import PythonBody
+
+AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)
 
 
 class StagedKernel:
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: PythonBody) -> None:
         self._body = body
 
     def __call__(self, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
         taken = [(x.shape, x.dtype) for x in operands]
         given = [(shape, r.dtype) for shape, r in zip(call.result_shapes(operands), call.results)]
 
-        def on_host(*carried: Any) -> list[np.ndarray]:
+        def on_host(*carried: jax.Array) -> list[np.ndarray]:
             arrays = [_unpack(np.asarray(x), *type_) for x, type_ in zip(carried, taken)]
             results = self._run(call, arrays, [shape for shape, _ in given])
             return [_pack(y.astype(dtype, copy=False)) for y, (_, dtype) in zip(results, given)]
@@ -34,7 +36,7 @@ class StagedKernel:
         results = jax.pure_callback(on_host, types, *map(_pack, operands))
         return [_unpack(y, *type_) for y, type_ in zip(results, given)]
 
-    def _run(self, call: Call, arrays: list[np.ndarray], shapes: list[Any]) -> list[np.ndarray]:
+    def _run(self, call: Call, arrays: list[np.ndarray], shapes: list[Shape]) -> list[np.ndarray]:
         results = [
             arrays[r.source].copy()
             if r.spec.mut and r.source is not None
@@ -56,9 +58,9 @@ def _carrier(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.uint32) if _dtypes.real(dtype).itemsize == 8 else dtype
 
 
-def _pack(array: Any) -> Any:
+def _pack(array: AnyArray) -> AnyArray:
     return array.reshape(-1).view(_carrier(array.dtype))
 
 
-def _unpack(array: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+def _unpack(array: AnyArray, shape: Shape, dtype: np.dtype) -> AnyArray:
     return array.view(dtype).reshape(shape)

@@ -59,7 +59,7 @@ def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = 
     with cxx.pointing_into(parsed, "body", body):
         if not on_device or _has_host_compiler():
             source = _build.stage(_host_source(parsed, functor, listed), ".cc", parsed.name)
-            digest, ops = binary.open_library(_build.build(source, name=parsed.name), True)
+            digest, ops = binary.read_ops(_build.build(source, name=parsed.name), True)
             digests.append(digest)
             declared += ops
         if on_device:

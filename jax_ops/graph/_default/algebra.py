@@ -18,7 +18,7 @@ _EXACT = 1e-10
 class Atom:
     kind: str
     args: tuple["Polynomial", ...]
-    detail: Any  # What tells atoms of one kind apart: the View of a weight, or a Pick.
+    detail: Any  # What tells atoms of one kind apart: the AxisView of a weight, or a Pick.
     varies: bool  # Along the row.
 
 

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jax_ops.graph import Graph, Node
 from jax_ops.graph._default import fusion, layout, scores
 from jax_ops.graph._default.fusion import NearMiss
-from jax_ops.graph._default.layout import View
+from jax_ops.graph._default.layout import AxisView
 from jax_ops.graph._default.scores import Scores
 from jax_ops.nn import dot_product_attention
 
@@ -29,7 +29,12 @@ MaskKinds = dict[Hashable, str | None]
 
 
 def replace(
-    graph: Graph, x: View, row: Set[int], weights: Sequence[View], kinds: MaskKinds, rounds: bool
+    graph: Graph,
+    x: AxisView,
+    row: Set[int],
+    weights: Sequence[AxisView],
+    kinds: MaskKinds,
+    rounds: bool,
 ) -> None:
     """`weights` are the values that equal the softmax of the scores x.
 
@@ -95,7 +100,7 @@ def _leads_to_product(nodes: Sequence[Node], depth: int) -> bool:
     return depth > 0 and _leads_to_product(users, depth - 1)
 
 
-def _queries_and_keys(found: Scores, key_axis: int) -> tuple[View, View]:
+def _queries_and_keys(found: Scores, key_axis: int) -> tuple[AxisView, AxisView]:
     dot = found.product.value.node
     assert dot
     fusion.check_product(dot)
@@ -108,7 +113,7 @@ def _queries_and_keys(found: Scores, key_axis: int) -> tuple[View, View]:
     return _source(q, found), _source(k, found)
 
 
-def _source(at: View, found: Scores | None = None) -> View:
+def _source(at: AxisView, found: Scores | None = None) -> AxisView:
     """The operand as it lies in memory. Constant factors move into the scale."""
     earlier = layout.peel(at)
     if len(earlier.named) != len(at.named):
@@ -120,7 +125,7 @@ def _source(at: View, found: Scores | None = None) -> View:
     return _source(scaled[0], found)
 
 
-def _values(dot: Node, weights: View, key_axis: int) -> tuple[View, View]:
+def _values(dot: Node, weights: AxisView, key_axis: int) -> tuple[AxisView, AxisView]:
     """The values and the result, with the scores' labels."""
     fusion.check_product(dot)
     side = dot.inputs.index(weights.value)
@@ -139,11 +144,13 @@ def _values(dot: Node, weights: View, key_axis: int) -> tuple[View, View]:
     return _source(v), layout.view(dot.outputs[0], labels)
 
 
-def _drop_causal(kinds: MaskKinds, found: Scores, query_axis: int, key_axis: int, x: View) -> bool:
+def _drop_causal(
+    kinds: MaskKinds, found: Scores, query_axis: int, key_axis: int, x: AxisView
+) -> bool:
     """Removes the constant masks and biases that show everything, or just the lower triangle."""
     axes, sizes, causal = [query_axis, key_axis], x.sizes, False
 
-    def kind(at: View, shows: bool | float) -> str | None:
+    def kind(at: AxisView, shows: bool | float) -> str | None:
         key = (at, repr(shows), query_axis, key_axis)
         if key not in kinds:
             kinds[key] = _classify(at, shows, axes, [sizes[k] for k in axes])
@@ -160,7 +167,7 @@ def _drop_causal(kinds: MaskKinds, found: Scores, query_axis: int, key_axis: int
     return causal
 
 
-def _classify(at: View, shows: bool | float, axes: list[int], shape: list[int]) -> str | None:
+def _classify(at: AxisView, shows: bool | float, axes: list[int], shape: list[int]) -> str | None:
     """`shows` is the value that shows for a mask, and the factor for a bias."""
     array, labels = scores.compact(at)
     if isinstance(shows, bool):

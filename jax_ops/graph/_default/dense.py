@@ -13,7 +13,7 @@ from jax_ops.graph._default import fusion, layout, packing
 from jax_ops.graph._default.algebra import Algebra, Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import NearMiss
-from jax_ops.graph._default.layout import View
+from jax_ops.graph._default.layout import AxisView
 from jax_ops.nn import linear
 
 _DEPTH = 100  # The first label of a contracted axis.
@@ -72,7 +72,7 @@ def _only_user(graph: Graph, value: Value) -> Node | None:
     return users[0] if len(users := value.users) == 1 and value not in graph.outputs else None
 
 
-def _bias(graph: Graph, at: View) -> tuple[View, View] | None:
+def _bias(graph: Graph, at: AxisView) -> tuple[AxisView, AxisView] | None:
     """The sum that a product goes into, after any moves and casts, and its other operand."""
     size, exact = layout.size(at.value), layout.precision(at.value)
     while (node := _only_user(graph, at.value)) and len(node.outputs) == 1:
@@ -81,11 +81,11 @@ def _bias(graph: Graph, at: View) -> tuple[View, View] | None:
             return None
         if node.op == "add" and node.inputs[0] is not node.inputs[1]:
             other = node.inputs[node.inputs[0] is at.value]
-            return View(result, at.labels), layout.peel(layout.view(other, at.labels))
+            return AxisView(result, at.labels), layout.peel(layout.view(other, at.labels))
         if (axes := layout.sources(node)) is not None:
-            at = View(result, layout.moved(at.labels, axes))
+            at = AxisView(result, layout.moved(at.labels, axes))
         elif layout.is_cast(node) and (layout.precision(result) <= exact):
-            at, exact = View(result, at.labels), layout.precision(result)
+            at, exact = AxisView(result, at.labels), layout.precision(result)
         else:
             return None
     return None

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_ops.graph import Graph, Node, Value
 from jax_ops.graph._default import layout, picks
 from jax_ops.graph._default.algebra import Algebra, Polynomial
-from jax_ops.graph._default.layout import Labels, View
+from jax_ops.graph._default.layout import AxisView, Labels
 
 # No pattern is larger, and these bounds keep the search linear in the size of the graph.
 _MOST_NODES = 96
@@ -59,7 +59,7 @@ class Formulas:
             fresh = node.outputs if self._visit(node) else ()
             self.values += fresh
 
-    def candidates(self, graph: Graph) -> Iterator[tuple[View, Polynomial]]:
+    def candidates(self, graph: Graph) -> Iterator[tuple[AxisView, Polynomial]]:
         """The values that a kernel could give, last first, less those that edits have removed."""
         for value in reversed(self.values):
             formula = self._found[value]
@@ -67,7 +67,7 @@ class Formulas:
             if value.node in graph and layout.is_float(value):
                 ends = min(layout.precision(value), layout.precision(self.x.value))
                 if formula.precision >= ends:
-                    yield View(value, formula.labels), formula.polynomial
+                    yield AxisView(value, formula.labels), formula.polynomial
 
     def _visit(self, node: Node) -> bool:
         formula = self._formula(node) if len(node.outputs) == 1 else None

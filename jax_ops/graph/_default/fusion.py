@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jax_ops.graph import Graph, Node, Value
 from jax_ops.graph._default import layout
-from jax_ops.graph._default.layout import Labels, View
+from jax_ops.graph._default.layout import AxisView, Labels
 
 # For each axis that a kernel takes, the labels that are merged into it.
 Groups = tuple[tuple[int, ...], ...]
@@ -72,8 +72,8 @@ def fuse(
     graph: Graph,
     name: str,
     function: Callable[..., jax.Array],
-    operands: Sequence[tuple[View, Groups | None] | None],
-    result: tuple[View, Groups],
+    operands: Sequence[tuple[AxisView, Groups | None] | None],
+    result: tuple[AxisView, Groups],
     end: Value | None = None,
     **attrs: Hashable,
 ) -> None:
@@ -123,7 +123,7 @@ def product_axes(dot: Node) -> list[tuple[int | None, int | None]]:
     return [*zip(*batch), *((k, None) for k in left), *((None, k) for k in right)]
 
 
-def factors(dot: Node, labels: Labels, fresh: int) -> tuple[list[View], list[int]]:
+def factors(dot: Node, labels: Labels, fresh: int) -> tuple[list[AxisView], list[int]]:
     """Views of both factors, given the result's labels, and the labels of the contracted axes."""
     contracted = dot.params["dimension_numbers"][0]
     views = []
@@ -134,7 +134,7 @@ def factors(dot: Node, labels: Labels, fresh: int) -> tuple[list[View], list[int
     return views, [label for label in views[0].named if label >= fresh]
 
 
-def sum_operand(node: Node) -> tuple[View, set[int]] | None:
+def sum_operand(node: Node) -> tuple[AxisView, set[int]] | None:
     """What a reduce_sum adds up, behind any moves and casts, and the labels that it sums along."""
     if node.op != "reduce_sum" or not is_eligible(node.inputs[0]):
         return None
@@ -144,20 +144,20 @@ def sum_operand(node: Node) -> tuple[View, set[int]] | None:
     return (source, row) if row and row.issubset(source.named) else None
 
 
-def unshifted(at: View, row: set[int]) -> View | None:
+def unshifted(at: AxisView, row: set[int]) -> AxisView | None:
     """The `x` of `x - s`, where `s` is one number a row."""
     node = at.value.node
     if not node or node.op != "sub" or node.inputs[0].shape != at.value.shape:
         return None
     shift = layout.peel(layout.view(node.inputs[1], at.labels))
-    return View(node.inputs[0], at.labels) if row.isdisjoint(shift.named) else None
+    return AxisView(node.inputs[0], at.labels) if row.isdisjoint(shift.named) else None
 
 
-def row_axes(at: View, row: set[int]) -> list[int]:
+def row_axes(at: AxisView, row: set[int]) -> list[int]:
     return [axis for axis, label in enumerate(at.labels) if label in row]
 
 
-def last_axes(x: View, row: Iterable[int]) -> Groups:
+def last_axes(x: AxisView, row: Iterable[int]) -> Groups:
     """The layout of a row kernel. Moving other axes to the end would cost more than it saves."""
     axes = tuple(sorted(row))
     if tuple(x.named[-len(axes) :]) != axes:

@@ -12,7 +12,9 @@ from jax_ops.graph import Node, Value
 Labels = tuple[int | None, ...]
 
 
-class View(NamedTuple):
+class AxisView(NamedTuple):
+    """A value, with a label for what each of its axes means."""
+
     value: Value
     labels: Labels
 
@@ -25,13 +27,13 @@ class View(NamedTuple):
         return {k: n for k, n in zip(self.labels, self.value.shape) if k is not None}
 
 
-def own_axes(value: Value) -> View:
+def own_axes(value: Value) -> AxisView:
     return view(value, range(len(value.shape)))
 
 
-def view(value: Value, labels: Sequence[int | None]) -> View:
+def view(value: Value, labels: Sequence[int | None]) -> AxisView:
     """Also views an operand of an elementwise node, given its result's labels."""
-    return View(value, tuple(k if n != 1 else None for k, n in zip(labels, value.shape)))
+    return AxisView(value, tuple(k if n != 1 else None for k, n in zip(labels, value.shape)))
 
 
 def size(value: Value) -> int:
@@ -98,28 +100,28 @@ def moved(labels: Labels, axes: Labels) -> Labels:
     return tuple(None if k is None else labels[k] for k in axes)
 
 
-def step_back(at: View) -> View | None:
+def step_back(at: AxisView) -> AxisView | None:
     """The view of the operand, if the value comes from a move."""
     node = at.value.node
     if node is None or (axes := sources(node)) is None:
         return None
     labels = dict(zip(axes, at.labels))
-    return View(node.inputs[0], tuple(labels.get(k) for k in range(len(node.inputs[0].shape))))
+    return AxisView(node.inputs[0], tuple(labels.get(k) for k in range(len(node.inputs[0].shape))))
 
 
-def step_on(at: View) -> View | None:
+def step_on(at: AxisView) -> AxisView | None:
     """The view of the result, if all that reads the value is a move that copies no element."""
     if len(users := at.value.users) != 1 or (axes := sources(node := users[0])) is None:
         return None
     same = node.inputs[0] is at.value and size(node.outputs[0]) == size(at.value)
-    return View(node.outputs[0], moved(at.labels, axes)) if same else None
+    return AxisView(node.outputs[0], moved(at.labels, axes)) if same else None
 
 
-def peel(at: View, rounding: bool = False) -> View:
+def peel(at: AxisView, rounding: bool = False) -> AxisView:
     """Goes back through moves and exact casts, and with `rounding` through all casts of floats."""
     while node := at.value.node:
         if is_cast(node) if rounding else is_widening(node):
-            at = View(node.inputs[0], at.labels)
+            at = AxisView(node.inputs[0], at.labels)
         elif earlier := step_back(at):
             at = earlier
         else:

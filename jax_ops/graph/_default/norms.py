@@ -10,7 +10,7 @@ from jax_ops.graph._default import fusion, layout
 from jax_ops.graph._default.algebra import Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import NearMiss
-from jax_ops.graph._default.layout import View
+from jax_ops.graph._default.layout import AxisView
 
 
 def norms(graph: Graph) -> None:
@@ -32,7 +32,7 @@ def norms(graph: Graph) -> None:
                 graph.note(node, "norm", reasons[0])
 
 
-def _squared(at: View) -> View | None:
+def _squared(at: AxisView) -> AxisView | None:
     node = at.value.node
     if not node or not (
         node.op == "square"
@@ -41,10 +41,10 @@ def _squared(at: View) -> View | None:
         or (node.op == "mul" and _same(*(layout.view(v, at.labels) for v in node.inputs)))
     ):
         return None
-    return View(node.inputs[0], at.labels) if node.inputs[0].shape == at.value.shape else None
+    return AxisView(node.inputs[0], at.labels) if node.inputs[0].shape == at.value.shape else None
 
 
-def _same(a: View, b: View) -> bool:
+def _same(a: AxisView, b: AxisView) -> bool:
     """Also true of `x - mean` written twice. The formula has the last word."""
     first, second = layout.peel(a).value, layout.peel(b).value
     if first.node and second.node and first.node.op == second.node.op == "sub":
@@ -80,7 +80,7 @@ def _replace(graph: Graph, formulas: Formulas) -> bool:
     return True
 
 
-def _weights(y: Polynomial, normalised: Polynomial) -> list[View | None] | None:
+def _weights(y: Polynomial, normalised: Polynomial) -> list[AxisView | None] | None:
     """The scale and bias, either of which may be absent, that make y of the normalised row."""
     algebra, atoms = y.algebra, y.atoms
     choices = [None, *(atom for atom in atoms if atom.kind == "weight")]

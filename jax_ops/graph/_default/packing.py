@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jax_ops.graph import Graph
 from jax_ops.graph._default import fusion, layout
 from jax_ops.graph._default.fusion import Groups
-from jax_ops.graph._default.layout import View
+from jax_ops.graph._default.layout import AxisView
 from jax_ops.nn import pack_weight
 
 # With fewer rows the kernel reads a weight where it lies. With more, the packing that it does
@@ -19,8 +19,8 @@ _ROWS_THAT_GAIN = range(5, 129)
 
 
 def choose(
-    graph: Graph, x: View, w: View, groups: Groups, dtype: DTypeLike
-) -> tuple[str | None, View | None]:
+    graph: Graph, x: AxisView, w: AxisView, groups: Groups, dtype: DTypeLike
+) -> tuple[str | None, AxisView | None]:
     """The way: "packed" with the panels, "transposed" for a weight stored so, or None."""
     depth, width = (math.prod(w.sizes[label] for label in group) for group in groups)
     if (
@@ -46,7 +46,7 @@ def choose(
             order = tuple(tuple(map(source.labels.index, group)) for group in groups)
             panels = graph.precompute(_pack, root, order)
             if len(panels.shape) > 2:
-                return "packed", View(panels, ())
+                return "packed", AxisView(panels, ())
     return "transposed" if transposed else None, None
 
 

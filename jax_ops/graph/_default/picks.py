@@ -8,11 +8,11 @@ import numpy as np
 
 from jax_ops.graph import Node
 from jax_ops.graph._default import layout
-from jax_ops.graph._default.layout import Labels, View
+from jax_ops.graph._default.layout import AxisView, Labels
 
 
 class Pick(NamedTuple):
-    labels: View
+    labels: AxisView
     # What a label that is no class gives: NaN, 0, or the nearest class. "clip" passes a gradient
     # to that class, and "nearest", which is what indexing does, passes none.
     outside: Literal["nan", "zero", "clip", "nearest"]
@@ -54,12 +54,12 @@ def gathered(node: Node, labels: Labels, row: Set[int]) -> tuple[Pick, Labels] |
     return Pick(layout.peel(found), outside), result
 
 
-def one_hot(at: View, row: Set[int]) -> Pick | None:
+def one_hot(at: AxisView, row: Set[int]) -> Pick | None:
     """The pick that summing a product with this array makes."""
     cast = at.value.node
     if len(row) != 1 or not cast or cast.op != "convert_element_type":
         return None
-    at = layout.peel(View(cast.inputs[0], at.labels))
+    at = layout.peel(AxisView(cast.inputs[0], at.labels))
     if not at.value.node or at.value.node.op != "eq":
         return None
     sides = [layout.peel(layout.view(value, at.labels)) for value in at.value.node.inputs]

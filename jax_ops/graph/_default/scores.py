@@ -9,7 +9,7 @@ import numpy as np
 from jax_ops.graph import Node, Value
 from jax_ops.graph._default import layout
 from jax_ops.graph._default.fusion import NearMiss
-from jax_ops.graph._default.layout import View
+from jax_ops.graph._default.layout import AxisView
 
 # A score this low has no weight beside any that a model gives, and absorbs what is added to it.
 _HIDDEN = -1e9
@@ -20,14 +20,15 @@ _MOST_STEPS = 32
 class Scores:
     """`where(all masks, scale * product + sum of biases, fill)`."""
 
-    product: View
+    product: AxisView
     scale: float = 1.0
-    biases: list[tuple[View, float]] = field(default_factory=list)  # Each with its factor.
-    masks: list[tuple[View, bool]] = field(default_factory=list)  # Each with the value that shows.
+    biases: list[tuple[AxisView, float]] = field(default_factory=list)  # Each with its factor.
+    # Each with the value that shows.
+    masks: list[tuple[AxisView, bool]] = field(default_factory=list)
     fill: float | None = None
 
 
-def read(x: View, row: int) -> Scores | None:
+def read(x: AxisView, row: int) -> Scores | None:
     """None if no product is behind x."""
     if not _reaches_product(x.value, 6):
         return None
@@ -62,7 +63,7 @@ def _reaches_product(value: Value, depth: int) -> int:
     return max((_reaches_product(v, depth - 1) for v in inputs if layout.is_float(v)), default=0)
 
 
-def unscale(at: View) -> tuple[View, float] | None:
+def unscale(at: AxisView) -> tuple[AxisView, float] | None:
     """The operand and the factor, if the value is a positive constant multiple of another."""
     node = at.value.node
     if not node or node.op not in ("mul", "div"):
@@ -103,7 +104,7 @@ def _read_mask(scores: Scores, node: Node, row: int) -> None:
     scores.masks += masks
 
 
-def is_mild(bias: View, factor: float) -> bool:
+def is_mild(bias: AxisView, factor: float) -> bool:
     """Whether a bias is known to hide no key."""
     largest = float(jnp.finfo(bias.value.dtype).max) if layout.is_float(bias.value) else math.inf
     return bias.value.is_constant and abs(factor) * float(abs(compact(bias)[0]).max()) < min(
@@ -116,7 +117,7 @@ def hides(score: float, like: Value) -> bool:
     return score <= max(0.99 * _HIDDEN, float(jnp.finfo(like.dtype).min) / 2)
 
 
-def compact(at: View) -> tuple[np.ndarray, list[int]]:
+def compact(at: AxisView) -> tuple[np.ndarray, list[int]]:
     """A constant less the axes that it is broadcast along, and the labels of the others."""
     array = at.value.constant
     assert array is not None
@@ -125,16 +126,16 @@ def compact(at: View) -> tuple[np.ndarray, list[int]]:
     return array, [k for k in kept if k is not None]
 
 
-def _leaves_a_key(mask: View, shows: bool, row: int) -> bool:
+def _leaves_a_key(mask: AxisView, shows: bool, row: int) -> bool:
     if not mask.value.is_constant:
         return False
     array, labels = compact(mask)
     return bool((array == shows).any(labels.index(row) if row in labels else ()).all())
 
 
-def _conjuncts(mask: View, shows: bool) -> list[tuple[View, bool]]:
+def _conjuncts(mask: AxisView, shows: bool) -> list[tuple[AxisView, bool]]:
     """Splits a mask into those that must all show a score, so that a causal one stands alone."""
-    found: list[tuple[View, bool]] = []
+    found: list[tuple[AxisView, bool]] = []
     stack = [(mask, shows)]
     while stack:
         at, shows = stack.pop()
@@ -154,12 +155,12 @@ def _conjuncts(mask: View, shows: bool) -> list[tuple[View, bool]]:
     return found
 
 
-def _tested_mask(node: Node, operands: list[View]) -> View | None:
+def _tested_mask(node: Node, operands: list[AxisView]) -> AxisView | None:
     """The bools behind a test for zero of their numbers, which is how Flax passes masks."""
     compares = node.op in ("ne", "eq", "gt") and layout.scalar(node.inputs[1]) == 0
     if not compares and node.op != "convert_element_type":
         return None
     at = layout.peel(operands[0], rounding=True)
     if at.value.node and at.value.node.op == "convert_element_type":
-        at = View(at.value.node.inputs[0], at.labels)
+        at = AxisView(at.value.node.inputs[0], at.labels)
     return at if at.value.dtype == bool else None

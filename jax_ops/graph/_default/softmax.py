@@ -41,7 +41,7 @@ def _start(node: Node) -> tuple[Value, list[int]] | None:
     summed = fusion.sum_operand(node)
     if not summed or not (exp := summed[0].value.node) or exp.op != "exp":
         return None
-    exponent = layout.View(exp.inputs[0], summed[0].labels)
+    exponent = layout.AxisView(exp.inputs[0], summed[0].labels)
     x = fusion.unshifted(exponent, summed[1])
     # vmap transposes x for the subtraction alone, and takes the largest from x as it was.
     while x and len(x.value.users) == 1 and (earlier := layout.step_back(x)):
