@@ -14,7 +14,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 _MARK = re.compile(rb"\x89jax_ops source ([0-9a-f]{32})")
@@ -24,6 +24,7 @@ _NAMED = re.compile(
 )
 _COMPUTED = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w+[ \t]*\(", re.MULTILINE)
 _OPTION = re.compile(r"(-[IDULl]|-iquote|-isystem|-idirafter|-include|-imacros)(.*)", re.DOTALL)
+_LIBRARIES = (".so", ".dylib", ".a")
 _HARMLESS = re.compile(
     r"-[Ogm].*|-W(?!p,).*|-f(?!unsigned|signed-char|single|short|pack|wrapv).*|-std=.*|-w|-v|-s"
     r"|-pipe|-pthread|-pedantic.*|-lineinfo|--?(arch|code|gencode|use_fast_math|param).*"
@@ -34,7 +35,7 @@ _HARMLESS = re.compile(
 def source_digest(sources: Iterable[str | os.PathLike[str]], flags: Iterable[str]) -> str | None:
     """None where the text does not tell which files are read."""
     options, macros = defaultdict[str, list[str]](list), dict[str, str | None]()
-    words = iter(flags)
+    words = _unwrapped(flags)
     for word in words:
         if _HARMLESS.fullmatch(word):
             continue
@@ -54,7 +55,8 @@ def source_digest(sources: Iterable[str | os.PathLike[str]], flags: Iterable[str
         path = Path(word.removeprefix("@"))
         parts.add(_hash(path.read_bytes()) if os.path.isfile(path) else word)
     for name in options["-l"]:
-        files = (_find(f"lib{name}{suffix}", options["-L"]) for suffix in (".so", ".dylib", ".a"))
+        names = [name[1:]] if name.startswith(":") else [f"lib{name}{end}" for end in _LIBRARIES]
+        files = (_find(each, options["-L"]) for each in names)
         parts |= {f"library {name}", *(_hash(file.read_bytes()) for file in files if file)}
 
     pending = [("", Path(source).resolve()) for source in sources]
@@ -71,11 +73,13 @@ def source_digest(sources: Iterable[str | os.PathLike[str]], flags: Iterable[str
             return None
         parts.add(f"{label} {_hash(text)}")
         for name in [*map(os.fsdecode, _NAMED.findall(text)), *by_macro]:
-            # `<name>` skips the file's own folder, so every match counts.
-            for folder in [] if name.startswith("jax_ops/") else [str(path.parent), *folders]:
-                if (file := _find(name, [folder])) and (name, file) not in seen:
-                    seen.add((name, file))
-                    pending.append((name, file))
+            # `<name>` skips the file's own folder, so every match counts, and so does their order.
+            places = [] if name.startswith("jax_ops/") else [str(path.parent), *folders]
+            matches = dict.fromkeys(filter(None, (_find(name, [place]) for place in places)))
+            for position, file in enumerate(matches):
+                if (found := (f"{name} {position}", file)) not in seen:
+                    seen.add(found)
+                    pending.append(found)
     return _hash(ascii(sorted(parts)).encode())
 
 
@@ -87,6 +91,18 @@ def marker_source(digest: str | None) -> str:
 
 def marked_digest(library: bytes) -> str | None:
     return match[1].decode() if (match := _MARK.search(library)) else None
+
+
+def _unwrapped(flags: Iterable[str]) -> Iterator[str]:
+    """The flags, with each `-Wl,` replaced by the libraries and objects that it links."""
+    for flag in flags:
+        if not flag.startswith("-Wl,"):
+            yield flag
+            continue
+        for word in flag.split(",")[1:]:
+            is_linked = word.endswith((*_LIBRARIES, ".o")) and os.path.isfile(word)
+            if is_linked or re.match("-[lL].", word):
+                yield word
 
 
 def _find(name: str, folders: Sequence[str]) -> Path | None:

@@ -123,6 +123,8 @@ def test_a_finder_may_load_what_a_program_wants(monkeypatch):
             ["-O3", "-march=native", "-g", "-Wall", "-fno-math-errno", "-DNDEBUG", "-I", "/none"],
             True,
         ),
+        (["-Wl,-rpath,/none", "-Wl,--as-needed,-soname,libscale.so"], True),
+        (["-Wl,--no-as-needed,-lblas"], False),
         (["-DFAST"], False),
         (["-D", "FAST=2"], False),
         (["-Wp,-DFAST"], False),
@@ -153,6 +155,31 @@ def test_a_digest_follows_every_file_that_is_read(tmp_path, monkeypatch, text, f
         (tmp_path / "other.h").write_text(contents)
         found.add(digests.source_digest(sources, flags))
     assert len(found) == 2
+
+
+@pytest.mark.parametrize(
+    "flags", [["libk.a"], ["-L.", "-lk"], ["-L.", "-l:libk.a"], ["-Wl,--whole-archive,libk.a"]]
+)
+def test_a_digest_follows_a_linked_file_however_it_is_named(tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    sources, found = [project(tmp_path / "a")], set()
+    for contents in ("one", "another"):
+        (tmp_path / "libk.a").write_text(contents)
+        found.add(digests.source_digest(sources, flags))
+    assert len(found) == 2
+
+
+def test_a_digest_knows_which_header_hides_another(tmp_path):
+    sources = [project(tmp_path / "source", source="#include <k.h>")]
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "k.h").write_text(f"int {name};")
+
+    def digest(*folders):
+        return digests.source_digest(sources, [f"-I{tmp_path / name}" for name in folders])
+
+    assert digest("a", "b") != digest("b", "a")
+    assert digest("a", "b") == digest("none", "a", "a", "b")
 
 
 def test_a_computed_include_has_no_digest(tmp_path):
