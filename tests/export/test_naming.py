@@ -202,6 +202,9 @@ def meaning(text, **names):
         "class A:\n  def __call__(self, x): return x * self.k\nf = A(); f.k = %d",
         "class A:\n  @staticmethod\n  def g(x): return x * %d\nf = lambda x: A.g(x)",
         "m = type(np)('mine'); m.K = {'a', %d}; f = lambda x: m.K",
+        "m = type(np)('mine'); m.K = %d; f = lambda x, config=m: config.K",
+        "m = type(np)('mine'); m.K = %d; f = lambda x, *, config=m: config.K",
+        "f = lambda x: x * f.k; f.k = %d",
         "c = ctypes.CDLL(None); r = np.random.default_rng(%d); f = lambda x: c.abs(r.random())",
     ],
 )

@@ -1,7 +1,8 @@
 """Names a Python function by what it computes: its code, and the values that it can reach.
 
-Those are its defaults, its closure and the globals that it names, and so on through the user's own
-functions, classes and modules. Other installed packages count by name, as system headers do.
+Those are its defaults, its attributes, its closure and the globals that it names, and so on through
+the user's own functions, classes and modules. Other installed packages count by name, as system
+headers do.
 """
 
 import ast
@@ -133,14 +134,17 @@ def _of_function(function: FunctionType, home: str) -> list[object]:
         return [function.__qualname__, function.__globals__["__name__"], *found]
     names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
     scopes: list[Mapping[str, object]] = [function.__globals__]
-    values = [*found, *_imported_sources(function.__code__)]
+    # Of a module among these, the loop adds what the code names.
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    values = [*found, *defaults, *_imported_sources(function.__code__)]
     for scope in scopes:
         values += [scope[name] for name in names if name in scope]
         for module in values:
             is_own = isinstance(module, ModuleType) and not _is_foreign(module.__name__, home)
             if is_own and not any(vars(module) is known for known in scopes):
                 scopes.append(vars(module))
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, *values]
+    attributes = {k: v for k, v in vars(function).items() if not k.startswith("__")}
+    return [function.__code__, list(function.__kwdefaults__ or ()), attributes, *values]
 
 
 def _imported_sources(code: CodeType) -> Iterator[bytes]:
