@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.interpreters import ad
 
 from jax_ops._base import _dtypes, _jax, jaxprs
 from jax_ops._base.jaxprs import Params
@@ -43,7 +44,12 @@ def _elementwise_primitive(name: str, plain: Callable[..., Arrays]) -> Any:
         arrays = [jnp.moveaxis(x, dim, 0) for x, dim in zip(xs, dims) if dim is not None]
         return primitive.bind(*arrays, **params), [0]
 
+    def jvp(xs: Arrays, _: Arrays, **params: object) -> tuple[Arrays, list[ad.Zero]]:
+        results = primitive.bind(*xs, **params)
+        return results, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+
     _jax.def_batching(primitive, batch)
+    ad.primitive_jvps[primitive] = jvp
     return primitive
 
 

@@ -102,6 +102,6 @@ def test_explain_lists_the_heavy_operations_that_are_left():
 
     report = jo.optimize_for(f).explain(X, X[:3])
     assert [entry.name for entry in report.replaced] == ["dense_relu"]
-    assert [miss.name for miss in report.missed] == ["dot_general", "conv_general_dilated"]
-    assert "2 left alone" in str(report) and "float32[4,3] and float32[3,3]" in str(report)
-    assert "test_jit_options.py" in report.missed[0].source
+    assert [miss.name for miss in report.missed] == ["loops", "dot_general", "conv_general_dilated"]
+    assert "3 left alone" in str(report) and "float32[4,3] and float32[3,3]" in str(report)
+    assert "test_jit_options.py" in report.missed[1].source
