@@ -179,6 +179,32 @@ def test_attention(case):
     check(ATTENTIONS[case], Q, K, V, PADDING, expected=["attention"])
 
 
+def copied_heads(x):
+    """As the transformers library repeats heads."""
+    b, s, h, d = x.shape
+    return jnp.broadcast_to(x.swapaxes(1, 2)[:, :, None], (b, h, 2, s, d)).reshape(b, -1, s, d)
+
+
+@pytest.mark.parametrize(
+    ("queries", "heads", "repeat", "is_dropped"),
+    [
+        (8, 2, lambda x: jnp.repeat(x, 2, axis=2), True),
+        (1, 2, lambda x: copied_heads(x).swapaxes(1, 2), True),
+        (1, 1, lambda x: jnp.repeat(x, 4, axis=2), True),
+        (8, 2, lambda x: jnp.tile(x, (1, 1, 2, 1)), False),
+    ],
+)
+def test_grouped_heads_are_not_repeated(queries, heads, repeat, is_dropped):
+    def f(q, k, v, mask):
+        return by_hand(lambda s: jnp.where(mask, s, -1e9))(q, repeat(k), repeat(v))
+
+    k, v = (normal(2, 40, heads, 8, seed=seed) for seed in range(2))
+    arrays = Q[:, :queries], k, v, normal(2, 4, queries, 40) < 0.5
+    check(f, *arrays, expected=["attention"])
+    text = jo.optimize_for(f).lower(*arrays).as_text()
+    assert bool(re.search("2x(40x4|4x40)x8xf32", text)) != is_dropped
+
+
 LEFT_PADDING = np.arange(8) >= np.array([3, 8])[:, None, None, None]
 
 

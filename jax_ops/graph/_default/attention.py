@@ -19,10 +19,11 @@ from jax_ops.graph._default.scores import Scores
 from jax_ops.nn import dot_product_attention
 
 # Labels beyond those of the scores' axes.
-_WIDTH, _VALUE_WIDTH = 100, 200
+_WIDTH, _VALUE_WIDTH, _GROUP = 100, 200, 300
 # The score that jax.nn and jax_ops.nn give a masked key.
 _KERNEL_FILL = -0.7 * float(jnp.finfo(jnp.float32).max)
 _BLOCK = 64
+_FEW = 16  # Queries are few if there are this many keys for each.
 
 # What each constant mask was found to be. Every layer has the same one.
 MaskKinds = dict[Hashable, str | None]
@@ -62,14 +63,22 @@ def replace(
 
     free = [label for label in q.named if label not in k.named]
     causal = next(([n] for n in free if _drop_causal(kinds, found, n, key_axis, x)), [])
+    grids = [at for at, _ in (*found.biases, *found.masks)]
     extreme = [bias for bias in found.biases if not scores.is_mild(*bias)]
     if rounds and (extreme or (found.masks and found.fill != -math.inf)):
         raise NearMiss("exp(s - logsumexp(s)) gives every key weight 1 where all are masked")
     # With one query, the only axis that the keys lack may be that of grouped heads. It is all one.
     length = tuple(causal or sorted(free, key=q.sizes.__getitem__)[-1:])
+    k, v, repeated = _without_copies(k, v, key_axis)
+    if repeated:
+        label, times = repeated
+        q, result, *grids = (layout.split(at, label, _GROUP, times) for at in (q, result, *grids))
+    free = [label for label in q.named if label not in k.named]
     shared = [label for label in q.named if label in k.named and label != _WIDTH]
     after_length = bool(shared) and k.named.index(shared[-1]) > k.named.index(key_axis)
-    head = tuple(shared[-1:] if len(shared) > 1 or after_length else ())
+    # For a few queries, as in decoding, to transpose the keys would take longer than to attend.
+    is_short = _FEW * math.prod(q.sizes[label] for label in length) <= k.sizes[key_axis]
+    head = tuple(shared[-1:] if after_length or (len(shared) > 1 and not is_short) else ())
     batch = tuple(label for label in shared if label not in head)
     heads = (*head, *(label for label in free if label not in length))
     grid = (batch, heads, length, (key_axis,))
@@ -81,7 +90,7 @@ def replace(
             (q, (batch, length, heads, (_WIDTH,))),
             (k, (batch, (key_axis,), head, (_WIDTH,))),
             (v, (batch, (key_axis,), head, (_VALUE_WIDTH,))),
-            *((at, grid) for at, _ in (*found.biases, *found.masks)),
+            *((at, grid) for at in grids),
         ],
         (result, (batch, length, heads, (_VALUE_WIDTH,))),
         scale=found.scale,
@@ -123,6 +132,23 @@ def _source(at: AxisView, found: Scores | None = None) -> AxisView:
         return earlier
     found.scale *= scaled[1]
     return _source(scaled[0], found)
+
+
+def _without_copies(
+    k: AxisView, v: AxisView, key_axis: int
+) -> tuple[AxisView, AxisView, tuple[int, int] | None]:
+    """The keys and values before both were copied for each query head of a group.
+
+    If that was by a repeat, also the label of the heads, and the size of a group.
+    """
+    own_k, own_v = layout.peel(k), layout.peel(v)
+    lost = set(k.named).difference(own_k.named)
+    if lost != set(v.named).difference(own_v.named) or lost & {key_axis, _WIDTH}:
+        return k, v, None
+    keys, values = layout.unrepeated(own_k), layout.unrepeated(own_v)
+    if keys and values and keys[1:] == values[1:] and keys[1] not in (key_axis, _WIDTH):
+        return keys[0], values[0], keys[1:]
+    return own_k, own_v, None
 
 
 def _values(dot: Node, weights: AxisView, key_axis: int) -> tuple[AxisView, AxisView]:

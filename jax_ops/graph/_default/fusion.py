@@ -90,7 +90,7 @@ def fuse(
         tuple(attrs.items()),
         tuple(sorted(sizes.items())),
         tuple(operand and (operand[0].labels, operand[1]) for operand in operands),
-        (groups, target.labels, target.value.shape),
+        (groups, target.labels, target.shape),
         end.shape,
         end.dtype,
     )

@@ -17,6 +17,11 @@ class AxisView(NamedTuple):
 
     value: Value
     labels: Labels
+    reshaped: tuple[int, ...] | None = None  # The shape that is labelled, if not the value's own.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape if self.reshaped is None else self.reshaped
 
     @property
     def named(self) -> list[int]:
@@ -24,7 +29,7 @@ class AxisView(NamedTuple):
 
     @property
     def sizes(self) -> dict[int, int]:
-        return {k: n for k, n in zip(self.labels, self.value.shape) if k is not None}
+        return {k: n for k, n in zip(self.labels, self.shape) if k is not None}
 
 
 def own_axes(value: Value) -> AxisView:
@@ -127,6 +132,38 @@ def peel(at: AxisView, rounding: bool = False) -> AxisView:
         else:
             break
     return at
+
+
+def unrepeated(at: AxisView) -> tuple[AxisView, int, int] | None:
+    """The array behind a `jnp.repeat`, the label that it repeats along, and how many times.
+
+    A repeat is a broadcast along a new axis, and a reshape that merges that into the axis before.
+    """
+    node = at.value.node
+    if not node or node.op != "reshape" or node.params["dimensions"] is not None:
+        return None
+    old = own_axes(node.inputs[0])
+    varying, sizes = peel(old).named, old.sizes
+    copied = [axis for axis in old.named if axis not in varying]
+    if len(copied) != 1 or not (place := old.named.index(copied[0])):
+        return None
+    kept = [axis for axis in old.named if axis in varying]
+    merged, times = [sizes[axis] for axis in kept], sizes[copied[0]]
+    merged[place - 1] *= times
+    if merged != list(at.sizes.values()):
+        return None
+    labels = dict(zip(kept, at.named))
+    source = peel(AxisView(old.value, tuple(labels.get(axis) for axis in range(len(old.shape)))))
+    return source, at.named[place - 1], times
+
+
+def split(at: AxisView, label: int, minor: int, size: int) -> AxisView:
+    """Views an axis as two, of which the second is labelled `minor` and has this size."""
+    if label not in at.labels:
+        return at
+    k, labels, shape = at.labels.index(label), list(at.labels), list(at.shape)
+    labels[k : k + 1], shape[k : k + 1] = (label, minor), (shape[k] // size, size)
+    return AxisView(at.value, tuple(labels), tuple(shape))
 
 
 def uncast(value: Value) -> Value:
