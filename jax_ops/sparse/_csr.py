@@ -168,7 +168,8 @@ class CSR(Matrix):
 
     def _sample(self, other: Matrix | jax.Array) -> jax.Array:
         if not isinstance(other, Matrix):
-            return jnp.vectorize(take, signature="(m,n),(c),(c)->(c)")(other, *self._places())
+            places = map(broadcast_index, self._places(), self.shape, other.shape[-2:])
+            return jnp.vectorize(take, signature="(m,n),(c),(c)->(c)")(other, *places)
         return other.to_csr()._at(*self._places())
 
     @follows_structure
@@ -186,6 +187,11 @@ def take(array: jax.Array, *indices: jax.Array) -> jax.Array:
     inside = reduce(operator.and_, (index < size for index, size in zip(indices, array.shape)))
     inside = inside.reshape(inside.shape + (1,) * (values.ndim - inside.ndim))
     return jnp.where(inside, values, jnp.zeros((), array.dtype))
+
+
+def broadcast_index(index: jax.Array, size: int, actual: int) -> jax.Array:
+    """For an axis that broadcasts from its `actual` size. What was past the end stays so."""
+    return index if actual == size else (index >= size).astype(index.dtype)
 
 
 def add_at(

@@ -202,14 +202,21 @@ class Matrix(ABC):
         return self._with(-self.data)
 
     def __mul__(self, other: Any) -> Self:
-        """The elementwise product with a scalar, or with a dense or sparse matrix of its shape."""
+        """The elementwise product with a matrix of its shape, or an array that broadcasts to it."""
         if not isinstance(other, _FACTORS):
             return NotImplemented
-        shape = other.shape if isinstance(other, Matrix) else np.shape(other)[-2:]
-        if shape not in ((), self.shape):
+        if isinstance(other, Matrix):
+            shape, fits = other.shape, other.shape == self.shape
+        else:
+            shape = np.shape(other)[-2:]
+            fits = all(n in (1, due) for n, due in zip(shape[::-1], self.shape[::-1]))
+            other = jnp.atleast_2d(other) if shape else other
+        if not fits:
+            m, n = self.shape
             raise ValueError(
                 f"{type(self).__name__}: * takes a scalar or a matrix of shape {self.shape}, "
-                f"not {shape}"
+                f"not {shape}. A dense factor for each row has shape ({m}, 1), and one for each "
+                f"column ({n},)"
             )
         return self._with(self._used_data() * (self._sample(other) if shape else other))
 
@@ -246,7 +253,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def _sample(self, other: "Matrix | jax.Array") -> jax.Array:
-        """The elements of another matrix at the places of `data`."""
+        """The elements of another matrix at the places of `data`. A dense one broadcasts."""
 
 
 _FACTORS: Any = (Matrix, jax.Array, np.ndarray, np.generic, numbers.Number)

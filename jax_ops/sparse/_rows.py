@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_ops._base import _dtypes
 from jax_ops._core import scipy_matrices
 from jax_ops.sparse import _indices, _kernels
-from jax_ops.sparse._csr import CSR, add_at, take
+from jax_ops.sparse._csr import CSR, add_at, broadcast_index, take
 from jax_ops.sparse._matrix import (
     Dense,
     Matrix,
@@ -149,7 +149,7 @@ class RowSparse(Matrix):
 
     def _sample(self, other: Matrix | jax.Array) -> jax.Array:
         if not isinstance(other, Matrix):
-            return _take_rows(other, self._rows())
+            return _take_rows(other, broadcast_index(self._rows(), self.shape[0], other.shape[-2]))
         (c, n), dtype = self.data.shape[-2:], self._entry_dtype()
         rows = jnp.repeat(self._rows().astype(dtype), n, axis=-1)
         values = other.to_csr()._at(rows, jnp.tile(jnp.arange(n, dtype=dtype), c))

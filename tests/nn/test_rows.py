@@ -318,6 +318,26 @@ def test_a_label_that_is_no_class_gives_nan_and_no_gradient(classes, x64):
     assert not dx[1:].any()
 
 
+@pytest.mark.parametrize(
+    ("axis", "mask"), [(1, None), (-1, (6, 6)), (0, (6, 6, 20)), ((2, 0), (1, 6, 20))]
+)
+def test_cross_entropy_takes_the_axis_and_the_mask_of_optax(axis, mask):
+    x = normal(6, 6, 20)
+    labels = np.random.default_rng(0).integers(6, size=x.sum(axis).shape)
+    where = mask and normal(*mask, seed=1) > 0
+    if where is not None:
+        where[:, 0] = False  # These rows have no class at all.
+
+    def results(loss, where):
+        y, pull = jax.vjp(lambda x: loss(x, labels, axis=axis, where=where), x)
+        return y, pull(normal(*y.shape, seed=2))
+
+    whole = np.broadcast_to(where, x.shape) if isinstance(axis, tuple) else where
+    expected = quick_jit(partial(results, optax.softmax_cross_entropy_with_integer_labels))(whole)
+    ours = quick_jit(partial(results, nn.softmax_cross_entropy))(where)
+    assert_close(ours, jax.tree.map(np.nan_to_num, expected), 1e-5)
+
+
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-5), (jnp.bfloat16, 2e-2)])
 def test_derivatives_of_cross_entropy_over_few_classes(dtype, tolerance):
     x, labels = normal(2, 71, 5, dtype=dtype), np.arange(71) % 6 - 1
@@ -393,6 +413,8 @@ X = np.ones((4, 80), np.float32)
         (lambda: nn.softmax_cross_entropy(X, X), TypeError, "integer_labels is float32"),
         (lambda: nn.softmax_cross_entropy(X, np.ones((4, 1), int)), ValueError, "one label a row"),
         (lambda: nn.softmax_cross_entropy(X, np.ones(3, int)), ValueError, r"labels \(3,\)"),
+        (lambda: nn.softmax_cross_entropy(X, 0, axis=2), ValueError, "distinct axes of logits"),
+        (lambda: nn.softmax_cross_entropy(X, 0, where=np.ones(3, bool)), ValueError, "broadcast"),
         (lambda: nn.softmax_cross_entropy(X[:, :0], 0), ValueError, "a class or more"),
     ],
 )

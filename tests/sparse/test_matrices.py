@@ -128,6 +128,23 @@ def test_bools_add_up_as_in_scipy(kind):
     assert_close(results, (twin @ x, x.T @ twin, twin @ x[:, 0], dense, dense, dense & (x @ x.T)))
 
 
+@pytest.mark.parametrize("kind", [CSR, RowSparse])
+def test_rows_and_columns_are_scaled(kind):
+    ours, twin = untidy(5, 3, 9) if kind is CSR else untidy_rows()
+    dense = twin.toarray() if kind is CSR else twin
+    rows, columns = np.arange(5.0)[:, None] + 2, np.arange(3.0) + 2
+
+    @jax.jit
+    def scaled(a):
+        products = a * rows, columns * a, a * np.stack([rows, -rows])
+        return [x.to_dense() for x in products], jax.grad(lambda r: (a * r).to_dense().sum())(rows)
+
+    expected = [dense * rows, dense * columns, dense * np.stack([rows, -rows])]
+    assert_close(scaled(ours), (expected, dense.sum(1, keepdims=True)))
+    with pytest.raises(ValueError, match=r"for each row has shape \(5, 1\)"):
+        ours * rows.ravel()
+
+
 def test_duplicates_are_added_before_an_elementwise_product():
     a = CSR([2.0, 5.0, 1.0], [1, 0, 1], [0, 3], (1, 2))
     assert a.to_dense().tolist() == [[5, 3]]
