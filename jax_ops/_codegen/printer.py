@@ -59,6 +59,7 @@ class Printer:
         self._depth, self._line = 1, Line("", 0)
         self._is_on_threads = False
         self._masks: list[str] = []  # The last has the lanes that the current block runs for.
+        self._places: dict[ir.Index, str] = {}  # Those that the current block can see.
         self._users: defaultdict[Value, list[ir.Statement]] = defaultdict(list)
         for statement in (statements := list(schedule.function.body.walk())):
             for value in statement.operands:
@@ -79,9 +80,11 @@ class Printer:
     @contextmanager
     def braces(self, opening: str, closing: str = "}", line: Line | None = None) -> Iterator[None]:
         self.add(f"{opening} {{".lstrip(), line)
+        places = dict(self._places)
         self._depth += 1
         yield
         self._depth -= 1
+        self._places = places
         self.add(closing)
 
     def block(self, block: ir.Block) -> None:
@@ -135,6 +138,10 @@ class Printer:
             return f"({mask} & {self._as(value, True)}) | (~{mask} & {otherwise})"
         return f"jo::select({mask}, {self._as(value, True)}, {otherwise})"
 
+    @property
+    def _mask(self) -> str:
+        return self._masks[-1] if self._masks else "B1(true)"
+
     def _within(self, mask: str) -> str:
         return f"{self._masks[-1]} & {mask}" if self._masks else mask
 
@@ -186,11 +193,21 @@ class Printer:
     def _is_scattered(self, s: ir.Access) -> bool:
         return self._lanes.vary(*(value for value, _ in ir.terms_of(s.index)))
 
+    def _place(self, index: ir.Index) -> str:
+        """The arguments for an index that may differ between items."""
+        base = ir.Affine(ir.terms_of(index))
+        if base not in self._places:
+            name = self._places[base] = f"place{next(self._numbers)}"
+            self.add(f"gen::Place<N> {name}({self._index(base, True)}, {self._mask});")
+        return f"{self._places[base]}, {ir.offset_of(index)}"
+
     def _load(self, s: ir.Load) -> None:
         buffer, kind = self._buffers[s.buffer], value_type(s.buffer.held, True)
         lies_apart = self._lanes.vary(s.buffer) and s.buffer not in self._schedule.wide.offsets
         if costs.is_contiguous(s, self._lanes):
             text = f"gen::load<{kind}>({buffer} + {self._index(s.index, False)}, n)"
+        elif self._is_scattered(s) and self._lanes.hold_items and not lies_apart:
+            text = f"gen::gather<{kind}>({buffer}, {self._place(s.index)})"
         elif self._is_scattered(s) or lies_apart:
             text = f"gen::gather<{kind}>({buffer}, {self._index(s.index, True)})"
         else:
@@ -198,8 +215,7 @@ class Printer:
         self.add(f"{self._declared(s.results[0])} = {text};", s.line)
 
     def _store(self, s: ir.Store) -> None:
-        buffer, mask = self._buffers[s.buffer], self._masks[-1] if self._masks else "B1(true)"
-        value = self._as(s.value, True)
+        buffer, mask, value = self._buffers[s.buffer], self._mask, self._as(s.value, True)
         if costs.is_contiguous(s, self._lanes):
             place, rounding = f"{buffer} + {self._index(s.index, False)}", self._makers.get(s.value)
             is_result = s.buffer in self._schedule.function.results
@@ -210,7 +226,8 @@ class Printer:
             else:
                 text = f"gen::store({place}, {value}, n)"
         elif self._is_scattered(s):
-            text = f"gen::scatter({buffer}, {self._index(s.index, True)}, {value}, {mask})"
+            index = self._place(s.index) if self._lanes.hold_items else self._index(s.index, True)
+            text = f"gen::scatter({buffer}, {index}, {value}, {mask})"
         else:
             place = f"{buffer}[{self._index(s.index, False)}]"
             if self._schedule.team:

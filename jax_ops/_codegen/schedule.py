@@ -153,6 +153,15 @@ class Schedule:
         """Runs several registers side by side where one would wait for its own results."""
         if self.workspace > _CACHES[-1]:
             self.most_lanes = next((n for n in (4, 8) if items <= n), None)
+        # The lanes wait for the slowest at the end of each inner loop, and more lanes wait longer.
+        loops = (s for s in self.body.walk() if isinstance(s, ir.Loop))
+        if any(
+            map(
+                self.lanes.diverges,
+                (s for loop in loops for s in loop.body.walk() if isinstance(s, ir.Loop)),
+            )
+        ):
+            return
         while (
             self.registers < 4
             and self.estimate.wait > self.registers * self.estimate.work

@@ -140,6 +140,45 @@ JO_FN Mask<T, 1> fold(const Mask<T, N>& mask, const Combine& combine) {
 // ---- A lane for each item. ----
 #if !defined(__CUDACC_RTC__)
 
+// An index for each lane. Items that take the same steps have the same one, and an access is then
+// one instruction. Only the lanes of the mask count.
+template <int N>
+struct Place {
+  Vec<int32_t, N> each;
+  int64_t common;
+  bool agree;
+
+  template <class Lane>
+  JO_FN Place(const Vec<int32_t, N>& each, const Mask<Lane, N>& mask) : each(each) {
+    common = reduce_max(select(mask, each, INT32_MIN));
+    agree = !(mask & Mask<Lane, N>(each != common)).any();
+  }
+};
+
+template <class V, class Buffer>
+JO_FN V gather(Buffer* buffer, const Place<V::size>& place, int offset) {
+  if (place.agree) return V(buffer[place.common + offset]);
+  return gather<V>(buffer, place.each + offset);
+}
+template <class V, class Lane>
+JO_FN void scatter(V* buffer, const Place<V::size>& place, int offset, const V& v,
+                   const Mask<Lane, V::size>& mask) {
+  if (place.agree) {
+    buffer[place.common + offset] = select(mask, v, buffer[place.common + offset]);
+    return;
+  }
+  // A lane that is masked off writes to a spare element, since a branch would be mispredicted.
+  using T = typename V::Scalar;
+  int32_t indices[V::size], active[V::size];
+  T values[V::size], spare;
+  (place.each + offset).store(indices), v.store(values);
+  Mask<int32_t, V::size>(mask).bits.store(active);
+  for (int lane = 0; lane < V::size; ++lane) {
+    T* const targets[] = {&element(buffer, lane, indices[lane]), &spare};
+    *targets[active[lane] + 1] = values[lane];
+  }
+}
+
 template <class V>
 JO_FN void transpose(V (&v)[V::size]) {
   constexpr int n = V::size;
