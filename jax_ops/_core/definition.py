@@ -96,6 +96,8 @@ class Definition:
     shape_functions: list[UserFunction] = field(default_factory=list)
     parallel: tuple[str, ...] = ()
     deterministic: bool = True
+    # From which operands a vmap maps, to which results then differ along it. By default all do.
+    reach: Callable[[tuple[bool, ...]], Sequence[bool]] | None = None
     doc: str = ""
 
     sources: list[Source] = field(default_factory=list)  # In the order of their ranks.

@@ -70,7 +70,7 @@ def _expand(platform: str, devices: int, *operands: jax.Array, call: Call) -> Ar
 
 def _batch(
     axis: _jax.Axis, operands: Arrays, dims: Sequence[int | None], *, call: Call
-) -> tuple[Arrays, list[int]]:
+) -> tuple[Arrays, Sequence[int | None]]:
     if any(array.dims is None for array in (*call.schema.args, *call.schema.results)):
         return _loop(call, operands, dims), [0] * len(call.results)
     if call.rank == MAX_RANK:
@@ -87,7 +87,13 @@ def _batch(
             array = jnp.broadcast_to(array, (*array.shape[:at], axis.size, *array.shape[at + 1 :]))
         arrays.append(array)
     mapped = tuple(sorted([at, *(old + (old >= at) for old in call.mapped)]))
-    return bind(replace(call, rank=call.rank + 1, mapped=mapped), arrays), [at] * len(call.results)
+    results = bind(replace(call, rank=call.rank + 1, mapped=mapped), arrays)
+    differ: Sequence[bool] = [True] * len(results)
+    if call.op.reach and None in dims and axis.size != 0 and axis.explicit_mesh_axis is None:
+        differ = call.op.reach(tuple(dim is not None for dim in dims))
+    pairs = list(zip(results, differ))
+    values = [y if differs else jax.lax.index_in_dim(y, 0, at, False) for y, differs in pairs]
+    return values, [at if differs else None for _, differs in pairs]
 
 
 def _loop(call: Call, operands: Arrays, dims: Sequence[int | None]) -> Arrays:

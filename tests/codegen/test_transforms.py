@@ -88,6 +88,21 @@ def test_a_batch_is_one_call_that_copies_no_shared_argument():
     assert "4x9x2xf32" not in text
 
 
+def test_a_result_that_no_mapped_argument_reaches_is_not_mapped():
+    def function(p, ys):
+        step = lambda s, y: ((s[0] * p[0] + y * s[1], s[1] * p[1] + 1), s[1])
+        (level, _), gains = lax.scan(step, (p[0], p[1]), ys)
+        return level, gains
+
+    def both(f):
+        return lambda p: jax.tree.map(jnp.sum, jax.vmap(f, (None, 0), (0, None))(p, YS))
+
+    assert_same(
+        *(jax.vmap(f, (None, 0), (0, None))(P / 4, YS) for f in (strict(function), function))
+    )
+    assert_same(*(jax.jacrev(both(f))(P / 4) for f in (strict(function), function)), 1e-4)
+
+
 def test_a_shared_gradient_over_many_items_is_accurate():
     scale, x = np.float32(1), 1 + abs(normal(2**22)) / 8
     slope = jax.grad(lambda s: jax.vmap(strict(jnp.multiply), (None, 0))(s, x).sum())(scale)

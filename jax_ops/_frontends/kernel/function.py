@@ -90,6 +90,8 @@ def specialise(settings: Settings, function: Callable[[Any], Any], tree: Any) ->
             flat = jax.make_jaxpr(on_data)(*(item_type(jax.typeof(x)) for x in operands))
     labels = [jax.tree_util.keystr(path) for path, _ in paths] + ["closure"] * len(passed)
     program = Program(settings, settings.identifier, flat, labels, [None] * len(closed.out_avals))
+    if len(program.outputs) > 1:
+        program.definition.reach = functools.cache(program.reach)
     program.definition.add(GradientAtOnce(program))
 
     def rebuild(results: Arrays) -> Any:

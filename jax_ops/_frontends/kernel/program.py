@@ -67,6 +67,30 @@ class Program:
         definition.add(Reference(lambda *xs: tuple(as_function(self.jaxpr)(*xs))))
         return definition
 
+    def reach(self, mapped: tuple[bool, ...]) -> Sequence[bool]:
+        """The results that JAX's own vmap would batch, so that the others may have no out_axes."""
+        found = [True] * len(self.outputs)
+
+        @jax.custom_batching.custom_vmap
+        def note(results: Arrays) -> Arrays:
+            return results
+
+        @note.def_vmap
+        def _(_size: int, batched: list[list[bool]], results: Arrays) -> tuple[Arrays, list[bool]]:
+            found[:] = batched[0]
+            return results, batched[0]
+
+        pairs = zip(self.inputs, mapped)
+        types = [
+            jax.ShapeDtypeStruct((2,) * is_mapped + x.shape, x.dtype) for x, is_mapped in pairs
+        ]
+        function = jax.vmap(
+            lambda *xs: note(as_function(self.jaxpr)(*xs)), [0 if m else None for m in mapped]
+        )
+        with _jax.off_mesh():
+            jax.eval_shape(function, *types)
+        return found
+
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         """Leading dimensions make the batch."""
         return primitive.apply(self.definition, arrays, Attrs(self.definition, {}))[1]
