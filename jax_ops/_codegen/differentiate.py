@@ -17,7 +17,7 @@ from jax.extend.core import Primitive, jaxprs_in_params
 
 from jax_ops._base import _jax, jaxprs
 from jax_ops._base.jaxprs import Equation
-from jax_ops._codegen import loops
+from jax_ops._codegen import compounds, loops
 
 Arrays = Sequence[Array]
 Scanned = tuple[list[Array], list[Array]]  # The last state, and the stacked results.
@@ -28,6 +28,8 @@ _NAMES = """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ch
     digamma dynamic_slice erf erf_inv erfc exp exp2 expm1 gather igamma igammac lgamma log log1p
     log2 logistic lu polygamma pow random_bits random_gamma rsqrt sin sinh sort tan tanh zeta"""
 _DEAR = frozenset(_NAMES.split())
+# JAX would differentiate these as trees of strided slices, and a scan is several times faster.
+_AS_SCANS = ("cumprod", "cumlogsumexp")
 
 
 def _is_kept(primitive: Primitive, *avals: _jax.Aval, **params: object) -> bool:
@@ -62,7 +64,7 @@ def _is_scan(equation: Equation) -> bool:
 
 def _has_loop(equation: Equation) -> bool:
     inner = (e for body in jaxprs_in_params(equation.params) for e in _jax.equations(body))
-    return any(e.primitive.name in ("scan", "while") for e in (equation, *inner))
+    return any(e.primitive.name in ("scan", "while", *_AS_SCANS) for e in (equation, *inner))
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ class Replay:
             return jax.checkpoint(body, prevent_cse=False, policy=params["policy"])(*xs)
         if name == "cond" and not params.get("branches_platforms"):
             return lax.switch(xs[0], [partial(self, body) for body in params["branches"]], *xs[1:])
+        if name in _AS_SCANS:
+            return [compounds.COMPOUNDS[name](*xs, **params)]
         if name == "while":
             return self._while(equation, xs)
         return self._scan(equation, xs) if name == "scan" else jaxprs.bind(equation, xs)

@@ -7,12 +7,15 @@ import numpy as np
 
 from jax_ops._base import _dtypes
 from jax_ops._codegen.graph import Axis, Graph, Node, Var
+from jax_ops._codegen.operations import OPERATIONS
 
 UPDATES = ("update_at", "scatter")
+_DEAR = frozenset(["reduce", "dot", *(name for name, op in OPERATIONS.items() if op.cost >= 8)])
 
 
 def simplify(graph: Graph) -> None:
     prune(graph)
+    _hoist(graph)
     _combine(graph, set())
     prune(graph)
 
@@ -28,6 +31,35 @@ def prune(graph: Graph) -> None:
             kept.append(replace(node))  # A copy has not yet noted what it captures.
             needed.update(kept[-1].reads)
     graph.nodes = kept[::-1]
+
+
+def _hoist(graph: Graph) -> None:
+    """Moves before each loop the dear work that is the same in all of its steps."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        for body in node.bodies:
+            _hoist(body)
+            if node.op in ("scan", "while"):
+                nodes += _take_invariants(body)
+        nodes.append(replace(node) if node.bodies else node)
+    graph.nodes = nodes
+
+
+def _take_invariants(body: Graph) -> list[Node]:
+    changing, invariant = set(body.inputs), []
+    for node in body.nodes:
+        if node.bodies or node.op == "empty" or not changing.isdisjoint(node.inputs):
+            changing.update(node.outputs)
+        else:
+            invariant.append(node)
+    needed, taken = set[Var](), []
+    for node in reversed(invariant):
+        if node.op in _DEAR or not needed.isdisjoint(node.outputs):
+            taken.append(node)
+            needed.update(node.inputs)
+    moved = set(taken)
+    body.nodes = [node for node in body.nodes if node not in moved]
+    return taken[::-1]
 
 
 def _combine(graph: Graph, zeros: set[Var]) -> None:
@@ -117,21 +149,24 @@ def _accumulate(node: Node, sole: dict[Var, Node], zeros: set[Var]) -> list[Node
     """
     (out,) = node.outputs
     for total, sparse in (node.inputs, node.inputs[::-1]) if node.op == "add" else ():
-        chain = _updates_of_zeros(sparse, sole, zeros)
-        if not chain or total.shape != out.shape:
-            continue
-        nodes: list[Node] = []
-        for update in chain:
-            result = out if update is chain[-1] else Var(out.shape, out.dtype)
-            inputs, params = update.inputs[1:], {**update.params, "combine": "add"}
-            if update.op == "pad":
-                starts = [_index(nodes, start) for start in update.params["low"]]
-                inputs, params = [update.inputs[0], *starts], {"combine": "add"}
-            op = "scatter" if update.op == "scatter" else "update_at"
-            nodes.append(Node(op, [total, *inputs], [result], params, line=update.line))
-            total = result
-        return nodes
+        if total.shape == out.shape and (chain := updates_of_zeros(sparse, sole, zeros)):
+            return added_to(total, chain, out)
     return []
+
+
+def added_to(total: Var, chain: list[Node], out: Var) -> list[Node]:
+    """The updates of a chain, as additions to the total."""
+    nodes: list[Node] = []
+    for update in chain:
+        result = out if update is chain[-1] else Var(out.shape, out.dtype)
+        inputs, params = update.inputs[1:], {**update.params, "combine": "add"}
+        if update.op == "pad":
+            starts = [_index(nodes, start) for start in update.params["low"]]
+            inputs, params = [update.inputs[0], *starts], {"combine": "add"}
+        op = "scatter" if update.op == "scatter" else "update_at"
+        nodes.append(Node(op, [total, *inputs], [result], params, line=update.line))
+        total = result
+    return nodes
 
 
 def _index(nodes: list[Node], number: int) -> Var:
@@ -140,7 +175,7 @@ def _index(nodes: list[Node], number: int) -> Var:
     return nodes[-1].outputs[0]
 
 
-def _updates_of_zeros(var: Var, sole: dict[Var, Node], zeros: set[Var]) -> list[Node]:
+def updates_of_zeros(var: Var, sole: dict[Var, Node], zeros: set[Var]) -> list[Node]:
     chain: list[Node] = []
     while node := sole.get(var):
         if node.op == "pad" and node.inputs[1] in zeros and set(node.params["step"]) == {1}:

@@ -131,7 +131,21 @@ class Scope:
                 for reader in readers:
                     self._arrays[reader] = self.copy(self._arrays[reader])
                 return array
+        if is_last and (buffer := self._spent(var)):
+            target = Stored(self.b, buffer, array.shape)
+            self.write(target, array)
+            return target
         return self.copy(array)
+
+    def _spent(self, var: Var) -> Buffer | None:
+        """A buffer that only this array still reads, each element at its own place."""
+        array = self[var]
+        others = {b for v, other in self._arrays.items() if v is not var for b in other.reads}
+        for buffer, in_place in array.reads.items():
+            fits = (buffer.size, buffer.dtype) == (array.size, array.dtype)
+            if in_place and fits and buffer in self._owned and buffer not in others:
+                return buffer
+        return None
 
     def each(
         self,

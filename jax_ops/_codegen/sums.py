@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from jax_ops._base import _dtypes
 from jax_ops._codegen.graph import Graph, Node, Var
-from jax_ops._codegen.rewrites import UPDATES, is_zero, prune
+from jax_ops._codegen.rewrites import UPDATES, added_to, is_zero, prune, updates_of_zeros
 from jax_ops._codegen.scope import SMALL
 
 
@@ -81,11 +81,8 @@ class _Writer:
             if len(places) == 2:
                 return self.add(inputs[0], inputs[1])
             self.nodes.append(replace(node, inputs=inputs, outputs=[out]))
-        elif node and node.op == "update_at" and node.inputs[0] in self._zeros:
-            inputs = [total, *node.inputs[1:]]
-            self.nodes.append(
-                replace(node, inputs=inputs, outputs=[out], params={"combine": "add"})
-            )
+        elif chain := updates_of_zeros(var, self._sole, self._zeros):
+            self.nodes += added_to(total, chain, out)
         elif node and node.op == "mul":
             self.nodes.append(replace(node, op="fma", inputs=[*node.inputs, total], outputs=[out]))
         elif node and is_first and var.size > SMALL and self._start_from(total, node, var):

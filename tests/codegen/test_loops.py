@@ -103,6 +103,29 @@ def test_arrays_that_a_loop_updates(lanes):
         )
 
 
+def test_lanes_that_agree_on_an_index_and_lanes_that_do_not():
+    def walk(table, row, start, steps):
+        def step(state):
+            k, row = state
+            return k + 1, (row * 0.5 + 1).at[k].add(table[k] * row[k - 1])
+
+        return lax.while_loop(lambda state: state[0] < start + steps, step, (start, row))[1]
+
+    # The first vector of items agrees while its lanes leave one by one, and the last never does.
+    starts, steps = np.maximum(np.arange(75) - 64, 0), np.arange(75) % 9
+    with lanes_for("items"):
+        check(walk, normal(20), normal(75, 20), starts, steps, in_axes=(None, 0, 0, 0))
+
+
+def test_what_no_step_changes_is_computed_before_the_loop():
+    def decay(rates, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(rates) * h + x, None), xs[0], xs)[0]
+
+    source = strict(decay).explain(normal(40), normal(30, 40)).source
+    assert source.index("jo::tanh") < source.index("< 30;")
+    check_gradient(decay, normal(3, 40), normal(3, 30, 40))
+
+
 def test_an_update_in_a_loop_does_not_touch_the_rest_of_its_array():
     def scrambled(x):
         return lax.fori_loop(0, 5000, lambda k, y: y.at[7 * k % 5000].set(y[k] * x[k] + 1), x).sum()

@@ -15,6 +15,7 @@ def model(table, weights, scale, bias, xs, at):
         return h + table[at[0], 2:11] * x, None
 
     h = lax.scan(step, table[at[1], :9] + table[at].sum(0)[:9], xs)[0]
+    h += table[at[2], 3:] * table[0, :9]
     return (h * scale).sum() + lax.dynamic_slice(bias, (at[2],), (2,)).sum()
 
 

@@ -156,27 +156,33 @@ struct Place {
 };
 
 template <class V, class Buffer>
+JO_APART V gather_each(Buffer* buffer, Vec<int32_t, V::size> index) {
+  return gather<V>(buffer, index);
+}
+template <class V, class Buffer>
 JO_FN V gather(Buffer* buffer, const Place<V::size>& place, int offset) {
   if (place.agree) return V(buffer[place.common + offset]);
-  return gather<V>(buffer, place.each + offset);
+  return gather_each<V>(buffer, place.each + offset);
+}
+
+// A lane that is masked off writes to a spare element, since a branch would be mispredicted.
+template <class T, int N>
+JO_APART void scatter_each(Vec<T, N>* buffer, Vec<int32_t, N> index, Vec<T, N> v,
+                           Mask<int32_t, N> mask) {
+  int32_t indices[N], active[N];
+  T values[N], spare;
+  index.store(indices), mask.bits.store(active), v.store(values);
+  for (int lane = 0; lane < N; ++lane) {
+    T* const targets[] = {&element(buffer, lane, indices[lane]), &spare};
+    *targets[active[lane] + 1] = values[lane];
+  }
 }
 template <class V, class Lane>
 JO_FN void scatter(V* buffer, const Place<V::size>& place, int offset, const V& v,
                    const Mask<Lane, V::size>& mask) {
-  if (place.agree) {
-    buffer[place.common + offset] = select(mask, v, buffer[place.common + offset]);
-    return;
-  }
-  // A lane that is masked off writes to a spare element, since a branch would be mispredicted.
-  using T = typename V::Scalar;
-  int32_t indices[V::size], active[V::size];
-  T values[V::size], spare;
-  (place.each + offset).store(indices), v.store(values);
-  Mask<int32_t, V::size>(mask).bits.store(active);
-  for (int lane = 0; lane < V::size; ++lane) {
-    T* const targets[] = {&element(buffer, lane, indices[lane]), &spare};
-    *targets[active[lane] + 1] = values[lane];
-  }
+  if (!place.agree)
+    return scatter_each(buffer, place.each + offset, v, Mask<int32_t, V::size>(mask));
+  buffer[place.common + offset] = select(mask, v, buffer[place.common + offset]);
 }
 
 template <class V>
