@@ -39,7 +39,9 @@ def attention_fn(
 ) -> jax.Array:
     """Flax's `dot_product_attention` on `jax_ops.nn.dot_product_attention`.
 
-    Dropout, sown weights, a precision or einsums of your own, values of another width than the
+    Dropout draws the bits that Flax does.
+
+    Sown weights, a precision or einsums of your own, values of another width than the
     keys, and a mask or bias with a larger batch than the queries run Flax's own code, which holds
     the whole score matrix.
 
@@ -47,8 +49,9 @@ def attention_fn(
         layer = flax.linen.MultiHeadAttention(num_heads=4, attention_fn=jo.flax.attention_fn)
     """
     has_einsums = qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None
+    rate = 0.0 if deterministic else dropout_rate
     if (
-        (deterministic or dropout_rate == 0)
+        (rate == 0 or (0 < rate < 1 and dropout_rng is not None))
         and module is None
         and precision is None
         and not has_einsums
@@ -59,7 +62,17 @@ def attention_fn(
     ):
         dtype = jnp.result_type(query, key, value) if dtype is None else dtype
         query, key, value = (x.astype(dtype) for x in (query, key, value))
-        out = _fused(query, key, value, bias, None if mask is None else mask != 0, is_causal)
+        keep = None
+        if rate and dropout_rng is not None:
+            lead = (*query.shape[:-3], query.shape[-2])
+            shape = (
+                *((1,) * len(lead) if broadcast_dropout else lead),
+                query.shape[-3],
+                key.shape[-3],
+            )
+            keep = jax.random.bernoulli(dropout_rng, 1.0 - rate, shape)
+        mask = None if mask is None else mask != 0
+        out = _fused(query, key, value, bias, mask, keep, rate, is_causal)
         return out.astype(jnp.promote_types(dtype, jnp.float32)) if force_fp32_for_softmax else out
 
     if is_causal:
@@ -93,6 +106,8 @@ def _fused(
     value: jax.Array,
     bias: jax.Array | None,
     mask: jax.Array | None,
+    keep: jax.Array | None,
+    rate: float,
     is_causal: bool,
 ) -> jax.Array:
     batch = query.shape[:-3]
@@ -104,5 +119,8 @@ def _fused(
             x = jnp.broadcast_to(x, batch + x.shape[-3:])
         return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
-    arrays = jax.tree.map(with_one_batch_axis, (query, key, value, bias, mask))
-    return nn.dot_product_attention(*arrays, is_causal=is_causal).reshape(query.shape)
+    *arrays, keep = jax.tree.map(with_one_batch_axis, (query, key, value, bias, mask, keep))
+    out = nn.dot_product_attention(
+        *arrays, is_causal=is_causal, dropout_mask=keep, dropout_rate=rate
+    )
+    return out.reshape(query.shape)

@@ -36,6 +36,9 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
+    soft_cap: float | None = None,
+    dropout_mask: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
 ) -> Any:
     """`jax.nn.dot_product_attention`, in memory that is linear in the length.
 
@@ -43,6 +46,10 @@ def dot_product_attention(
     key heads, width). The batch axis may be left out. `bias` and `mask` broadcast to (batch, heads,
     length, key length). With `return_residual`, the result is a pair, whose second array has the
     log-sum-exp of each query's scores.
+
+    Two things go beyond `jax.nn`. `soft_cap` turns each scaled product s into
+    `soft_cap * tanh(s / soft_cap)`, before the bias. `dropout_mask` broadcasts as `mask` does: the
+    weights become 0 where it is false, and the others are divided by `1 - dropout_rate`.
 
     With `implementation=None` a CPU runs a tiled kernel, and a CUDA GPU runs cuDNN where that
     applies. "xla" and "cudnn" go to `jax.nn` as they are.
@@ -61,6 +68,7 @@ def dot_product_attention(
         "value": value,
         "bias": bias,
         "mask": mask,
+        "dropout_mask": dropout_mask,
         "query_seq_lengths": query_seq_lengths,
         "key_value_seq_lengths": key_value_seq_lengths,
     }
@@ -71,6 +79,11 @@ def dot_product_attention(
     }
     _check(arrays)
     window = _window(local_window_size)
+    cap, boost = _cap(soft_cap), _boost(dropout_rate, dropout_mask is not None)
+    if implementation and (cap or dropout_mask is not None):
+        raise ValueError(
+            f"{_NAME}: jax.nn has neither soft_cap nor dropout_mask. Leave implementation as None"
+        )
     if implementation:
         attend = partial(jax.nn.dot_product_attention, implementation=implementation, scale=scale)
         return attend(
@@ -90,15 +103,17 @@ def dot_product_attention(
             scale = 1
     before, after = window or (_UNLIMITED, _UNLIMITED)
     after = min(after, 0) if is_causal else after
-    return _attend(arrays, float(scale), before, after, dtype, bool(return_residual))
+    return _attend(arrays, float(scale), before, after, cap, boost, dtype, bool(return_residual))
 
 
-@jax.jit(static_argnums=(1, 2, 3, 4, 5), inline=True)
+@jax.jit(static_argnums=(1, 2, 3, 4, 5, 6, 7), inline=True)
 def _attend(
     arrays: dict[str, Array],
     scale: float,
     before: int,
     after: int,
+    cap: float,
+    boost: float,
     dtype: jnp.dtype,
     return_residual: bool,
 ) -> Array | tuple[Array, Array]:
@@ -116,7 +131,7 @@ def _attend(
             return None, grid.reshape(batch, *rest)
         return grid.reshape(batch, *heads, *rest), None
 
-    others = (
+    others: tuple[Array | None, ...] = (
         *own_or_shared("bias", _dtypes.compute(q.dtype)),
         *own_or_shared("mask", bool),
         arrays.get("query_seq_lengths"),
@@ -125,13 +140,17 @@ def _attend(
     # Sizes are symbolic under jax.export.
     are_known = all(isinstance(size, int) and size > 0 for size in q.shape + k.shape)
     is_tiny = are_known and q.shape[1] * k.shape[1] * q.shape[4] <= _LEAST_WORK
-    attend = _attention_reference.attend if is_tiny else _products.ops().attention
+    name, plus = "attention", {}
+    if cap or "dropout_mask" in arrays:
+        name, plus = "attention_plus", {"cap": cap, "boost": boost}
+        others += own_or_shared("dropout_mask", bool)
+    attend = _attention_reference.attend if is_tiny else _products.ops()[name]
 
     def anywhere(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-        out, normalizer = attend(q, k, v, *others, scale=scale, before=before, after=after)
+        out, normalizer = attend(q, k, v, *others, scale=scale, before=before, after=after, **plus)
         return out, _attention_reference.log_sum_exp(normalizer).astype(q.dtype)
 
-    is_plain = are_known and not is_tiny and arrays.keys() == set(_QKV)
+    is_plain = are_known and not is_tiny and not plus and arrays.keys() == set(_QKV)
     if is_plain and _cudnn.takes(q, k, before, after) and _has_flash_gpu():
         flash = partial(_cudnn.attend, scale=scale, before=before, after=after)
         out, residual = jax.lax.platform_dependent(q, k, v, cuda=flash, default=anywhere)
@@ -141,6 +160,24 @@ def _attend(
     if any(jax.typeof(query).sharding.spec):
         out = _products.sharded_as(out, query)
     return (out, residual.reshape(query.shape[:-1]).astype(dtype)) if return_residual else out
+
+
+def _cap(cap: float | None) -> float:
+    if cap is not None and not (isinstance(cap, numbers.Real) and 1e-30 < cap < 1e30):
+        raise ValueError(f"{_NAME}: soft_cap is {cap!r}, but must be a positive number, or None")
+    return float(cap or 0)
+
+
+def _boost(rate: float, has_mask: bool) -> float:
+    """What dropout multiplies the weights that it keeps by."""
+    if not (isinstance(rate, numbers.Real) and 0 <= float(rate) < 1):
+        raise ValueError(f"{_NAME}: dropout_rate is {rate!r}, but must be a number in [0, 1)")
+    if rate and not has_mask:
+        raise ValueError(
+            f"{_NAME}: dropout_rate needs a dropout_mask. Draw one with "
+            "jax.random.bernoulli(key, 1 - dropout_rate, (batch, heads, length, key length))"
+        )
+    return 1 / (1 - float(rate))
 
 
 def _window(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
@@ -178,7 +215,7 @@ def _check(arrays: dict[str, Array]) -> None:
             f"{_NAME}: query has {q[2]} heads, which must be a multiple of key's {k[2]}"
         )
     scores = q[0], q[2], q[1], k[1]
-    for name in ("bias", "mask"):
+    for name in ("bias", "mask", "dropout_mask"):
         shape = _padded(arrays[name].shape) if name in arrays else scores
         if len(shape) > 4 or any(size not in (1, due) for size, due in zip(shape, scores)):
             raise ValueError(
@@ -189,6 +226,11 @@ def _check(arrays: dict[str, Array]) -> None:
         raise TypeError(
             f"{_NAME}: mask is {arrays['mask'].dtype}, but must be bool. "
             "Pass an additive one as bias"
+        )
+    if "dropout_mask" in arrays and arrays["dropout_mask"].dtype != bool:
+        raise TypeError(
+            f"{_NAME}: dropout_mask is {arrays['dropout_mask'].dtype}, but must be bool, and true "
+            "for the weights to keep"
         )
     if "bias" in arrays and jnp.iscomplexobj(arrays["bias"]):
         raise TypeError(f"{_NAME}: bias is {arrays['bias'].dtype}, but must be real")

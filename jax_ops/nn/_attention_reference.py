@@ -1,4 +1,4 @@
-"""The `attention` op in plain JAX. It holds every score."""
+"""The ops `attention` and `attention_plus` in plain JAX. It holds every score."""
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,20 @@ def attend(
     shared_mask: Array | None = None,
     q_length: Array | None = None,
     kv_length: Array | None = None,
+    keep: Array | None = None,
+    shared_keep: Array | None = None,
     *,
     scale: float,
     before: int,
     after: int,
+    cap: float = 0,
+    boost: float = 1,
 ) -> tuple[Array, Array]:
     """The result, and each query's largest score and sum of weights. Leading axes broadcast."""
     wide = _dtypes.compute(q.dtype)
     scores = jnp.einsum("...thgd,...shd->...hgts", q, k, preferred_element_type=wide) * scale
+    if cap:
+        scores = cap * jnp.tanh(scores / cap)
     if bias is not None:
         scores += bias
     if shared_bias is not None:
@@ -48,7 +54,12 @@ def attend(
     is_void = top == -jnp.inf
     weights = jnp.exp(jnp.where(is_void, 0, scores - top))
     total = weights.sum(-1, keepdims=True)
-    out = jnp.einsum("...hgts,...shd->...thgd", (weights / total).astype(v.dtype), v)
+    weights /= total
+    if shared_keep is not None:
+        keep = shared_keep[..., None, None, :, :]
+    if keep is not None:
+        weights *= keep.astype(wide) * boost
+    out = jnp.einsum("...hgts,...shd->...thgd", weights.astype(v.dtype), v)
     if q_length is not None:
         is_real = position < q_length[..., None, None, None, None]
         out = jnp.where(jnp.moveaxis(is_real.any(-1, keepdims=True), -2, -4), out, 0)

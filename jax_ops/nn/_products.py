@@ -56,13 +56,14 @@ def ops() -> Library:
         lambda *_, for_x, for_w: _absent(dx=not for_x, dw=not for_w)
     )
 
-    library.attention.def_shape(_attention_shapes)
-    library.attention.def_reference(_attention_reference.attend)
-    library.attention.def_forward(_attention_forward)
-    library.attention.def_vjp(_attention_vjp, symbolic_zeros=True)
-    library.attention_grad.def_shape(
-        lambda *_, for_bias, **__: _absent(dbias=not for_bias, dshared_bias=not for_bias)
-    )
+    for name in ("attention", "attention_plus"):
+        library[name].def_shape(_attention_shapes)
+        library[name].def_reference(_attention_reference.attend)
+        library[name].def_forward(_attention_forward)
+        library[name].def_vjp(_attention_vjp, symbolic_zeros=True)
+        library[f"{name}_grad"].def_shape(
+            lambda *_, for_bias, **__: _absent(dbias=not for_bias, dshared_bias=not for_bias)
+        )
     return library
 
 
@@ -166,23 +167,24 @@ def _cross_entropy_vjp(
 def _attention_shapes(
     q: Item, k: Item, v: Item, *others: Item | None, **_: float
 ) -> dict[str, None]:
-    if any(own is not None and shared is not None for own, shared in (others[:2], others[2:4])):
+    grids = others[:4] + others[6:]
+    if any(own is not None and shared is not None for own, shared in zip(grids[::2], grids[1::2])):
         raise ValueError("attention: give a bias or a mask for each head or for all, not both")
     due = q.shape[0], k.shape[0]
-    for grid in others[:4]:
+    for grid in grids:
         if grid is not None and any(n not in (1, size) for n, size in zip(grid.shape[-2:], due)):
             raise ValueError(f"attention: a bias or mask of shape {grid.shape} does not fit {due}")
     return _absent(unrounded=q.dtype not in _dtypes.HALVES)
 
 
 def _attention_forward(
-    q: Array, k: Array, v: Array, *others: Array | None, scale: float, before: int, after: int
+    q: Array, k: Array, v: Array, *others: Array | None, before: int, after: int, **attrs: float
 ) -> Arrays | None:
     """Few queries leave the backward kernel's tiles empty, and have few scores for XLA to keep."""
     length, key_length = q.shape[-4], k.shape[-3]
     if not isinstance(length * key_length, int) or (length > 2 and length * key_length > 36):
         return None
-    results = _attention_reference.attend(q, k, v, *others, scale=scale, before=before, after=after)
+    results = _attention_reference.attend(q, k, v, *others, before=before, after=after, **attrs)
     batch = results[0].shape[:-4]
     return tuple(jnp.broadcast_to(y, batch + y.shape[-4:]) for y in results)
 
@@ -199,7 +201,6 @@ def _attention_vjp(
         return (None,) * len(inputs)
     for_bias = bool(wanted[3] or wanted[4])
     out = outputs.out if outputs.unrounded is None else outputs.unrounded
-    grads = ops().attention_grad(
-        *inputs, out, outputs.normalizer, cotangents.out, for_bias=for_bias, **attrs
-    )
-    return (*grads, None, None, None, None)
+    pull_back = ops().attention_plus_grad if "cap" in attrs else ops().attention_grad
+    grads = pull_back(*inputs, out, outputs.normalizer, cotangents.out, for_bias=for_bias, **attrs)
+    return (*grads, *[None] * (len(inputs) - len(grads)))

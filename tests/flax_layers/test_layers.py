@@ -143,19 +143,19 @@ def test_attention_in_nnx(dropout_rate):
         partial(nnx.MultiHeadAttention, 4, 64, num_kv_heads=2, attention_fn=f, **options)
         for f in (jo.flax.attention_fn, nnx.dot_product_attention)
     )
-    compare_nnx(layers, X, dropout_rate == 0, is_causal=True)
+    compare_nnx(layers, X, True, is_causal=True)
 
 
 @pytest.mark.parametrize("dropout_rate", [0.0, 0.5])
 def test_attention_in_linen_with_two_batch_axes(dropout_rate):
-    options = {"dropout_rate": dropout_rate, "deterministic": False}
+    options = {"dropout_rate": dropout_rate, "deterministic": False, "broadcast_dropout": False}
     layers = (
         partial(linen.MultiHeadAttention, 4, attention_fn=f, **options)
         for f in (jo.flax.attention_fn, linen.dot_product_attention)
     )
     mask = np.float32(normal(3, 1, 1, 7, 7) > 0)
     mask[0, 0, 0, 2] = 0
-    compare_linen(layers, normal(3, 2, 7, 64), dropout_rate == 0, mask=mask)
+    compare_linen(layers, normal(3, 2, 7, 64), True, mask=mask)
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,11 @@ ATTENTIONS = {
     "additive": by_hand(lambda s: -1e9 * ~TRIANGLE + s),
     "anticausal": by_hand(lambda s: jnp.where(TRIANGLE.T, s, -1e9)),
     "blind is uniform": by_hand(lambda s: s + jnp.where(PADDING, 0, -1e30)),
+    "capped": by_hand(lambda s: jnp.where(PADDING, 1.5 * jnp.tanh(s / 2), -1e9)),
+    "dropout by a choice": by_hand(
+        after=lambda p: jnp.where(Q.mT[:, :4, :1, :1] + W > 0, 0, p / 0.6)
+    ),
+    "dropout by a product": by_hand(after=lambda p: p * jnp.where(W > 0, 2.0, 0)),
     "alibi": by_hand(lambda s: jnp.where(TRIANGLE, s, -1e9) - W),
 }
 
@@ -235,6 +240,16 @@ def test_a_bias_at_left_padding_competes_with_the_mask(fill, low):
 
     bias = np.where(LEFT_PADDING, 0, low).astype(np.float32)
     check(f, Q, K, V, bias, expected=["attention"])
+
+
+def test_a_competing_bias_with_a_cap_and_dropout():
+    def f(q, k, v, bias):
+        def change(s):
+            return jnp.where(TRIANGLE, jnp.tanh(s) + bias, LOWEST)
+
+        return by_hand(change, after=lambda p: p * (W > 0) / 0.5)(q, k, v)
+
+    check(f, Q, K, V, np.where(LEFT_PADDING, 0, LOWEST).astype("f"), expected=["attention"])
 
 
 @pytest.mark.parametrize("low", [LOWEST, -np.inf])
@@ -334,9 +349,11 @@ def test_an_activation_with_a_users_derivative_is_not_fused(activation):
     ("reason", "f"),
     [
         ("set to -5", by_hand(lambda s: jnp.where(TRIANGLE, s, -5.0))),
-        ("tanh comes between", by_hand(lambda s: 30 * jnp.tanh(s / 30))),
+        ("add comes between the product and the cap", by_hand(lambda s: jnp.tanh(s + W))),
         ("softmax's axis", by_hand(axis=-2)),
-        ("dropout", by_hand(after=lambda p: jnp.where(TRIANGLE, p, 0))),
+        ("is no dropout", by_hand(after=lambda p: jnp.where(TRIANGLE, p, 0.1))),
+        ("is no dropout", by_hand(after=lambda p: p * W)),
+        ("multiplied by 0.5", by_hand(after=lambda p: jnp.where(TRIANGLE, p / 2, 0))),
         ("after the mask", by_hand(lambda s: jnp.where(PADDING, s, -1e9) + W)),
     ],
 )

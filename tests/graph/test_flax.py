@@ -105,12 +105,13 @@ def test_options_switch_patterns_off():
         names(jnp.sin, X, dense="no")
 
 
-def test_keys_and_dropout_pass_through():
-    def f(key, x):
-        return linen.dot_product_attention(x, x, x, dropout_rng=key, dropout_rate=0.5)
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_attention_with_dropout_has_the_same_bits(is_shared):
+    def f(x, key):
+        options = {"dropout_rng": key, "dropout_rate": 0.3, "broadcast_dropout": is_shared}
+        return linen.dot_product_attention(x, K, V, mask=PADDING, **options)
 
-    check(lambda x: f(jax.random.key(0), x), Q, expected=["softmax"], gradients=False)
-    assert "dropout" in str(jo.optimize_for(f).explain(jax.random.key(0), Q))
+    check(f, Q, jax.random.key(0), expected=["attention"])
 
 
 def test_batch_norm_folds_into_nnx_layers():

@@ -42,6 +42,9 @@ def by_hand(
     local_window_size=None,
     query_seq_lengths=None,
     key_value_seq_lengths=None,
+    soft_cap=None,
+    dropout_mask=True,
+    dropout_rate=0,
 ):
     """The result and its gradients, in NumPy's float64."""
     dout, q, k, v = (np.float64(x).transpose(0, 2, 1, 3) for x in (dout, q, k, v))
@@ -54,7 +57,10 @@ def by_hand(
         seen = seen & (t - left <= s) & (s <= t + right)
     if key_value_seq_lengths is not None:
         seen = seen & (s < key_value_seq_lengths[:, None, None, None])
-    scores = scale * q @ k.mT + (0 if bias is None else np.float64(bias))
+    scores, slopes = scale * q @ k.mT, 1
+    if soft_cap:
+        scores, slopes = soft_cap * np.tanh(scores / soft_cap), np.cosh(scores / soft_cap) ** -2
+    scores = scores + (0 if bias is None else np.float64(bias))
     scores = np.where(seen, scores, np.float64(HIDDEN))
     void = (scores == -np.inf).all(-1, keepdims=True)
     scores = np.where(void, 0, scores)
@@ -62,13 +68,15 @@ def by_hand(
     p /= p.sum(-1, keepdims=True)
     if query_seq_lengths is not None:
         p *= t < query_seq_lengths[:, None, None, None]
-    dp = dout @ v.mT
+    factors = dropout_mask / (1 - dropout_rate)
+    dp = factors * (dout @ v.mT)
     ds = p * (dp - (p * dp).sum(-1, keepdims=True)) * (seen & ~void)
 
     def ungrouped(x):
         return x.reshape(len(x), -1, groups, *x.shape[2:]).sum(2)
 
-    results = p @ v, scale * ds @ k, ungrouped(scale * ds.mT @ q), ungrouped(p.mT @ dout)
+    p, dproducts = p * factors, scale * ds * slopes
+    results = p @ v, dproducts @ k, ungrouped(dproducts.mT @ q), ungrouped(p.mT @ dout)
     results = [x.transpose(0, 2, 1, 3) for x in results]
     if bias is not None:
         results.append(ds.sum(tuple(np.flatnonzero(np.equal(bias.shape, 1))), keepdims=True))
@@ -97,6 +105,13 @@ CASES = {
     "causal mask": {"mask": np.tri(T, S, -3, bool)[None, None]},
     "mask of keys": {"mask": random_mask(B, 1, 1, S), "is_causal": True},
     "mask of queries": {"mask": random_mask(1, N, T, 1)},
+    "cap": {"soft_cap": 1.5, "is_causal": True},
+    "shared dropout": {"dropout_mask": normal(T, S, seed=5) < 1, "dropout_rate": 0.2},
+    "dropout of hidden keys": {
+        "dropout_mask": normal(B, N, T, S, seed=5) < 1,
+        "dropout_rate": 0.2,
+        "mask": random_mask(B, 1, T, S),
+    },
 }
 
 
@@ -338,6 +353,25 @@ def test_batch_and_heads_shard_without_a_gather(kind, key_heads):
     assert_close(ours, by_hand(*arrays, is_causal=True), 3e-5)
 
 
+@pytest.mark.parametrize(("t", "width", "dtype"), [(1, 85, "f"), (2, 16, "f"), (1, 64, "bfloat16")])
+def test_a_step_of_decoding(t, width, dtype):
+    dout, *arrays = (jnp.asarray(x, dtype) for x in qkv(t, key_heads=2, width=width))
+    mask = np.stack([normal(N, t, S) < 1.5, np.zeros((N, t, S), bool)])
+    plus = {"soft_cap": 2, "dropout_mask": normal(t, S, seed=5) < 1, "dropout_rate": 0.2}
+    for options in ({"mask": mask}, {"bias": normal(1, N, 1, S), **plus}):
+        step = jax.jit(partial(dot_product_attention, **options))
+        assert "@jax_ops" in step.lower(*arrays).as_text()
+        expected = by_hand(dout, *arrays, **options)[0]
+        assert_close(np.float32(step(*arrays)), expected, 2e-5 if dtype == "f" else 1e-2)
+
+
+def test_the_gradient_of_a_bias_is_not_capped():
+    arrays = *qkv(40, 101), normal(1, N, 40, 101)
+    options = {"soft_cap": 0.7, "dropout_mask": normal(40, 1) < 1, "dropout_rate": 0.5}
+    ours = with_grads(partial(dot_product_attention, **options), *arrays)
+    assert_close(ours, by_hand(*arrays, **options))
+
+
 def test_no_score_matrix_is_held():
     x = jax.ShapeDtypeStruct((1, 8192, 2, 16), np.float32)
     step = jax.grad(lambda *xs: dot_product_attention(*xs, is_causal=True).sum(), (0, 1, 2))
@@ -362,6 +396,11 @@ def test_cuda_gets_xlas_products():
         ({"mask": normal(3, 4)}, TypeError, "mask is float32, but must be bool"),
         ({"query_seq_lengths": lengths(1, 2)}, ValueError, r"must be int32 of shape \(1,\)"),
         ({"local_window_size": 1.5}, TypeError, "an int or a pair of ints"),
+        ({"soft_cap": 0}, ValueError, "soft_cap is 0, but must be a positive number"),
+        ({"soft_cap": 5, "implementation": "xla"}, ValueError, "neither soft_cap nor"),
+        ({"dropout_rate": 0.1}, ValueError, "needs a dropout_mask"),
+        ({"dropout_mask": True, "dropout_rate": 1}, ValueError, r"a number in \[0, 1\)"),
+        ({"dropout_mask": normal(3, 4)}, TypeError, "dropout_mask is float32"),
         ({"scale": np.ones(2)}, ValueError, "must be one number"),
         ({"implementation": "flash"}, ValueError, "must be None, 'xla' or 'cudnn'"),
     ],

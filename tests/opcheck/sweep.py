@@ -70,6 +70,8 @@ def valid_calls():
         (*qkv, floats(2, 3, 19, 7), None, None, floats(19, 7) > -1, 17, 6),
         (*qkv, None, floats(19, 7), floats(2, 3, 19, 7) > -1, None, None, None),
     ]
+    plus = {**window, "cap": 2.0, "boost": 1.25}
+    dropped = (*sequences[0], floats(2, 3, 19, 7) > -1, None)
     return {
         "sparse_transpose.transpose_grad": [(matrices, {})],
         # As a loss layer does, its rule ignores the cotangent.
@@ -89,6 +91,13 @@ def valid_calls():
                 {**window, "for_bias": True},
             )
             for inputs in sequences
+        ],
+        "products.attention_plus": [(dropped, {**plus, "nondifferentiable": ["normalizer"]})],
+        "products.attention_plus_grad": [
+            (
+                (*dropped, *_products.ops().attention_plus(*dropped, **plus), floats(19, 2, 3, 5)),
+                {**plus, "for_bias": True},
+            )
         ],
         "sparse.sparse_capacity": [((), {"capacity": 5})],
         "sparse.csr_matmul": [((floats(5), *csr, floats(3, 19)), {})],

@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from jax_ops.graph import Graph, Node
-from jax_ops.graph._default import fusion, layout, scores
+from jax_ops.graph._default import dropout, fusion, layout, scores
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import AxisView
 from jax_ops.graph._default.scores import Scores
@@ -50,10 +50,9 @@ def replace(
         return
     if len(uses) > 1 or any(at.value in graph.outputs for at in weights):
         raise NearMiss("the attention weights are also used elsewhere")
-    if uses[0][0].op != "dot_general":
-        raise NearMiss(f"{uses[0][0].op} comes between the softmax and the values, as in dropout")
+    dropped = dropout.read(graph, uses[0][1], uses[0][0])
     q, k = _queries_and_keys(found, key_axis)
-    v, result = _values(*uses[0], key_axis)
+    v, result = _values(dropped.user, dropped.weights, key_axis)
     if v.sizes != {_VALUE_WIDTH if n == _WIDTH else n: size for n, size in k.sizes.items()}:
         raise NearMiss("the values do not have the shape of the keys")
 
@@ -64,6 +63,7 @@ def replace(
     free = [label for label in q.named if label not in k.named]
     causal = next(([n] for n in free if _drop_causal(kinds, found, n, key_axis, x)), [])
     grids = [at for at, _ in (*found.biases, *found.masks)]
+    grids += [dropped.mask] if dropped.mask else []
     extreme = [bias for bias in found.biases if not scores.is_mild(*bias)]
     if rounds and (extreme or (found.masks and found.fill != -math.inf)):
         raise NearMiss("exp(s - logsumexp(s)) gives every key weight 1 where all are masked")
@@ -99,6 +99,9 @@ def replace(
         shows=tuple(shows for _, shows in found.masks),
         fill=found.fill if found.fill and (causal or found.masks) else -math.inf,
         competes=bool(extreme and (causal or found.masks)),
+        cap=found.cap,
+        keeps=dropped.keeps if dropped.mask else None,
+        boost=dropped.boost,
     )
 
 
@@ -223,8 +226,15 @@ def _attend(
     shows: Sequence[bool],
     fill: float,
     competes: bool,
+    cap: float | None,
+    keeps: bool | None,
+    boost: float,
 ) -> jax.Array:
-    """`competes` says that a bias may take a score as low as a mask does."""
+    """`grids` are the biases, the masks, and then dropout's mask unless `keeps` is None.
+
+    `competes` says that a bias may take a score as low as a mask does.
+    """
+    keep = None if keeps is None else grids[-1] if keeps else ~grids[-1]
     common = reduce(jnp.promote_types, (q.dtype, k.dtype, v.dtype, dtype))
     wide = jnp.promote_types(common, jnp.float32)
     biases = [b.astype(wide) if f == 1 else b.astype(wide) * f for b, f in zip(grids, factors)]
@@ -235,7 +245,18 @@ def _attend(
     length = q.shape[1]
 
     def kernel(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None) -> jax.Array:
-        return dot_product_attention(q, k, v, bias, mask, scale=scale, is_causal=is_causal)
+        return dot_product_attention(
+            q,
+            k,
+            v,
+            bias,
+            mask,
+            scale=scale,
+            is_causal=is_causal,
+            soft_cap=cap,
+            dropout_mask=keep,
+            dropout_rate=1 - 1 / boost,
+        )
 
     if competes and not math.isclose(fill, _KERNEL_FILL, rel_tol=1e-6):
         # A query whose bias sinks all that the mask shows also attends to what the mask hides, and
@@ -244,6 +265,7 @@ def _attend(
         if masks and fill > -math.inf:
             blind &= ~_blind(None, masks, length, is_causal)
         formula = partial(_formula, mask=mask, scale=scale, is_causal=is_causal, fill=fill)
+        formula = partial(formula, cap=cap, keep=keep, boost=boost)
         return lax.cond(_any(blind), jax.checkpoint(formula), kernel, q, k, v, bias)
     out = kernel(q, k, v, bias)
     # The softmax of a row of -inf is NaN, which callers test for. The kernel gives a mean.
@@ -251,7 +273,7 @@ def _attend(
         blind = _blind(bias, [], length, False)
         blind &= True if mask is None else mask.all(3)
         blind &= jnp.arange(length)[None, None] >= (k.shape[1] - 1 if is_causal else 0)
-    elif grids and fill == -math.inf:
+    elif (biases or masks) and fill == -math.inf:
         blind = _blind(bias, masks, length, is_causal)
     else:
         return out
@@ -268,6 +290,9 @@ def _formula(
     scale: float,
     is_causal: bool,
     fill: float,
+    cap: float | None,
+    keep: jax.Array | None,
+    boost: float,
 ) -> jax.Array:
     """By blocks of queries, since XLA sets memory aside even for a branch that never runs."""
 
@@ -277,11 +302,13 @@ def _formula(
 
         query = q[:, position].reshape(len(q), k.shape[2], -1, k.shape[3])
         s = jnp.einsum("bhgd,bshd->bhgs", query, k, preferred_element_type=bias.dtype)
-        z = s.reshape(len(q), -1, k.shape[1]) * scale + row(bias)
+        z = s.reshape(len(q), -1, k.shape[1]) * scale
+        z = (cap * jnp.tanh(z / cap) if cap else z) + row(bias)
         z = z if mask is None else jnp.where(row(mask), z, fill)
         if is_causal:
             z = jnp.where(lax.broadcasted_iota("int32", z.shape, 2) <= position, z, fill)
-        weights = jax.nn.softmax(z).astype(v.dtype).reshape(s.shape)
+        weights = jax.nn.softmax(z) * (1 if keep is None else row(keep).astype(z.dtype) * boost)
+        weights = weights.astype(v.dtype).reshape(s.shape)
         return jnp.einsum("bhgs,bshd->bhgd", weights, v).reshape(len(q), *q.shape[2:])
 
     positions = jnp.arange(q.shape[1], dtype="int32")

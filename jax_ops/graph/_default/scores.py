@@ -1,4 +1,4 @@
-"""Reads attention's scores back to the product of queries and keys: scale, bias and masks."""
+"""Reads attention's scores back to the product of queries and keys: scale, cap, bias, masks."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,11 +14,15 @@ from jax_ops.graph._default.layout import AxisView
 # A score this low has no weight beside any that a model gives, and absorbs what is added to it.
 _HIDDEN = -1e9
 _MOST_STEPS = 32
+_FARTHEST = 8  # Steps of arithmetic from the scores to their product.
 
 
 @dataclass
 class Scores:
-    """`where(all masks, scale * product + sum of biases, fill)`."""
+    """`where(all masks, scale * product + sum of biases, fill)`.
+
+    With a `cap`, the first term s is `cap * tanh(s / cap)` instead.
+    """
 
     product: AxisView
     scale: float = 1.0
@@ -26,11 +30,12 @@ class Scores:
     # Each with the value that shows.
     masks: list[tuple[AxisView, bool]] = field(default_factory=list)
     fill: float | None = None
+    cap: float | None = None
 
 
 def read(x: AxisView, row: int) -> Scores | None:
     """None if no product is behind x."""
-    if not _reaches_product(x.value, 6):
+    if not _reaches_product(x.value, _FARTHEST):
         return None
     scores = Scores(x)
     for _ in range(_MOST_STEPS):
@@ -42,6 +47,10 @@ def read(x: AxisView, row: int) -> Scores | None:
             return scores
         if scaled := unscale(at):
             scores.product, scores.scale = scaled[0], scores.scale * scaled[1]
+        elif scores.cap:
+            raise NearMiss(f"{node.op} comes between the product and the cap on the scores")
+        elif node.op == "tanh" and 1e-6 < scores.scale < 1e6:
+            scores.product, scores.cap = AxisView(node.inputs[0], at.labels), scores.scale
         elif node.op in ("add", "sub"):
             _read_bias(scores, node)
         elif node.op == "select_n" and node.inputs[0].dtype == bool:
@@ -78,7 +87,8 @@ def unscale(at: AxisView) -> tuple[AxisView, float] | None:
 
 def _read_bias(scores: Scores, node: Node) -> None:
     first, second = (layout.view(value, scores.product.labels) for value in node.inputs)
-    if node.op == "add" and _reaches_product(second.value, 6) > _reaches_product(first.value, 6):
+    nearness = [_reaches_product(value, _FARTHEST) for value in node.inputs]
+    if node.op == "add" and nearness[1] > nearness[0]:
         first, second = second, first
     scores.product = first
     scores.biases.append((layout.peel(second), scores.scale * (1 if node.op == "add" else -1)))

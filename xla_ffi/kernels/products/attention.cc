@@ -46,8 +46,11 @@ struct Problem {
   Optional<In<bool, 4>> mask;
   Optional<In<bool, 2>> shared_mask;
   Optional<In<int32_t, 0>> q_length, kv_length;
+  Optional<In<bool, 4>> keep;
+  Optional<In<bool, 2>> shared_keep;
   double scale;
   int64_t before, after;
+  double cap, boost;
 
   int64_t heads() const { return q.dim(1); }
   int64_t queries() const { return q.dim(0) * q.dim(2); }
@@ -63,7 +66,10 @@ struct Problem {
                              std::clamp(before, -reach, reach),
                              std::clamp(after, -reach, reach),
                              grid_of(bias, shared_bias, item, index),
-                             grid_of(mask, shared_mask, item, index)};
+                             grid_of(mask, shared_mask, item, index),
+                             C(cap),
+                             grid_of(keep, shared_keep, item, index),
+                             keep || shared_keep ? C(boost) : 1};
     return {pattern,
             queries(),
             k.dim(0),
@@ -87,17 +93,19 @@ struct Problem {
   }
 };
 
-struct Attention {
+struct AttentionPlus {
   template <class T>
-  void operator()(jo::Context& ctx, In<T, 4> q, In<T, 3> k, In<T, 3> v,
-                  Optional<In<jo::Compute<T>, 4>> bias, Optional<In<jo::Compute<T>, 2>> shared_bias,
-                  Optional<In<bool, 4>> mask, Optional<In<bool, 2>> shared_mask,
-                  Optional<In<int32_t, 0>> q_length, Optional<In<int32_t, 0>> kv_length,
-                  double scale, int64_t before, int64_t after, Out<T, 4> out,
-                  Out<jo::Compute<T>, 4> normalizers,
-                  Optional<Out<jo::Compute<T>, 4>> unrounded) const {
-    const Problem<T> problem{q,           k,        v,         bias,  shared_bias, mask,
-                             shared_mask, q_length, kv_length, scale, before,      after};
+  __attribute__((noinline)) void operator()(
+      jo::Context& ctx, In<T, 4> q, In<T, 3> k, In<T, 3> v, Optional<In<jo::Compute<T>, 4>> bias,
+      Optional<In<jo::Compute<T>, 2>> shared_bias, Optional<In<bool, 4>> mask,
+      Optional<In<bool, 2>> shared_mask, Optional<In<int32_t, 0>> q_length,
+      Optional<In<int32_t, 0>> kv_length, Optional<In<bool, 4>> keep,
+      Optional<In<bool, 2>> shared_keep, double scale, int64_t before, int64_t after, double cap,
+      double boost, Out<T, 4> out, Out<jo::Compute<T>, 4> normalizers,
+      Optional<Out<jo::Compute<T>, 4>> unrounded) const {
+    const Problem<T> problem{q,           k,        v,         bias, shared_bias, mask,
+                             shared_mask, q_length, kv_length, keep, shared_keep, scale,
+                             before,      after,    cap,       boost};
     if (problem.queries() == 0) return;
     const int64_t heads = problem.heads(), count = q.count() * heads;
     const int64_t shares = problem.shares(count, ctx.num_threads());
@@ -125,19 +133,21 @@ __attribute__((noinline)) void add_block(Rows<const C> from, Rows<C> to, int64_t
   }
 }
 
-struct AttentionGrad {
+struct AttentionPlusGrad {
   template <class T>
-  void operator()(jo::Context& ctx, In<T, 4> q, In<T, 3> k, In<T, 3> v,
-                  Optional<In<jo::Compute<T>, 4>> bias, Optional<In<jo::Compute<T>, 2>> shared_bias,
-                  Optional<In<bool, 4>> mask, Optional<In<bool, 2>> shared_mask,
-                  Optional<In<int32_t, 0>> q_length, Optional<In<int32_t, 0>> kv_length,
-                  In<jo::Compute<T>, 4> out, In<jo::Compute<T>, 4> normalizers, In<T, 4> dout,
-                  double scale, int64_t before, int64_t after, bool, Out<T, 4> dq, Acc<T, 3> dk,
-                  Acc<T, 3> dv, Optional<Acc<jo::Compute<T>, 4>> dbias,
-                  Optional<Acc<jo::Compute<T>, 2>> dshared_bias) const {
+  __attribute__((noinline)) void operator()(
+      jo::Context& ctx, In<T, 4> q, In<T, 3> k, In<T, 3> v, Optional<In<jo::Compute<T>, 4>> bias,
+      Optional<In<jo::Compute<T>, 2>> shared_bias, Optional<In<bool, 4>> mask,
+      Optional<In<bool, 2>> shared_mask, Optional<In<int32_t, 0>> q_length,
+      Optional<In<int32_t, 0>> kv_length, Optional<In<bool, 4>> keep,
+      Optional<In<bool, 2>> shared_keep, In<jo::Compute<T>, 4> out,
+      In<jo::Compute<T>, 4> normalizers, In<T, 4> dout, double scale, int64_t before, int64_t after,
+      double cap, double boost, bool, Out<T, 4> dq, Acc<T, 3> dk, Acc<T, 3> dv,
+      Optional<Acc<jo::Compute<T>, 4>> dbias, Optional<Acc<jo::Compute<T>, 2>> dshared_bias) const {
     using C = jo::Compute<T>;
-    const Problem<T> problem{q,           k,        v,         bias,  shared_bias, mask,
-                             shared_mask, q_length, kv_length, scale, before,      after};
+    const Problem<T> problem{q,           k,        v,         bias, shared_bias, mask,
+                             shared_mask, q_length, kv_length, keep, shared_keep, scale,
+                             before,      after,    cap,       boost};
     if (problem.queries() == 0 || problem.heads() == 0) return;
     const int64_t heads = problem.heads(), groups = q.dim(2), keys = k.dim(0), width = q.dim(3);
     // Heads run side by side only if they add to different memory.
@@ -181,6 +191,37 @@ struct AttentionGrad {
   }
 };
 
+struct Attention {
+  template <class T>
+  void operator()(jo::Context& ctx, In<T, 4> q, In<T, 3> k, In<T, 3> v,
+                  Optional<In<jo::Compute<T>, 4>> bias, Optional<In<jo::Compute<T>, 2>> shared_bias,
+                  Optional<In<bool, 4>> mask, Optional<In<bool, 2>> shared_mask,
+                  Optional<In<int32_t, 0>> q_length, Optional<In<int32_t, 0>> kv_length,
+                  double scale, int64_t before, int64_t after, Out<T, 4> out,
+                  Out<jo::Compute<T>, 4> normalizers,
+                  Optional<Out<jo::Compute<T>, 4>> unrounded) const {
+    AttentionPlus{}.operator()<T>(ctx, q, k, v, bias, shared_bias, mask, shared_mask, q_length,
+                                  kv_length, {}, {}, scale, before, after, 0, 1, out, normalizers,
+                                  unrounded);
+  }
+};
+
+struct AttentionGrad {
+  template <class T>
+  void operator()(jo::Context& ctx, In<T, 4> q, In<T, 3> k, In<T, 3> v,
+                  Optional<In<jo::Compute<T>, 4>> bias, Optional<In<jo::Compute<T>, 2>> shared_bias,
+                  Optional<In<bool, 4>> mask, Optional<In<bool, 2>> shared_mask,
+                  Optional<In<int32_t, 0>> q_length, Optional<In<int32_t, 0>> kv_length,
+                  In<jo::Compute<T>, 4> out, In<jo::Compute<T>, 4> normalizers, In<T, 4> dout,
+                  double scale, int64_t before, int64_t after, bool for_bias, Out<T, 4> dq,
+                  Acc<T, 3> dk, Acc<T, 3> dv, Optional<Acc<jo::Compute<T>, 4>> dbias,
+                  Optional<Acc<jo::Compute<T>, 2>> dshared_bias) const {
+    AttentionPlusGrad{}.operator()<T>(ctx, q, k, v, bias, shared_bias, mask, shared_mask, q_length,
+                                      kv_length, {}, {}, out, normalizers, dout, scale, before,
+                                      after, 0, 1, for_bias, dq, dk, dv, dbias, dshared_bias);
+  }
+};
+
 }  // namespace
 
 // There are `h` key heads, each for `g` query heads. A bias or mask that is the same for all heads
@@ -191,25 +232,36 @@ struct AttentionGrad {
   "bias: compute[T][h, g, bt, bs] | None, shared_bias: compute[T][bt, bs] | None, " \
   "mask: bool[h, g, mt, ms] | None, shared_mask: bool[mt, ms] | None, "             \
   "q_length: int32 | None, kv_length: int32 | None"
+#define RESULTS                                                  \
+  " -> (out: T[t, h, g, d], normalizer: compute[T][t, h, g, 2]," \
+  " unrounded: saved compute[T][t, h, g, d] | None)"
+#define SAVED \
+  ", out: compute[T][t, h, g, d], normalizer: compute[T][t, h, g, 2], dout: T[t, h, g, d]"
+#define GRADIENTS                                                                         \
+  " -> (dq: T[t, h, g, d], dk: like k, dv: like v, dbias: like bias, dshared_bias: like " \
+  "shared_bias)"
+#define WINDOW ", *, scale: float, before: int, after: int"
+// The "plus" ops also have dropout and a cap on the scores, as Pattern describes them.
+#define KEEP ", keep: bool[h, g, kt, ks] | None, shared_keep: bool[kt, ks] | None"
+#define PLUS ", cap: float, boost: float"
 
 JO_LIBRARY(m) {
-  m.op("attention(" INPUTS
-       ", *, scale: float, before: int, after: int)"
-       " -> (out: T[t, h, g, d], normalizer: compute[T][t, h, g, 2],"
-       " unrounded: saved compute[T][t, h, g, d] | None)")
-      .cpu(Attention{})
-      .parallel("h")
-      .parallel("g");
-  m.op("attention_grad(" INPUTS
-       ", out: compute[T][t, h, g, d], normalizer: compute[T][t, h, g, 2],"
-       " dout: T[t, h, g, d], *, scale: float, before: int, after: int, for_bias: bool)"
-       " -> (dq: T[t, h, g, d], dk: like k, dv: like v, dbias: like bias,"
-       " dshared_bias: like shared_bias)")
-      .cpu(AttentionGrad{})
-      .parallel("h")
-      .parallel("g");
+  auto declare = [&](const char* schema, auto kernel) {
+    m.op(schema).cpu(kernel).parallel("h").parallel("g");
+  };
+  declare("attention(" INPUTS WINDOW ")" RESULTS, Attention{});
+  declare("attention_grad(" INPUTS SAVED WINDOW ", for_bias: bool)" GRADIENTS, AttentionGrad{});
+  declare("attention_plus(" INPUTS KEEP WINDOW PLUS ")" RESULTS, AttentionPlus{});
+  declare("attention_plus_grad(" INPUTS KEEP SAVED WINDOW PLUS ", for_bias: bool)" GRADIENTS,
+          AttentionPlusGrad{});
 }
 
 }  // namespace products
 
 #undef INPUTS
+#undef RESULTS
+#undef SAVED
+#undef GRADIENTS
+#undef WINDOW
+#undef KEEP
+#undef PLUS

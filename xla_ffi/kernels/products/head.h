@@ -2,6 +2,7 @@
 // FlashAttention: the softmax runs over blocks of keys, and backward computes the scores again.
 #pragma once
 
+#include "few_queries.h"
 #include "hidden.h"
 
 namespace products {
@@ -59,9 +60,9 @@ class Keys {
   using C = jo::Compute<T>;
 
  public:
-  Keys(const jo::Context& ctx, const Head<T>& head)
-      : k(padded_rows<C>(ctx, head.pattern.keys, head.width)),
-        v(padded_rows<C>(ctx, head.pattern.keys, head.width)),
+  Keys(const jo::Context& ctx, const Head<T>& head, int64_t count)
+      : k(padded_rows<C>(ctx, count, head.width)),
+        v(padded_rows<C>(ctx, count, head.width)),
         head_(head) {}
 
   __attribute__((noinline)) void load_for(Range queries) {
@@ -136,6 +137,7 @@ void attend(const Pattern<C>& pattern, Range queries, int64_t width, const Lanes
   using V = jo::Vec<C, P>;
   const Panels<C> panels(pattern, queries);
   alignas(64) C tile[kKeys * P];
+  Flags<C> kept;
   out.clear(panels.count);
   std::fill_n(tops, kQueries, kMinusInfinity<C>);
   std::fill_n(totals, kQueries, C(0));
@@ -164,6 +166,10 @@ void attend(const Pattern<C>& pattern, Range queries, int64_t width, const Lanes
         weight.store(scores[j]);
         total += weight;
       }
+      if (pattern.keep) {
+        panels.at[p].load_kept(seen, kept);
+        for (int64_t j = 0; j < count; ++j) (V::load(scores[j]) * kept[j]).store(scores[j]);
+      }
       top.store(tops + p * P);
       jo::fma(V::load(totals + p * P), decay, total).store(totals + p * P);
       if (first > keys.begin && (top != old_top).any()) rescale(out[p], decay);
@@ -172,7 +178,34 @@ void attend(const Pattern<C>& pattern, Range queries, int64_t width, const Lanes
   }
   for (int64_t p = 0; p < panels.count; ++p) {
     const V total = V::load(totals + p * P);
-    rescale(out[p], jo::select(total == 0, 0, 1 / total));
+    rescale(out[p], jo::select(total == 0, 0, pattern.boost / total));
+  }
+}
+
+// As `attend`, for the few queries of a step of decoding. `rows` has room for two of each.
+template <class T, class C>
+void attend_few(const Head<T>& head, int64_t count, Rows<C> rows, const Lanes<C>& out, C* tops,
+                C* totals) {
+  const Pattern<C>& pattern = head.pattern;
+  LoneQuery<T> queries[kFewQueries];
+  for (int64_t r = 0; r < count; ++r) {
+    queries[r] = {&pattern, r, head.width, rows[2 * r], rows[2 * r + 1]};
+    queries[r].start(head.q[r], head.scale);
+  }
+  const Range keys = pattern.keys_of({0, count});
+  for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
+    for (int64_t r = 0; r < count; ++r) {
+      auto add = [&](Range seen) { queries[r].add(seen, head.k, head.v); };
+      pattern.for_seen(r, add, {first, first + kKeys});
+    }
+  }
+  out.clear(divide_up(count, kPanel<C>));
+  for (int64_t r = 0; r < count; ++r) {
+    tops[r] = queries[r].top, totals[r] = queries[r].total;
+    const C share = totals[r] == 0 ? 0 : pattern.boost / totals[r];
+    for (int64_t j = 0; j < head.width; ++j) {
+      out[r / kPanel<C>][j][r % kPanel<C>] = queries[r].sum[j] * share;
+    }
   }
 }
 
@@ -193,7 +226,7 @@ __attribute__((noinline)) void add_hidden(const Head<T>& head, int64_t query, Ke
   const C tied = normalizer[0] == kHiddenScore<C> ? normalizer[1] : 0;
   for (int64_t j = 0; j < head.width; ++j) scratch[j] = out[j] * tied;
   for_hidden_ends(head.pattern, query, head.all_keys, takes_all,
-                  [&](int64_t key, int sign) { sums.add(sums[key], sign, scratch); });
+                  [&](int64_t key, double step) { sums.add(sums[key], step, scratch); });
   const double share = 1.0 / std::max<double>(takes_all ? head.all_keys : tied + hidden, 1);
   for (int64_t j = 0; j < head.width; ++j) out[j] = scratch[j] * share;
   if (!takes_all) normalizer[0] = kHiddenScore<C>, normalizer[1] = tied + hidden;
@@ -205,9 +238,11 @@ void forward(const jo::Context& ctx, const Head<T>& head, Share share, HeadRows<
   using C = jo::Compute<T>;
   const Pattern<C>& pattern = head.pattern;
   const int64_t width = head.width;
-  Keys<T> keys(ctx, head);
+  // Backward must find the same scores, to the last bit. It is not used for so few positions.
+  const bool are_few = head.all_queries <= std::min(kFewQueries, 2 * pattern.groups);
+  Keys<T> keys(ctx, head, are_few ? 0 : pattern.keys);
   const Lanes<C> q(ctx, width), sums(ctx, width);
-  const auto buffer = padded_rows<C>(ctx, kPanel<C>, width);
+  const auto buffer = padded_rows<C>(ctx, std::max<int64_t>(kPanel<C>, 2 * kFewQueries), width);
   KeyTable value_sums(ctx, head.all_keys, width);
   double* scratch = ctx.workspace<double>(width);
 
@@ -215,9 +250,13 @@ void forward(const jo::Context& ctx, const Head<T>& head, Share share, HeadRows<
     const Range queries = block.within({0, pattern.queries});
     C tops[kQueries], totals[kQueries];
     if (!queries.empty()) {
-      q.load(head.q, queries, head.scale);
-      keys.load_for(queries);
-      attend<C>(pattern, queries, width, q, keys.k, keys.v, sums, tops, totals);
+      if (are_few) {
+        attend_few(head, queries.size(), buffer, sums, tops, totals);
+      } else {
+        q.load(head.q, queries, head.scale);
+        keys.load_for(queries);
+        attend<C>(pattern, queries, width, q, keys.k, keys.v, sums, tops, totals);
+      }
       sums.store(out, queries, 1, buffer);
       if (unrounded.data) sums.store(unrounded, queries, 1, buffer);
     }
@@ -281,10 +320,23 @@ bool weigh_keys(Rows<const C> k, Rows<const C> weights, int64_t count, int64_t w
   return true;
 }
 
+// Adds a panel's gradients of scores to that of a bias that differs between keys.
+template <class C>
+void add_to_bias(Rows<const C> dscores, Range queries, Range keys, int64_t groups, Grid<C> dbias) {
+  alignas(64) C tile[kPanel<C> * kKeys];
+  transpose<C>(dscores, Rows<C>{tile, kKeys}, keys.size(), kPanel<C>);
+  for (int64_t i = 0; i < queries.size(); ++i) {
+    C* to = dbias.row(queries.begin + i, groups) + keys.begin;
+    for (int64_t j = 0; j < keys.size(); ++j) to[j] += tile[i * kKeys + j];
+  }
+}
+
 // With weights p = softmax(s) and out = p v:  dv = p' dout,  dp = dout v',
 // ds = p (dp - sum(p dp)),  dq = ds k,  dk = ds' q;  and sum(p dp) = dout . out.
 // A query's ds sums to 0 but for rounding, which keys with a large mean would magnify in dq. So
 // that sum times a typical key is taken off again. Where hidden keys have weight, the sum is real.
+// Dropout's factors m make out = (m p) v, so they multiply p in dv, and dp. A cap's slope
+// multiplies ds in dq and dk, after which its sum is real too.
 template <class C>
 void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<const C> k,
                Rows<const C> v, const Pulled<C>& block, const KeyGrads<C>& grads) {
@@ -295,6 +347,8 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
   // Summed in the order of a tile, so that ds is exactly 0 where one key has all the weight.
   V means[kQueries / P], drifts[kQueries / P];
   bool has_typical_key = false;
+  alignas(64) C slopes[kKeys * P];
+  Flags<C> kept;
   for (int64_t p = 0; p < panels.count; ++p) {
     V sum = 0;
     for (int64_t j = 0; j < width; ++j) {
@@ -309,7 +363,7 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
     Range seen[kQueries / P];
     for (int64_t p = 0; p < panels.count; ++p) {
       const auto weights = block.weights.from(0, p * P), dscores = block.dscores.from(0, p * P);
-      seen[p] = panels.at[p].score(keys, k, block.q[p], width, weights);
+      seen[p] = panels.at[p].score(keys, k, block.q[p], width, weights, slopes);
       const int64_t begin = seen[p].begin - first, end = seen[p].end - first;
       for (Range unseen : {Range{0, begin}, Range{end, keys.size()}}) {
         for (int64_t j = unseen.begin; j < unseen.end; ++j) {
@@ -322,20 +376,36 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
       const V shift = V::load(block.shifts + p * P), mean = means[p];
       const V inverse_total = V::load(block.inverse_totals + p * P);
       V drift = 0;
+      auto pull = [&](auto after_dropout) {
 #pragma GCC unroll 2
-      for (int64_t j = begin; j < end; ++j) {
-        const V weight = softmax_weight(V::load(weights[j]) - shift) * inverse_total;
-        weight.store(weights[j]);
-        const V dscore = weight * (V::load(dscores[j]) - mean);
-        dscore.store(dscores[j]);
-        drift += dscore;
+        for (int64_t j = begin; j < end; ++j) {
+          const V weight = softmax_weight(V::load(weights[j]) - shift) * inverse_total;
+          after_dropout(j, weight).store(weights[j]);
+          const V dscore = weight * (after_dropout(j, V::load(dscores[j])) - mean);
+          dscore.store(dscores[j]);
+          drift += dscore;
+        }
+      };
+      if (pattern.keep) {
+        panels.at[p].load_kept(seen[p], kept);
+        pull([&, boost = pattern.boost](int64_t j, V x) { return x * (kept[j - begin] * boost); });
+      } else {
+        pull([](int64_t, V x) { return x; });
       }
       drifts[p] += drift;
+      if (grads.dbias.key_step) {
+        const int64_t r = queries.begin + p * P;
+        add_to_bias<C>(dscores.from(begin), queries.within({r, r + P}), seen[p], pattern.groups,
+                       grads.dbias);
+      }
+      for (int64_t j = begin; pattern.cap && j < end; ++j) {
+        (V::load(dscores[j]) * V::load(slopes + (j - begin) * P)).store(dscores[j]);
+      }
       multiply_panel<C>(width, end - begin, {k[seen[p].begin], 1, k.step}, dscores.from(begin),
                         block.dq[p], true);
     }
 
-    for (int64_t r = queries.size() - 1; r >= 0 && !has_typical_key; r -= P) {
+    for (int64_t r = queries.size() - 1; r >= 0 && !has_typical_key && !pattern.cap; r -= P) {
       has_typical_key = weigh_keys<C>(k.from(first), block.weights.from(0, r), keys.size(), width,
                                       block.typical_key);
     }
@@ -358,15 +428,6 @@ void pull_back(const Pattern<C>& pattern, Range queries, int64_t width, Rows<con
     };
     add_product(block.weights, block.dout_rows, grads.dv);
     add_product(block.dscores, block.q_rows, grads.dk);
-
-    for (int64_t r = 0; grads.dbias.key_step && r < queries.size(); r += P) {
-      alignas(64) C tile[P * kKeys];
-      transpose<C>(Rows<const C>(block.dscores.from(0, r)), Rows<C>{tile, kKeys}, keys.size(), P);
-      for (int64_t i = 0; i < std::min<int64_t>(P, queries.size() - r); ++i) {
-        C* to = grads.dbias.row(queries.begin + r + i, pattern.groups) + first;
-        for (int64_t j = 0; j < keys.size(); ++j) to[j] += tile[i * kKeys + j];
-      }
-    }
   }
   for (int64_t r = 0; grads.dbias && !grads.dbias.key_step && r < queries.size(); ++r) {
     // A bias that is the same for all keys moves weight only to hidden ones.
@@ -390,7 +451,7 @@ void backward(const jo::Context& ctx, const Head<T>& head, Share share,
   const Pattern<C>& pattern = head.pattern;
   const int64_t width = head.width;
   const int64_t padded = round_up(width, kPanel<C>);
-  Keys<T> keys(ctx, head);
+  Keys<T> keys(ctx, head, pattern.keys);
   std::fill_n(grads.dk.data, head.all_keys * grads.dk.step, C(0));
   std::fill_n(grads.dv.data, head.all_keys * grads.dv.step, C(0));
   Pulled<C> pulled(ctx, width);
@@ -417,8 +478,8 @@ void backward(const jo::Context& ctx, const Head<T>& head, Share share,
       if (total != 0) pulled.shifts[i] = top, pulled.inverse_totals[i] = 1 / total;
       if (total != 0 && top != kHiddenScore<C>) continue;
       const double share = 1.0 / (total == 0 ? std::max<int64_t>(head.all_keys, 1) : total);
-      for_hidden_ends(pattern, r, head.all_keys, total == 0, [&](int64_t key, int sign) {
-        dv_steps.add(pulled.dout_rows[i], -sign * share, dv_steps[key]);
+      for_hidden_ends(pattern, r, head.all_keys, total == 0, [&](int64_t key, double step) {
+        dv_steps.add(pulled.dout_rows[i], -step * share, dv_steps[key]);
       });
     }
     keys.load_for(queries);

@@ -48,12 +48,23 @@ class KeyTable {
   double* data_ = nullptr;
 };
 
-// Calls f(key, sign) at the ends of the runs of hidden keys: -1 at a first, and 1 after a last.
-// With `takes_all`, every key counts as hidden.
+// Calls f(key, step) at the ends of the runs of hidden keys that dropout leaves: with minus its
+// boost at a first, and plus that after a last. With `takes_all`, every key counts as hidden.
 template <class C, class F>
 void for_hidden_ends(const Pattern<C>& pattern, int64_t query, int64_t keys, bool takes_all, F f) {
-  f(0, -1), f(keys, 1);
-  if (!takes_all) pattern.for_seen(query, [&](Range seen) { f(seen.begin, 1), f(seen.end, -1); });
+  int64_t key = 0;
+  auto hide_until = [&](int64_t end) {
+    for (; key < end; ++key) {
+      const int64_t begin = key;
+      if (!pattern.keep) key = end;
+      while (key < end && pattern.keeps(query, key)) ++key;
+      if (begin < key) f(begin, -pattern.boost), f(key, pattern.boost);
+    }
+  };
+  if (!takes_all) {
+    pattern.for_seen(query, [&](Range seen) { hide_until(seen.begin), key = seen.end; });
+  }
+  hide_until(keys);
 }
 
 }  // namespace products

@@ -38,7 +38,7 @@ struct Grid {
   }
 };
 
-// Which keys each query of one key head sees, and with what bias.
+// Which keys each query of one key head sees, and what happens to their scores and weights.
 template <class C>
 struct Pattern {
   int64_t groups;
@@ -46,6 +46,13 @@ struct Pattern {
   int64_t before, after;  // A query at `t` sees the keys from t - before to t + after.
   Grid<const C> bias;
   Grid<const bool> mask;
+  C cap;                  // Unless it is 0, a product s becomes cap tanh(s / cap), before its bias.
+  Grid<const bool> keep;  // The weights that dropout leaves,
+  C boost;                // and what it multiplies them by.
+
+  bool keeps(int64_t query, int64_t key) const {
+    return !keep || keep.row(query, groups)[key * keep.key_step];
+  }
 
   Range keys_of(Range some) const {
     return Range{some.begin / groups - before, (some.end - 1) / groups + after + 1}.within(
@@ -57,8 +64,8 @@ struct Pattern {
 
   // Calls f(keys) for each run of neighbouring keys that a query sees, whatever their bias.
   template <class F>
-  void for_seen(int64_t query, F f) const {
-    Range rest = keys_of({query, query + 1});
+  void for_seen(int64_t query, F f, Range among = {0, INT64_MAX}) const {
+    Range rest = keys_of({query, query + 1}).within(among);
     const bool* flags = mask ? mask.row(query, groups) : nullptr;
     auto next = [&](bool flag) -> int64_t {
       if (!mask.key_step) return (!flags || *flags) == flag ? rest.begin : rest.end;
@@ -71,6 +78,35 @@ struct Pattern {
       if (begin < rest.begin) f(Range{begin, rest.begin});
     }
   }
+};
+
+// The bools of a panel's queries for a block of keys, transposed four keys at a time.
+template <class C>
+class Flags {
+  static constexpr int P = kPanel<C>;
+
+ public:
+  __attribute__((noinline)) void load(const bool* const* rows, Range keys, int64_t key_step) {
+    const int64_t whole = keys.size() / 4, rest = keys.size() % 4;
+    for (int i = 0; i < P; ++i) {
+      if (!key_step) {
+        for (int64_t j = 0; j <= whole; ++j) words_[j][i] = *rows[i] * 0x01010101;
+        continue;
+      }
+      const bool* row = rows[i] + keys.begin;
+      for (int64_t j = 0; j < whole; ++j) std::memcpy(&words_[j][i], row + 4 * j, 4);
+      words_[whole][i] = 0;
+      for (int64_t j = 0; j < rest; ++j) words_[whole][i] |= row[4 * whole + j] << 8 * j;
+    }
+  }
+
+  // 0 or 1 for each query. Keys count from the first that was loaded.
+  jo::Vec<C, P> operator[](int64_t key) const {
+    return jo::convert<C>((jo::Vec<int32_t, P>::load(words_[key / 4]) >> int(key % 4 * 8)) & 1);
+  }
+
+ private:
+  alignas(64) int32_t words_[kKeys / 4 + 1][P];
 };
 
 // Up to kPanel queries, with what they need of a Pattern worked out once.
@@ -92,19 +128,26 @@ class Panel {
       offsets_[i] = pattern.groups == 1 ? query - first_ : query / pattern.groups - first_;
       if (pattern.bias) biases_[i] = pattern.bias.row(query, pattern.groups);
       if (pattern.mask) masks_[i] = pattern.mask.row(query, pattern.groups);
+      if (pattern.keep) keeps_[i] = pattern.keep.row(query, pattern.groups);
     }
   }
 
+  void load_kept(Range keys, Flags<C>& kept) const {
+    kept.load(keeps_, keys, pattern_->keep.key_step);
+  }
+
   // Sets the scores of the keys in `block` that a query may see, and returns those keys. Row 0 of
-  // `scores` is for the block's first key. What a query must not see gets -inf.
+  // `scores` is for the block's first key. What a query must not see gets -inf. `slopes`, if
+  // given, gets the derivative of a cap, in P numbers for each key that is returned.
   __attribute__((noinline)) Range score(Range block, Rows<const C> keys, Rows<const C> queries,
-                                        int64_t width, Rows<C> scores) const {
+                                        int64_t width, Rows<C> scores, C* slopes = nullptr) const {
     Range seen = keys_.within(block);
     bool is_ragged = false;
     if (pattern_->mask && !seen.empty()) seen = unmasked(seen, is_ragged);
     if (seen.empty()) return {block.begin, block.begin};
     scores = scores.from(seen.begin - block.begin);
     multiply_panel<C>(seen.size(), width, {keys[seen.begin], keys.step, 1}, queries, scores, false);
+    if (pattern_->cap) apply_cap(seen.size(), scores, slopes);
     if (pattern_->bias) add_bias(seen, scores);
     if (is_ragged) apply_mask(seen, scores);
     apply_window(seen, scores);
@@ -135,6 +178,15 @@ class Panel {
     return {keys.begin + begin, keys.begin + end};
   }
 
+  void apply_cap(int64_t count, Rows<C> scores, C* slopes) const {
+    const C cap = pattern_->cap, inverse = 1 / cap;
+    for (int64_t j = 0; j < count; ++j) {
+      const V bent = jo::tanh(V::load(scores[j]) * inverse);
+      (bent * cap).store(scores[j]);
+      if (slopes) ((1 - bent) * (1 + bent)).store(slopes + j * P);
+    }
+  }
+
   void add_bias(Range keys, Rows<C> scores) const {
     alignas(64) C tile[kKeys * P];
     const int64_t step = pattern_->bias.key_step;
@@ -147,20 +199,10 @@ class Panel {
   }
 
   void apply_mask(Range keys, Rows<C> scores) const {
-    alignas(64) C numbers[P * kKeys], tile[kKeys * P];
-    for (int i = 0; i < P; ++i) {
-      const auto* row = reinterpret_cast<const uint8_t*>(masks_[i]);
-      C* to = numbers + i * kKeys;
-      if (pattern_->mask.key_step) {
-        std::copy_n(row + keys.begin, keys.size(), to);
-      } else {
-        std::fill_n(to, keys.size(), *row);
-      }
-    }
-    transpose<C>(Rows<const C>{numbers, kKeys}, Rows<C>{tile, P}, P, keys.size());
+    Flags<C> shown;
+    shown.load(masks_, keys, pattern_->mask.key_step);
     for (int64_t j = 0; j < keys.size(); ++j) {
-      jo::select(V::load(tile + j * P) == 0, kMinusInfinity<C>, V::load(scores[j]))
-          .store(scores[j]);
+      jo::select(shown[j] == 0, kMinusInfinity<C>, V::load(scores[j])).store(scores[j]);
     }
   }
 
@@ -183,7 +225,7 @@ class Panel {
   // Lanes past the last query repeat it. An offset is a position less the first.
   C offsets_[P];
   const C* biases_[P];
-  const bool* masks_[P];
+  const bool *masks_[P], *keeps_[P];
 };
 
 // The panels of a block of queries.
