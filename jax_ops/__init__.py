@@ -18,7 +18,7 @@ from jax_ops._frontends.strings import cuda_kernel, elementwise
 from jax_ops._native.library import Library
 from jax_ops.graph import optimize_for
 from jax_ops.graph._default import DEFAULT as _DEFAULT
-from jax_ops.graph._loops import WithLoops as _WithLoops
+from jax_ops.graph._with_kernels import WithKernels as _WithKernels
 
 __all__ = [
     "BuildError",
@@ -43,7 +43,7 @@ __all__ = [
     "testing",
 ]
 
-graph.register_backend(_WithLoops(_DEFAULT))
+graph.register_backend(_WithKernels(_DEFAULT))
 
 # Pickles name functions by their public paths. Those of the first release have private ones.
 for _module in (nn, sparse, graph, testing, sys.modules[__name__]):

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -144,6 +145,7 @@ def _attend(
     if cap or "dropout_mask" in arrays:
         name, plus = "attention_plus", {"cap": cap, "boost": boost}
         others += own_or_shared("dropout_mask", bool)
+    attend: Callable[..., tuple[Array, Array]]
     attend = _attention_reference.attend if is_tiny else _products.ops()[name]
 
     def anywhere(q: Array, k: Array, v: Array) -> tuple[Array, Array]:

@@ -178,13 +178,14 @@ def _attention_shapes(
 
 
 def _attention_forward(
-    q: Array, k: Array, v: Array, *others: Array | None, before: int, after: int, **attrs: float
+    q: Array, k: Array, v: Array, *others: Array | None, **attrs: float
 ) -> Arrays | None:
     """Few queries leave the backward kernel's tiles empty, and have few scores for XLA to keep."""
     length, key_length = q.shape[-4], k.shape[-3]
     if not isinstance(length * key_length, int) or (length > 2 and length * key_length > 36):
         return None
-    results = _attention_reference.attend(q, k, v, *others, before=before, after=after, **attrs)
+    attend: Callable[..., Arrays] = _attention_reference.attend
+    results = attend(q, k, v, *others, **attrs)
     batch = results[0].shape[:-4]
     return tuple(jnp.broadcast_to(y, batch + y.shape[-4:]) for y in results)
 

@@ -100,7 +100,7 @@ def test_explain_lists_the_heavy_operations_that_are_left():
         y = jax.nn.relu(x @ w + w[0])
         return jax.lax.map(lambda row: jnp.convolve(row, w[0]), y @ w)
 
-    report = jo.optimize_for(f).explain(X, X[:3])
+    report = jo.optimize_for(f, runs=False).explain(X, X[:3])
     assert [entry.name for entry in report.replaced] == ["dense_relu"]
     assert [miss.name for miss in report.missed] == ["loops", "dot_general", "conv_general_dilated"]
     assert "3 left alone" in str(report) and "float32[4,3] and float32[3,3]" in str(report)

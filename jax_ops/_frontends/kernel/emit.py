@@ -95,7 +95,8 @@ class Emitter:
         if 0 in call.batch_shape(operands):
             return [jnp.zeros(shape, result.dtype) for shape, result in zip(shapes, call.results)]
         try:
-            if self.left_to_xla(platform):
+            is_few = _count(call.batch_shape(operands)) < self._settings.least_items
+            if is_few or self.left_to_xla(platform):
                 return self.in_jax(call, operands)
             values = self._run(platform, call, operands, tile_axes)
         except Unsupported as reason:

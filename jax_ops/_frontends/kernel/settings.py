@@ -17,6 +17,7 @@ class Settings:
     line: Line  # Where the function is defined.
     strict: bool = False
     max_steps: int | None = None
+    least_items: int = 0  # A smaller batch runs as plain JAX.
     _told: set[str] = field(default_factory=set)
 
     @classmethod
