@@ -145,8 +145,8 @@ def _attend(
     if cap or "dropout_mask" in arrays:
         name, plus = "attention_plus", {"cap": cap, "boost": boost}
         others += own_or_shared("dropout_mask", bool)
-    attend: Callable[..., tuple[Array, Array]]
-    attend = _attention_reference.attend if is_tiny else _products.ops()[name]
+    reference: Callable[..., tuple[Array, Array]] = _attention_reference.attend
+    attend = reference if is_tiny else _products.ops()[name]
 
     def anywhere(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
         out, normalizer = attend(q, k, v, *others, scale=scale, before=before, after=after, **plus)
