@@ -1,11 +1,14 @@
-"""A loop that gives one number has its value and gradient from one kernel."""
+"""What a forward pass keeps for the backward one."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from compiled import assert_same, calls, strict
+import pytest
+from compiled import assert_same, calls, check_gradient, strict
 from jax import lax
-from support import normal
+from support import lowered, normal
+
+import jax_ops as jo
 
 
 def guarded(x, ys):
@@ -51,3 +54,28 @@ def test_what_a_half_type_loop_keeps_for_its_gradient_is_not_rounded():
     np.testing.assert_allclose(
         jnp.float32(jax.grad(strict(decayed), 1)(rates, xs)), due, rtol=0.02, atol=0.05
     )
+
+
+def normed(x, w):
+    return x * w * lax.rsqrt(jnp.mean(x * x)), jnp.argmax(x)
+
+
+@pytest.mark.parametrize("function", [normed, lambda x, w: jax.nn.softmax(x)])
+def test_a_backward_pass_over_rows_takes_the_sums_or_the_result(function):
+    args, batched = (normal(5, 300), normal(300)), jax.vmap(strict(function), (0, None))
+    assert "_bwd_" in lowered(jax.grad(lambda *xs: jax.tree.leaves(batched(*xs))[0][0, 0]), *args)
+    check_gradient(function, *args, in_axes=(0, None))
+
+
+def test_the_next_order_goes_through_what_was_kept():
+    def second(f):
+        slope = jax.grad(lambda x: jnp.sin(f(x, normal(300))[0]).sum())
+        return jax.grad(lambda x: jnp.square(slope(x)).sum())(normal(300) + 1)
+
+    assert_same(second(strict(normed)), second(normed), 1e-4)
+
+
+def test_a_rule_of_the_author_comes_first():
+    op = jo.kernel("length(x: T[d]) -> T", strict=True)(lambda x: jnp.sqrt(jnp.sum(x * x)))
+    op.def_vjp(lambda inputs, y, dy: (2 * inputs[0],))
+    np.testing.assert_array_equal(jax.grad(op)(normal(300)), 2 * normal(300))

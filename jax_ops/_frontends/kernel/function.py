@@ -22,7 +22,7 @@ from jax_ops._core.definition import Arrays, UserFunction
 from jax_ops._core.op import Op
 from jax_ops._core.pickling import Remake
 from jax_ops._frontends.kernel.explanation import Explanation, explain
-from jax_ops._frontends.kernel.gradient import GradientAtOnce
+from jax_ops._frontends.kernel.gradient import Keeping
 from jax_ops._frontends.kernel.program import Program, item_type
 from jax_ops._frontends.kernel.settings import Settings
 from jax_ops._native import library
@@ -92,7 +92,7 @@ def specialise(settings: Settings, function: Callable[[Any], Any], tree: Any) ->
     program = Program(settings, settings.identifier, flat, labels, [None] * len(closed.out_avals))
     if len(program.outputs) > 1:
         program.definition.reach = functools.cache(program.reach)
-    program.definition.add(GradientAtOnce(program))
+    program.definition.add(Keeping())
 
     def rebuild(results: Arrays) -> Any:
         return jax.tree.unflatten(jax.tree.structure(shapes), map(_like, results, closed.out_avals))

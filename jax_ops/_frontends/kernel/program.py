@@ -107,45 +107,30 @@ class Program:
         """From the arguments and the wanted ones' tangents, to those of the inexact results."""
 
         def push(arrays: Arrays, tangents: Arrays) -> Arrays:
-            function = self._in(wanted, self.smooth, arrays, reverse=False)
+            function = self.partly(wanted, self.smooth, arrays, reverse=False)
             return jax.jvp(function, select(wanted, arrays), list(tangents))[1]
 
         types, labels = select(wanted, self.inputs), select(wanted, self.labels)
-        return self._derive(("jvp", *wanted), push, types, labels, select(self.smooth, self.likes))
+        return self.derive(("jvp", *wanted), push, types, labels, select(self.smooth, self.likes))
 
     def vjp(self, wanted: Sequence[bool], given: Sequence[bool]) -> "Program":
         """From the arguments and the given results' cotangents, to the wanted arguments'."""
 
         def pull(arrays: Arrays, cotangents: Arrays) -> Arrays:
-            function = self._in(wanted, given, arrays, reverse=True)
+            function = self.partly(wanted, given, arrays, reverse=True)
             return jax.vjp(function, *select(wanted, arrays))[1](list(cotangents))
 
         types, likes = select(given, self.outputs), select(wanted, range(len(wanted)))
-        return self._derive(("vjp", *wanted, *given), pull, types, ["result"] * len(types), likes)
+        return self.derive(("vjp", *wanted, *given), pull, types, ["result"] * len(types), likes)
 
-    def value_and_gradient(self, wanted: Sequence[bool]) -> "Program":
-        """From the arguments, to the results and the gradient of the one that is inexact."""
-
-        def both(arrays: Arrays, _: Arrays) -> Arrays:
-            function = self._in(wanted, [True] * len(self.outputs), arrays, reverse=True)
-
-            def loss(chosen: Arrays) -> tuple[jax.Array, Arrays]:
-                results = function(*chosen)
-                return select(self.smooth, results)[0], results
-
-            gradients, results = jax.grad(loss, has_aux=True)(select(wanted, arrays))
-            return [*results, *gradients]
-
-        likes = [None] * (len(self.outputs) + sum(wanted))
-        return self._derive(("grad", *wanted), both, [], [], likes)
-
-    def _in(
+    def partly(
         self, wanted: Sequence[bool], kept: Sequence[bool], arrays: Arrays, reverse: bool
     ) -> Callable[..., Arrays]:
+        """The kept results as a function of the wanted arguments, in the form for a mode."""
         replay = partial(Replay(reverse, self.settings.max_steps), self.jaxpr)
         return lambda *chosen: select(kept, replay(*spread(wanted, chosen, arrays)))
 
-    def _derive(
+    def derive(
         self,
         key: tuple[str | bool, ...],
         function: Callable[[Arrays, Arrays], Arrays],
@@ -153,6 +138,7 @@ class Program:
         labels: Sequence[str],
         likes: Sequence[int | None],
     ) -> "Program":
+        """The program of a function that takes the arguments, and more arrays of these types."""
         if key not in self._derived:
             with attempt(f"JAX's {key[0]} of the function"), _jax.off_mesh():
                 jaxpr = jax.make_jaxpr(function)(self.inputs, types)
@@ -160,6 +146,7 @@ class Program:
                 if any(e.primitive.name == "custom_lin" for e in _jax.equations(jaxpr.jaxpr)):
                     raise TypeError("a custom_vjp function has no forward mode")
             labels = [*self.labels, *(f"d {label}" for label in labels)]
+            likes = likes or [None] * len(jaxpr.out_avals)
             self._derived[key] = Program(
                 self.settings, f"{self.name}_{key[0]}", jaxpr, labels, likes
             )
@@ -175,21 +162,21 @@ class Compiled(Source):
     specialise: Specialise
 
     def jvp(self, point: Point, tangents: Gaps) -> Gaps:
-        program, operands = self._program(point)
+        program, operands = self.compiled(point.call, point.operands)
         wanted = [tangent is not None for tangent in tangents]
         return spread(program.smooth, program.jvp(wanted)(*operands, *select(wanted, tangents)))
 
     def vjp(self, point: Point, cotangents: Gaps) -> Gaps:
-        program, operands = self._program(point)
+        program, operands = self.compiled(point.call, point.operands)
         given = [cotangent is not None for cotangent in cotangents]
         pulled = program.vjp(point.wanted, given)(*operands, *select(given, cotangents))
         return spread(point.wanted, pulled)
 
-    def _program(self, point: Point) -> tuple[Program, Arrays]:
+    def compiled(self, call: Call, operands: Arrays) -> tuple[Program, Arrays]:
         """Raises Unavailable if XLA runs it, which does better with a whole batch's derivative."""
-        program, operands = self.specialise(point.call, point.operands)
+        program, operands = self.specialise(call, operands)
         # The reference has no reverse mode through a while loop, and a random op has no reference.
-        if program.has_while or point.call.schema.is_random:
+        if program.has_while or call.schema.is_random:
             return program, operands
         try:
             reason = program.emitter.left_to_xla("cpu")

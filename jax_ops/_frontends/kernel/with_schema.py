@@ -20,6 +20,7 @@ from jax_ops._core.derivatives.references import Reference
 from jax_ops._core.op import Op, positional
 from jax_ops._core.view import View
 from jax_ops._frontends.kernel.explanation import Explanation, explain
+from jax_ops._frontends.kernel.gradient import Keeping
 from jax_ops._frontends.kernel.program import Program, define
 from jax_ops._frontends.kernel.settings import Settings
 from jax_ops._frontends.python.decorator import check_signature
@@ -53,6 +54,7 @@ class KernelOp(Op):
         )
         if not schema.is_random:
             definition.add(Reference(function))
+            definition.add(Keeping())
         super().__init__(definition)
         if inspect.isfunction(function):
             self.__module__, self.__qualname__ = function.__module__, function.__qualname__

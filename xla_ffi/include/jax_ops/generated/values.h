@@ -44,7 +44,13 @@ JO_FN Vec<float, N> from_bits(const Vec<uint16_t, N>& bits) {
 }
 template <class Half, int N>
 JO_FN Vec<float, N> round_to(const Vec<float, N>& x) {
-  return from_bits<Half>(to_bits<Half>(x));
+  if constexpr (detail::is_same<Half, bfloat16>) {
+    const auto bits = bit_cast<uint32_t>(x);
+    return bit_cast<float>(select(x != x, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1)) &
+                           0xffff0000u);
+  } else {
+    return from_bits<Half>(to_bits<Half>(x));
+  }
 }
 
 template <class Complex, class V>

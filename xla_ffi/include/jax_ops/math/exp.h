@@ -40,9 +40,20 @@ JO_FN Vec<T, N> power_of_two(const Vec<UnsignedOf<T>, N>& exponent) {
   return bit_cast<T>(exponent << Format<T>::fraction_bits);
 }
 
-// x 2^n, given n + 2 bias. With two factors, 2^n itself need not be a normal number.
+// x 2^n, given the bits of rounder + n + 2 bias. 2^n itself need not be a normal number.
 template <class T, int N>
 JO_FN Vec<T, N> scale(const Vec<T, N>& x, const Vec<UnsignedOf<T>, N>& exponent) {
+#if defined(JO_SIMD_X86) && defined(__AVX512VL__)
+  Vec<T, N> r;
+  if constexpr (is_pair<T, N>) {
+    r.raw.lo = scale(x.raw.lo, exponent.raw.lo), r.raw.hi = scale(x.raw.hi, exponent.raw.hi);
+    return r;
+  } else if constexpr (is_register<T, N>) {
+    const auto n = bit_cast<T>(exponent) - (Format<T>::rounder + 2 * Format<T>::bias);
+    JO_FLOAT_BINARY("scalef", r.raw, x.raw, n.raw);
+    return r;
+  }
+#endif
   auto half = exponent >> 1;
   return x * power_of_two<T>(half) * power_of_two<T>(exponent - half);
 }

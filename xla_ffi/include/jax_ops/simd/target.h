@@ -17,7 +17,11 @@
 
 #if defined(JO_SIMD_X86) && defined(__AVX__)
 #define JO_X86_UNARY(name) "v" name " %1, %0"
+#if defined(__AVX512VL__) && defined(__AVX512BW__)  // "x" would leave out half of the registers.
+#define JO_X86_BINARY(name, r, a, b) __asm__("v" name " %2, %1, %0" : "=v"(r) : "v"(a), "v"(b))
+#else
 #define JO_X86_BINARY(name, r, a, b) __asm__("v" name " %2, %1, %0" : "=x"(r) : "x"(a), "x"(b))
+#endif
 #elif defined(JO_SIMD_X86)
 #define JO_X86_UNARY(name) name " %1, %0"
 #define JO_X86_BINARY(name, r, a, b) __asm__(name " %2, %0" : "=x"(r) : "0"(a), "x"(b))
