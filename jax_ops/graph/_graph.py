@@ -1,6 +1,7 @@
 """A jaxpr as a graph that passes can edit."""
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,16 +107,19 @@ class Graph:
         return self._hold(held, jax.typeof(held))
 
     def precompute(
-        self, function: Callable[..., jax.Array], value: Value, *options: Hashable
+        self, function: Callable[..., jax.Array], value: Value | list[Value], *options: Hashable
     ) -> Value:
         """Adds the weight `function(array, *options)`, for the array of a constant value.
 
-        Where that value is a weight, all signatures share one result.
+        Where that value is a weight, all signatures share one result. For a list of values,
+        the function gets a list of arrays.
         """
-        _check_values([value], "precompute")
-        if not value.is_constant:
-            raise ValueError(f"precompute was given {value}, which is not constant")
-        source = value.constant if value.array is None else value.array
+        values = value if isinstance(value, list) else [value]
+        _check_values(values, "precompute")
+        if varying := [each for each in values if not each.is_constant]:
+            raise ValueError(f"precompute was given {varying[0]}, which is not constant")
+        sources = [each.constant if each.array is None else each.array for each in values]
+        source = sources if isinstance(value, list) else sources[0]
         array = self._session.weights.derive(function, source, options)
         return self._hold(array, jax.typeof(array))
 
@@ -157,9 +161,10 @@ class Graph:
         if old is new:
             return
         added = self._unplaced(new)
-        if not added or not added[0].replacement:
+        call = new.node if new.node and new.node.replacement else None
+        if not call or (not added and len(call.outputs) == 1):
             self._record(old.node, f"{old} -> {new}")
-        elif len(added[0].outputs) == 1 and old.node:
+        elif len(call.outputs) == 1 and old.node:
             self._remember_original(added[0], old)
         for node in added:
             node.index = old.node.index if old.node else 0
@@ -275,6 +280,28 @@ class Graph:
             self._sort(final=True)
             self._prune(*self._nodes)
 
+    def _drop_unread(self) -> None:
+        """Gives zeros to a loop or a branch in the place of a constant that it no longer reads."""
+        for node in self.nodes:
+            inner = bodies(node)
+            for body in inner:
+                body._drop_unread()
+            # A custom derivative's rule may read what its body does not.
+            if node.op.startswith("custom_") or not any(body.is_changed for body in inner):
+                continue
+            given = [(body, value) for body in inner for value in body.inputs if value.outer]
+            read = {value.outer for body, value in given if value.users or value in body._places}
+            unread = {value.outer for _, value in given} - read
+            # A loop's other operands are its first carry and its slices, whatever they equal.
+            is_loop = node.op in ("scan", "while")
+            shared = sum(map(len, _invariants(node))) if is_loop else len(node.inputs)
+            for k, old in enumerate(node.inputs[:shared]):
+                if old in unread and old.shape and old.type.sharding.mesh.empty:
+                    zeros = self.add(functools.partial(jax.numpy.zeros, old.shape, old.dtype))
+                    self._connect(node, [*node.inputs[:k], zeros, *node.inputs[k + 1 :]])
+                    self._prune(old.node)
+        self._settle()
+
     def _trace(
         self, function: Function, avals: tuple[Aval, ...], name: str, reuse: bool
     ) -> Program:
@@ -359,7 +386,9 @@ class Graph:
                 stack += value.node.inputs
         # Copies, since nodes that others still use may be edited later.
         nodes = [copy.copy(node) for node in _ordered(list(between))]
-        self._connect(call, [*call.inputs, *extra])
+        # Nodes that will never run should not keep their weights in the program.
+        if call.replacement.derivative != "own":
+            self._connect(call, [*call.inputs, *extra])
         call.replacement.original = Program(call.inputs, nodes, [old])
 
     def _prune(self, *starts: Node | None) -> None:

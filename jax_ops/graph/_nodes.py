@@ -112,7 +112,7 @@ class Replacement:
     name: str
     program: Program  # Takes the first inputs.
     derivative: Derivative
-    original: Program | None = None  # Takes all of them.
+    original: Program | None = None  # Takes all of them. It is only shown if `derivative` is "own".
 
 
 class Node:
@@ -192,7 +192,10 @@ def weights_of(found: Sequence[Body]) -> dict[int, jax.Array]:
         for value in (*program.outputs, *(v for node in program.nodes for v in node.inputs)):
             if value.array is not None and is_weight(value) and value not in given:
                 arrays[id(value.array)] = value.array
-        arrays.update(weights_of([inner for node in program.nodes for inner in programs(node)]))
+        for node in program.nodes:
+            made = node.replacement
+            is_own = made and made.derivative == "own"  # Its original never runs.
+            arrays.update(weights_of(programs(node)[:1] if is_own else programs(node)))
     return arrays
 
 

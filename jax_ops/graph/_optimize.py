@@ -86,6 +86,7 @@ class _Plan:
     signature: CallTypes
     snapshot: list[jax.Array]  # The weights as the function read them.
     weights: list[jax.Array]  # As the back ends left them.
+    replaced: list[jax.Array]  # Those of the snapshot that other weights were precomputed from.
     run: jax.stages.Wrapped  # It takes `weights`, and then the traced arguments.
     updates: bool  # Whether `run` returns a pair: the result, and the new values of variables.
     explain: Callable[[], Explanation]
@@ -127,6 +128,20 @@ class Optimized:
         """The program to inspect. It takes a list of the weights, and then the flat arguments."""
         plan, arrays = self._plan((args, kwargs))
         return plan.run.lower(plan.weights, *arrays)
+
+    def free_replaced_weights(self) -> int:
+        """Deletes the weights that no signature so far reads, and returns how many bytes they had.
+
+        Those are the float arrays that `int8=True` has replaced. As after a donation, nothing else
+        can use them. New signatures still work, if they use the weights as the earlier ones do.
+        """
+        plans = self._plans.values()
+        read = {id(array) for plan in plans for array in plan.weights}
+        replaced = {id(a): a for plan in plans for a in plan.replaced if id(a) not in read}
+        alive = [array for array in replaced.values() if not array.is_deleted()]
+        for array in alive:
+            array.delete()
+        return sum(array.nbytes for array in alive)
 
     def _plan(self, arguments: Arguments) -> tuple[_Plan, list[object]]:
         leaves, traced, tree = flatten(arguments, self._static)
@@ -172,6 +187,7 @@ class Optimized:
             snapshot = list(session.weights.read)
             for backend, options in self._chain:
                 _partition.apply(backend, MappingProxyType(options), graph, session)
+            graph._drop_unread()
             weights, types = weights_of([graph]), jaxpr.out_avals
             seconds = time.perf_counter() - start
         if not session.reads_tracers:
@@ -185,8 +201,15 @@ class Optimized:
         run.__name__ = self.__name__
         explain = functools.partial(Explanation, graph, session.edits, session.misses, seconds)
         held = list(weights.values())
+        for array in held:
+            if isinstance(array, jax.Array) and not jaxprs.is_tracer(array) and array.is_deleted():
+                raise RuntimeError(
+                    f"optimize_for: {self.__name__} reads a weight of shape {array.shape} that has "
+                    "been deleted. Make such a call once before free_replaced_weights"
+                )
         jitted = jax.jit(run, donate_argnums=[1 + k for k in self._donate(signature, updates)])
-        return _Plan(signature, snapshot, held, jitted, bool(updates), explain)
+        replaced = [array for array in snapshot if id(array) in session.weights.sources]
+        return _Plan(signature, snapshot, held, replaced, jitted, bool(updates), explain)
 
     def _donate(self, signature: CallTypes, updates: Mapping[int, object]) -> list[int]:
         """The places of the donated arrays among those that are traced."""

@@ -1,5 +1,6 @@
 """The snapshot of a function's weights, which all its signatures share."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from weakref import WeakValueDictionary
@@ -18,6 +19,7 @@ class Weights:
 
     def __init__(self, shared: Shared) -> None:
         self.read: list[jax.Array] = []  # In the order in which the function reads them.
+        self.sources: set[int] = set()  # The ids of the arrays that others were derived from.
         self._shared = shared
         # By the id of the source, which is held so that no other array gets that id.
         self._made: dict[Hashable, tuple[object, jax.Array]] = {}
@@ -26,9 +28,9 @@ class Weights:
         """A copy of a NumPy array, which could change later, and which device_put may alias."""
         if id(array) not in self._made:
             now = np.ascontiguousarray(array, dtype)
-            key = (now.shape, dtype, now.ravel()[:: 1 + now.size // 64].tobytes())
-            held = self._shared.get(key)
-            if held is None or not _same_bits(held, now):
+            # By a digest, since the earlier copy may have been deleted to free its memory.
+            key = (now.shape, dtype, hashlib.sha256(now.ravel().view("u1").data).digest())
+            if (held := self._shared.get(key)) is None:
                 held = self._shared[key] = jax.device_put(now.copy())
             self._made[id(array)] = array, held
         return self._made[id(array)][1]
@@ -36,7 +38,9 @@ class Weights:
     def derive(
         self, function: Callable[..., jax.Array], array: object, options: tuple[Hashable, ...]
     ) -> jax.Array:
-        key = (function, id(array), options)
+        ids = tuple(map(id, array if isinstance(array, list) else [array]))
+        self.sources.update(ids)
+        key = (function, ids, isinstance(array, list), options)
         if (held := self._shared.get(key)) is None:
             held = self._shared[key] = jax.device_put(function(array, *options))
         self._made[key] = array, held
@@ -69,5 +73,5 @@ def changed(old: Sequence[jax.Array], new: Sequence[jax.Array]) -> jax.Array | N
     return None
 
 
-def _same_bits(a: jax.Array, b: jax.Array | np.ndarray) -> bool:
+def _same_bits(a: jax.Array, b: jax.Array) -> bool:
     return np.array_equal(np.ravel(a).view("u1"), np.ravel(b).view("u1"))

@@ -12,12 +12,13 @@ from jax.typing import ArrayLike
 from jax_ops._base import _dtypes
 from jax_ops._core.derivatives.passes import Pass, Switch
 from jax_ops.nn import _products
+from jax_ops.nn._int8 import Int8Weight
 from jax_ops.nn._products import Item
 
 
 def linear(
     x: ArrayLike,
-    w: ArrayLike,
+    w: ArrayLike | Int8Weight,
     b: ArrayLike | None = None,
     *,
     activation: str | None = None,
@@ -27,7 +28,7 @@ def linear(
     """`activation(x @ w + b)`, for `x` of shape (..., k), `w` of (k, n) and `b` of (n,).
 
     `activation` is None, "relu", "gelu" (the tanh form, which is `jax.nn.gelu`'s default),
-    "gelu_exact" or "silu".
+    "gelu_exact" or "silu". `w` may be an `Int8Weight`.
 
     Two options speed up inference on a few rows, and change no result or derivative.
     `packed=pack_weight(w)` saves a pass over constant weights. `transposed=True` takes `w` of shape
@@ -41,13 +42,14 @@ def linear(
         raise ValueError(
             f"linear: activation is {activation!r}, but must be None or one of the strings {names}"
         )
-    arrays = promoted("linear", x=x, w=w, **({} if b is None else {"b": b}))
+    name, bias = activation or "none", {} if b is None else {"b": b}
+    if isinstance(w, Int8Weight):
+        if packed is not None or transposed:
+            raise ValueError("linear: an Int8Weight has its layout. Give no packed or transposed")
+        return _int8(promoted("linear", x=x, **bias), w, name)
+    arrays = promoted("linear", x=x, w=w, **bias)
     x, w, b = arrays["x"], arrays["w"], arrays.get("b")
-    factor = Item(w.shape[::-1], w.dtype) if transposed else w
-    check_factors("linear", x, factor)
-    if b is not None and b.shape != factor.shape[1:]:
-        raise ValueError(f"linear: b has shape {b.shape}, but w makes it {factor.shape[1:]}")
-    name = activation or "none"
+    _check_layer(x, Item(w.shape[::-1], w.dtype) if transposed else w, b)
     if transposed:
         if packed is not None:
             raise ValueError("linear: give packed or transposed, not both. Pack w.T instead")
@@ -60,6 +62,21 @@ def linear(
             f"linear: packed has shape {packed.shape}, so is not pack_weight(w) for w of {w.shape}"
         )
     return _packed(x, w, packed, b, name)
+
+
+def _check_layer(x: Array, w: Array | Item, b: Array | None) -> None:
+    check_factors("linear", x, w)
+    if b is not None and b.shape != w.shape[1:]:
+        raise ValueError(f"linear: b has shape {b.shape}, but w makes it {w.shape[1:]}")
+
+
+def _int8(arrays: dict[str, Array], w: Int8Weight, activation: str) -> Array:
+    dtype = arrays["x"].dtype
+    wide = {name: array.astype(_dtypes.compute(dtype)) for name, array in arrays.items()}
+    x, b = wide["x"], wide.get("b")
+    _check_layer(x, Item(w.shape, dtype), b)
+    layer = _products.ops().linear_int8 if x.dtype == jnp.float32 else _products.int8_reference
+    return layer(x, w.panels, b, n=w.width, activation=activation).astype(dtype)
 
 
 def _linear(x: Array, w: Array, b: Array | None, activation: str) -> Array:

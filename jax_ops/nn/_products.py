@@ -17,7 +17,8 @@ from jax_ops._base import _dtypes
 from jax_ops._core.definition import Arrays, Gaps
 from jax_ops._native.builtin import load_builtin
 from jax_ops._native.library import Library
-from jax_ops.nn import _attention_reference, _row_references, _rows
+from jax_ops.nn import _attention_reference, _int8, _row_references, _rows
+from jax_ops.nn._int8 import Int8Weight
 
 Item = jax.ShapeDtypeStruct
 
@@ -49,6 +50,7 @@ def ops() -> Library:
     library.linear.def_vjp(_linear_vjp, symbolic_zeros=True)
 
     library.linear_packed.def_reference(_packed_reference)
+    library.linear_int8.def_reference(int8_reference)
 
     library.linear_cross_entropy.def_reference(cross_entropy_reference)
     library.linear_cross_entropy.def_vjp(_cross_entropy_vjp, symbolic_zeros=True)
@@ -99,6 +101,10 @@ def _packed_reference(
 ) -> Array:
     w = packed.swapaxes(0, 1).reshape(x.size, -1)[:, :n]
     return linear_reference(x, w, b, activation=activation)
+
+
+def int8_reference(x: Array, w: Array, b: Array | None, *, n: int, activation: str) -> Array:
+    return finished(_int8.multiply(x, Int8Weight(w, n)), b, activation)
 
 
 def _linear_forward(*inputs: Array | None, activation: str, keep_slope: bool) -> Array | None:

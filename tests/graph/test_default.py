@@ -402,6 +402,20 @@ def test_a_weight_that_is_stored_transposed_is_read_where_it_lies():
     assert "jax_ops" not in lowered(fast, *arrays, platform="cuda")
 
 
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda x, w: x @ w, ["dense"]),
+        (lambda x, w: jax.vmap(lambda row: w @ jnp.sin(row))(x[:7]), ["dense_transposed"]),
+        (lambda x, w: w @ x[0], ["dense_transposed"]),
+        (lambda x, w: jnp.sin(x).T @ w, []),
+        (lambda x, w: x[:, :40] @ w[:40], []),
+    ],
+)
+def test_a_large_product_needs_no_bias(f, expected):
+    check(f, normal(260, 260), normal(260, 260, seed=1) / 16, expected=expected, tol=1e-4)
+
+
 def test_a_packed_weight_stays_on_its_device():
     w = jax.device_put(normal(300, 230), jax.devices()[2])
     assert jo.optimize_for(lambda x: x @ w)(normal(7, 300)).devices() == w.devices()

@@ -64,6 +64,7 @@ def valid_calls():
     matrices = [jo.sparse.CSR.from_scipy(a) for a in (matrix, matrix.T.tocsr())]
     where, qkv = floats(3, 19) > 0, (floats(19, 2, 3, 5), floats(7, 2, 5), floats(7, 2, 5))
     packed = _products.ops().linear_pack(floats(19, 21))
+    rounded = jo.nn.Int8Weight.quantize(floats(19, 70))
     window = {"scale": 0.5, "before": 15, "after": 1}
     # A call has a bias or a shared bias, never both, and likewise a mask.
     sequences = [
@@ -81,6 +82,9 @@ def valid_calls():
         "products.linear": [((), {"activation": name}) for name in ("none", "gelu")],
         "products.linear_packed": [
             ((floats(3, 19), packed, floats(21)), {"n": 21, "activation": "relu"})
+        ],
+        "products.linear_int8": [
+            ((floats(3, 19), rounded.panels, floats(70)), {"n": 70, "activation": "relu"})
         ],
         "products.attention": [
             (inputs, {**window, "nondifferentiable": ["normalizer"]}) for inputs in sequences

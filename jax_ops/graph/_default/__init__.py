@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jax_ops.graph import Backend, Graph
 from jax_ops.graph._default.dense import dense_layers
+from jax_ops.graph._default.int8 import int8_weights
 from jax_ops.graph._default.norms import norms
 from jax_ops.graph._default.softmax import softmaxes
 
@@ -19,7 +20,7 @@ class _Default(Backend):
             if value not in (True, False):
                 raise TypeError(f"the option {name} must be True or False, not {value!r:.60}")
         # Attention comes first, since with one head its products would pass for dense layers.
-        return [softmaxes, norms, dense_layers]
+        return [softmaxes, norms, int8_weights, dense_layers]
 
 
-DEFAULT = _Default("default", options=dict.fromkeys(_SWITCHES, True))
+DEFAULT = _Default("default", options=dict.fromkeys(_SWITCHES, True) | {"int8": False})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,59 +13,122 @@ from jax_ops.graph import Graph, Node, Value
 from jax_ops.graph._default import fusion, layout, packing
 from jax_ops.graph._default.algebra import Algebra, Polynomial
 from jax_ops.graph._default.formulas import Formulas
-from jax_ops.graph._default.fusion import NearMiss
+from jax_ops.graph._default.fusion import Groups, NearMiss
 from jax_ops.graph._default.layout import AxisView
-from jax_ops.nn import linear
+from jax_ops.nn import Int8Weight, linear
 
 _DEPTH = 100  # The first label of a contracted axis.
-_Operands = tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]
+_Operands = tuple[jax.Array, jax.Array | Int8Weight, jax.Array | None, jax.Array | None]
 _NONLINEAR = {"relu", "maximum", "tanh", "erf", "erfc", "logistic", "exp"}
 
 
+class Layer(NamedTuple):
+    """A product, with the bias and the activation that follow it, if any."""
+
+    x: AxisView
+    w: AxisView
+    bias: AxisView | None
+    activation: str | None
+    result: AxisView  # Before the activation.
+    end: Value
+
+    @property
+    def axes(self) -> Groups:
+        """The labels of the weight's rows, and of its columns."""
+        inner = tuple(label for label in self.x.named if label >= _DEPTH)
+        return inner, tuple(label for label in self.w.named if label < _DEPTH)
+
+    @property
+    def rows(self) -> Groups:
+        return fusion.apart(label for label in self.x.named if label < _DEPTH)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.w.sizes[label] for label in self.axes[1])
+
+    def fuse(self, graph: Graph, way: str | None, panels: Value | None) -> None:
+        """Replaces it by a kernel that reads the weight in this way, or else `panels`."""
+        rows, (inner, columns) = self.rows, self.axes
+        w = self.w, (columns, inner) if way == "transposed" else (inner, columns)
+        fusion.fuse(
+            graph,
+            "_".join(filter(None, ("dense", self.activation, way))),
+            _linear,
+            [
+                (self.x, (*rows, inner)),
+                None if way == "int8" else w,
+                self.bias and (self.bias, (columns,)),
+                (AxisView(panels, ()), None) if panels else None,
+            ],
+            (self.result, (*rows, columns)),
+            self.end,
+            activation=self.activation,
+            way=way,
+            width=self.width,
+        )
+
+
+def products(graph: Graph) -> list[Node]:
+    """Those without batch axes."""
+    dots = (node for node in graph.nodes if node.op == "dot_general")
+    return [dot for dot in dots if not dot.params["dimension_numbers"][1][0]]
+
+
 def dense_layers(graph: Graph) -> None:
-    for node in graph.nodes if graph.options["dense"] else ():
-        if node.op == "dot_general" and not node.params["dimension_numbers"][1][0]:
-            try:
-                _replace(graph, node)
-            except NearMiss as miss:
-                graph.note(node, "dense", str(miss))
+    for dot in products(graph) if graph.options["dense"] else ():
+        try:
+            layer = find_layer(graph, dot)
+            if layer and (layer.bias or layer.activation or _gains_alone(layer)):
+                way, panels = packing.choose(graph, layer.x, layer.w, layer.axes, layer.end.dtype)
+                layer.fuse(graph, way, panels)
+        except NearMiss as miss:
+            graph.note(dot, "dense", str(miss))
 
 
-def _replace(graph: Graph, dot: Node) -> None:
+def find_layer(
+    graph: Graph, dot: Node, w_side: int | None = None, *, bare: bool = False
+) -> Layer | None:
+    """`w_side` says which factor is the weight, if known. A `bare` layer is the product alone."""
     fusion.check_product(dot)
     result = layout.own_axes(dot.outputs[0])
     views, depth = fusion.factors(dot, result.labels, _DEPTH)
     if not depth:
-        return
-    # The weight is the factor that the bias goes with. Else it is the constant, or the second.
-    x, w = views[::-1] if views[0].value.is_constant > views[1].value.is_constant else views
-    bias = None
-    if biased := _bias(graph, result):
-        for x_side, w_side in ((x, w), (w, x)):
-            if biased[1].named and set(biased[1].named).issubset(w_side.named):
-                x, w, (result, bias) = x_side, w_side, biased
+        return None
+    # The weight is the factor that the bias goes with. Else it is the likelier, or the second.
+    likelier = int(_likeness(views[1]) >= _likeness(views[0]))
+    sides = [likelier, 1 - likelier] if w_side is None else [w_side]
+    side, bias = sides[0], None
+    if not bare and (biased := _bias(graph, result)) and biased[1].named:
+        for k in sides:
+            if set(biased[1].named).issubset(views[k].named):
+                side, (result, bias) = k, biased
                 break
-    end, activation = _activation(graph, dot, result.value)
-    columns = tuple(label for label in w.named if label < _DEPTH)
-    if not columns or not (bias or activation or w.value.is_constant):
-        return
-    rows = fusion.apart(label for label in x.named if label < _DEPTH)
-    inner = tuple(label for label in x.named if label >= _DEPTH)
-    way, panels = packing.choose(graph, x, w, (inner, columns), end.dtype)
-    fusion.fuse(
-        graph,
-        "_".join(filter(None, ("dense", activation, way))),
-        _linear,
-        [
-            (x, (*rows, inner)),
-            (w, (columns, inner) if way == "transposed" else (inner, columns)),
-            bias and (bias, (columns,)),
-            panels and (panels, None),
-        ],
-        (result, (*rows, columns)),
-        end,
-        activation=activation,
-        way=way,
+    end, activation = (result.value, None) if bare else _activation(graph, dot, result.value)
+    layer = Layer(views[1 - side], views[side], bias, activation, result, end)
+    return layer if layer.axes[1] else None
+
+
+def _likeness(factor: AxisView) -> int:
+    """How much it looks like a weight: 2 for a constant, and 1 for a matrix that is an argument."""
+    if factor.value.is_constant:
+        return 2
+    source = layout.peel(factor, rounding=True)
+    return source.value.node is None and len(source.named) > 1
+
+
+def _gains_alone(layer: Layer) -> bool:
+    """Whether a product that has nothing to fuse with is better off in the kernel."""
+    if layer.w.value.is_constant:
+        return True
+    inner, columns = map(list, layer.axes)
+    x, w = layout.peel(layer.x), layout.peel(layer.w)
+    return (
+        jax.default_backend() == "cpu"
+        and packing.is_large(layer.w, layer.axes)
+        and layer.x.value.dtype == layer.w.value.dtype == layer.end.dtype
+        # XLA reads either factor in any order, where the kernel would need a copy.
+        and x.named[-len(inner) :] == inner
+        and w.named in (inner + columns, columns + inner)
     )
 
 
@@ -149,16 +213,22 @@ def _is_enclosed(graph: Graph, start: Value, end: Value) -> bool:
 
 def _linear(
     x: jax.Array,
-    w: jax.Array,
+    w: jax.Array | None,
     b: jax.Array | None,
     panels: jax.Array | None,
     *,
     dtype: DTypeLike,
     activation: str | None,
     way: str | None,
+    width: int,
 ) -> jax.Array:
-    common = reduce(jnp.promote_types, (x.dtype, w.dtype, dtype))
-    arrays = x.astype(common), w.astype(common), None if b is None else b.astype(common), panels
+    common = reduce(jnp.promote_types, (x.dtype, dtype if w is None else w.dtype, dtype))
+    x, b = x.astype(common), None if b is None else b.astype(common)
+    if w is None:
+        assert panels is not None
+        arrays: _Operands = x, Int8Weight(panels, width), b, None
+    else:
+        arrays = x, w.astype(common), b, panels
 
     def layer(arrays: _Operands, activation: str | None) -> jax.Array:
         x, w, b, panels = arrays

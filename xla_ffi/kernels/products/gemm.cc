@@ -5,6 +5,7 @@
 #include "gemm.h"
 
 #include "copy.h"
+#include "int8.h"
 
 namespace products {
 
@@ -30,6 +31,8 @@ constexpr int64_t kFewRows = 4;
 // Up to this depth, starting and ending a tile would.
 constexpr int64_t kShallow = 3;
 constexpr int64_t kProductsWorthAThread = 1 << 20;
+// With few rows, what counts is how much of the right factor there is to read.
+constexpr int64_t kBytesWorthAThread = 64 << 10;
 // The parts that each of a product's last blocks is cut into.
 constexpr int64_t kParts = 3;
 
@@ -47,10 +50,37 @@ JO_INLINE void with_storage(const Matrix& matrix, F f) {
   as(C());
 }
 
+const int8_t* int8_panel(const Matrix& b, int64_t column) {
+  const int64_t bytes = (b.step + kScaleRows) * kInt8Panel;
+  return static_cast<const int8_t*>(b.data) + column / kInt8Panel * bytes;
+}
+
+void widen_right(const Matrix& b, Span depth, Span columns, float* panels) {
+  using V = jo::Vec<float>;
+  for (int64_t j = columns.begin; j < columns.begin + columns.count; j += kPanel<float>) {
+    const int8_t* panel = int8_panel(b, j);
+    V scales[kVectors];
+    for (int i = 0; i < kVectors; ++i) {
+      scales[i] = load_scales(panel, b.step, j % kInt8Panel + i * V::size);
+    }
+    const int8_t* from = panel + depth.begin * kInt8Panel + j % kInt8Panel;
+    for (int64_t p = 0; p < depth.count; ++p, from += kInt8Panel) {
+      prefetch_next_page(from);
+#pragma GCC unroll 4
+      for (int i = 0; i < kVectors; ++i, panels += V::size) {
+        (load_widened(from + i * V::size) * scales[i]).store(panels);
+      }
+    }
+  }
+}
+
 // Lays columns out as panels of `depth.count` rows, one after another, padded with zeros.
 template <class C>
 void pack_right(const Matrix& b, Span depth, Span columns, C* panels) {
   constexpr int P = kPanel<C>;
+  if constexpr (std::is_same_v<C, float>) {
+    if (b.storage == Matrix::kInt8) return widen_right(b, depth, columns, panels);
+  }
   const int64_t whole = columns.count / P * P, rest = columns.count - whole;
   if (rest) std::fill_n(panels + whole * depth.count, P * depth.count, C(0));
   with_storage<C>(b, [&](auto stored) {
@@ -253,6 +283,21 @@ void multiply_few_rows(const jo::Context& ctx, int64_t height, Span columns, int
   for (int64_t i = 0; i < height; ++i) sink.take({i, columns.begin, columns.count, sums[i]});
 }
 
+void multiply_few_rows_by_int8(const jo::Context& ctx, Sizes sizes, const Matrix& a,
+                               const Matrix& b, const Sink<float>& sink) {
+  const Rows<const float> left{static_cast<const float*>(a.data), a.step};
+  const int64_t bytes = sizes.depth * kInt8Panel, panels = divide_up(sizes.columns, kInt8Panel);
+  ctx.parallel_for(panels, divide_up(kBytesWorthAThread, bytes + 1), [&](int64_t j, int64_t end) {
+    alignas(64) float buffer[kInt8Rows * kInt8Panel];
+    const Rows<float> sums{buffer, kInt8Panel};
+    for (; j < end; ++j) {
+      multiply_int8_panel(sizes.rows, sizes.depth, left, int8_panel(b, j * kInt8Panel), sums);
+      const int64_t count = std::min<int64_t>(kInt8Panel, sizes.columns - j * kInt8Panel);
+      for (int64_t i = 0; i < sizes.rows; ++i) sink.take({i, j * kInt8Panel, count, sums[i]});
+    }
+  });
+}
+
 // With little depth the time goes into writing the result, so that is done row by row.
 template <class C>
 void multiply_shallow(const jo::Context& ctx, Span rows, Span columns, int64_t depth,
@@ -281,7 +326,10 @@ Block choose_block(Sizes sizes, bool packs_left, int64_t threads) {
   const bool few = sizes.rows <= kFewRows;
   // Reading a factor or writing the result costs about as much as eight more rows of it would.
   const double work = double(sizes.rows + 8) * sizes.columns * (sizes.depth + 8);
-  const int64_t most = std::min(work / kProductsWorthAThread, 4.0 * threads);
+  const double worth =
+      few ? double(sizes.columns) * sizes.depth * sizeof(C) / kBytesWorthAThread / 2
+          : work / kProductsWorthAThread;
+  const int64_t most = std::min(worth, 4.0 * threads);
   threads = std::clamp<int64_t>(most, 1, threads);
   // With less depth, more columns fit the cache, and the result is written in longer runs.
   const int64_t widening = few ? 16 : std::clamp<int64_t>(kDepth<C> / (sizes.depth + 1), 1, 16);
@@ -311,6 +359,12 @@ Span part_of(Span span, int64_t part, int64_t unit) {
 template <class C>
 void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sink<C>& sink) {
   if (sizes.rows == 0 || sizes.columns == 0) return;
+  if constexpr (std::is_same_v<C, float>) {
+    if (b.storage == Matrix::kInt8 && sizes.rows <= kInt8Rows) {
+      return multiply_few_rows_by_int8(ctx, sizes, a, b, sink);
+    }
+  }
+  const bool has_panels = b.packed || b.storage == Matrix::kInt8;
   const Block block =
       choose_block<C>(sizes, a.flipped || a.storage != Matrix::kCompute, ctx.num_threads());
   const int64_t down = divide_up(sizes.rows, block.rows);
@@ -321,7 +375,8 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
   const bool is_long = threads > 1 && block.rows >= 256 && cost > 16 * kProductsWorthAThread;
   const int64_t whole = is_long ? std::max<int64_t>(blocks - threads, 0) : blocks;
   const int64_t tasks = whole + (blocks - whole) * kParts;
-  ctx.parallel_for(tasks, 1 + kProductsWorthAThread / 2 / cost, [&](int64_t begin, int64_t end) {
+  const int64_t grain = sizes.rows <= kFewRows ? 1 : 1 + kProductsWorthAThread / 2 / cost;
+  ctx.parallel_for(tasks, grain, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t index = task < whole ? task : whole + (task - whole) / kParts;
       // Neighbours take different rows, so that they do not fault on the same fresh pages.
@@ -336,9 +391,9 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
       }
       if (rows.count <= 0 || columns.count <= 0) continue;
       with_own_workspace(ctx, [&] {
-        if (!b.packed && sizes.rows <= kFewRows) {
+        if (!has_panels && sizes.rows <= kFewRows) {
           multiply_few_rows(ctx, rows.count, columns, sizes.depth, a, b, sink);
-        } else if (!b.packed && 0 < sizes.depth && sizes.depth <= kShallow) {
+        } else if (!has_panels && 0 < sizes.depth && sizes.depth <= kShallow) {
           multiply_shallow(ctx, rows, columns, sizes.depth, a, b, sink);
         } else {
           multiply_block(ctx, rows, columns, sizes.depth, a, b, sink);

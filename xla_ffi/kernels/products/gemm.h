@@ -8,9 +8,10 @@
 
 namespace products {
 
-// A factor, as it lies in memory. It holds C or, where C is float, a half type.
+// A factor, as it lies in memory. It holds C or, where C is float, a half type. A right factor may
+// also be the panels of int8.h, for a left one of float. `step` is then the depth.
 struct Matrix {
-  enum Storage { kCompute, kHalf, kBfloat16 };
+  enum Storage { kCompute, kHalf, kBfloat16, kInt8 };
 
   template <class S>
   Matrix(const S* data, int64_t step)
@@ -18,6 +19,7 @@ struct Matrix {
         step(step),
         storage(std::is_same_v<S, jo::half>       ? kHalf
                 : std::is_same_v<S, jo::bfloat16> ? kBfloat16
+                : std::is_same_v<S, int8_t>       ? kInt8
                                                   : kCompute) {}
 
   Matrix transposed() const {

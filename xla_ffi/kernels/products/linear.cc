@@ -1,6 +1,7 @@
 // y = activation(x w + b), and the three parts of its gradient.
 #include "copy.h"
 #include "gemm.h"
+#include "int8.h"
 #include "stacks.h"
 
 namespace products {
@@ -163,6 +164,21 @@ struct PackedLinear {
   }
 };
 
+struct Int8Linear {
+  void operator()(jo::Context& ctx, In<float, 1> x, In<int8_t, 3> w, jo::Optional<In<float, 1>> b,
+                  int64_t n, std::string_view activation, Out<float, 1> y) const {
+    const int64_t depth = x.dim(0);
+    JO_CHECK(w.dim(0) == divide_up(n, kInt8Panel) && w.dim(1) == depth + kScaleRows,
+             "w is not the panels of a matrix of shape (k, n)");
+    const Stacks stacks(w);
+    stacks.for_each(ctx, [&](int64_t first) {
+      const auto xs = stacks.rows(x, first);
+      multiply(ctx, {stacks.height(), n, depth}, {xs.data, xs.step}, {w[first].data(), depth},
+               finish_layer<float>(activation, stacks.rows(b, first), stacks.rows(y, first), {}));
+    });
+  }
+};
+
 struct InputGrad {
   template <class T>
   void operator()(jo::Context& ctx, In<T, 1> dz, In<T, 2> w, Out<T, 1> dx) const {
@@ -245,6 +261,9 @@ JO_LIBRARY(m) {
   m.op("linear_packed(x: float32[k], packed: float32[panels, k, width], b: float32[n] | None, *,"
        " n: int, activation: str) -> float32[n]")
       .cpu(PackedLinear{});
+  m.op("linear_int8(x: float32[k], w: int8[panels, rows, 64], b: float32[n] | None, *,"
+       " n: int, activation: str) -> float32[n]")
+      .cpu(Int8Linear{});
   m.op("linear_input_grad(dz: T[n], w: T[k, n]) -> T[k]").cpu(InputGrad{});
   m.op("linear_weight_grad(x: T[m, k], dz: T[m, n]) -> T[k, n]").cpu(WeightGrad{});
   m.op("linear_weight_grad_sum(x: T[m, k], dz: T[m, n], w: T[k, n]) -> (dw: like w)")
