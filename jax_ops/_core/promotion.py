@@ -13,7 +13,7 @@ from jax_ops._schema import Array
 
 Given = tuple[Array, str, jax.Array]  # An argument, its label and its array.
 
-_KIND_ORDER = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KIND_ORDER: tuple[type, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 def bind_dtypes(op: Definition, given: Sequence[Given], attrs: Attrs) -> DTypes:
@@ -58,7 +58,7 @@ def _options(op: Definition, name: str, given: Sequence[Given], attrs: Attrs) ->
     """What a variable may stand for, best first."""
     if isinstance(attrs.get(name), np.dtype):
         return [attrs[name]]
-    usual = [jax.dtypes.canonicalize_dtype(kind) for kind in (float, int, complex)]
+    usual = [jax.dtypes.canonicalize_dtype(each) for each in (float, int, complex)]
     anything = [*usual, *map(jax.dtypes.canonicalize_dtype, _dtypes.CODES)]
     mine = [(spec.dtype, array) for spec, _, array in given if spec.dtype.variable == name]
     arrays = [array for spec, array in mine if not spec.tie]
@@ -74,15 +74,15 @@ def _options(op: Definition, name: str, given: Sequence[Given], attrs: Attrs) ->
     if not all(array.weak_type for array in arrays):
         return [promoted]
     # Python numbers take on whatever dtype the kernels have.
-    return [promoted, *(dtype for dtype in anything if _kind(dtype) >= _kind(promoted))]
+    return [promoted, *(dtype for dtype in anything if kind(dtype) >= kind(promoted))]
 
 
-def _kind(dtype: np.dtype) -> int:
-    return next(k for k, kind in enumerate(_KIND_ORDER) if jnp.issubdtype(dtype, kind))
+def kind(dtype: np.dtype) -> int:
+    return next(k for k, each in enumerate(_KIND_ORDER) if jnp.issubdtype(dtype, each))
 
 
 def _converts(array: jax.Array, dtype: np.dtype) -> bool:
     if array.weak_type or array.dtype == dtype:
-        return _kind(array.dtype) <= _kind(dtype)
+        return kind(array.dtype) <= kind(dtype)
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(array.dtype, dtype) == dtype

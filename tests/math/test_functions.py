@@ -229,7 +229,15 @@ def test_special_function_has_the_edges_of_xla(functions, name):
     first = np.float32([-1, 0, 0.5, 1, 2, 2.5, 3, np.inf, np.nan])
     grid = np.meshgrid(first, x) if name in ["polygamma", "zeta"] else [x]
     args = [np.resize(arg, 128) for arg in grid]
-    expected = SPECIAL[name][1](*args)
+    expected = np.array(SPECIAL[name][1](*args))
+    # JAX 0.10 has NaN for these limits.
+    order, at = args if len(args) == 2 else (np.zeros(128), *args)
+    if name in ["digamma", "polygamma"]:
+        poles = (order == 0) & (at == 0)
+        expected[poles] = np.copysign(np.inf, -at[poles])
+    if name in ["polygamma", "zeta"]:
+        orders = [1, 2, 3] if name == "polygamma" else [2, 2.5, 3]
+        expected[np.isin(order, orders) & (at == np.inf)] = 0
     for dtype in [np.float32, np.float64]:
         got = functions(name, *(arg.astype(dtype) for arg in args), flush=True)
         np.testing.assert_allclose(got, expected, rtol=1e-5)

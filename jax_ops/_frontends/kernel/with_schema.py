@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_ops._base import _dtypes, _jax, jaxprs
 from jax_ops._base.errors import SchemaError
-from jax_ops._core import arguments, keys
+from jax_ops._core import arguments, keys, promotion
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call, Result
 from jax_ops._core.definition import Arrays, Definition, UserFunction
@@ -121,12 +121,8 @@ def _checked(call: Call, result: Result, value: Any) -> jax.Array:
             f"the function returned {got} for one item of {name}, where shape {result.core} is due"
         )
         raise ValueError(call.schema.explain(problem))
-    array, kinds = jnp.asarray(value), (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    given, due = (
-        next(k for k, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
-        for dtype in (array.dtype, result.dtype)
-    )
-    if given > due:
+    array = jnp.asarray(value)
+    if promotion.kind(array.dtype) > promotion.kind(result.dtype):
         problem = f"the function returned {array.dtype} for {name}, which is {result.dtype}"
         raise TypeError(call.schema.explain(f"{problem}. Convert it with .astype"))
     return array.astype(result.dtype)

@@ -95,7 +95,8 @@ JO_FN Vec<T, N> digamma(const Vec<T, N>& x) {
   if (reflects.any()) {
     // digamma(x) = digamma(1 - x) - pi cot(pi x)
     const auto r = x - round(x), cosine = 3.141592653589793 * sin_pi_over_pi(0.5 - abs(r));
-    y = select(reflects, select(r == 0, not_a_number<T>(), y - cosine / sin_pi_over_pi(r)), y);
+    const auto at_pole = select(x == 0, -1 / x, not_a_number<T>());
+    y = select(reflects, select(r == 0, at_pole, y - cosine / sin_pi_over_pi(r)), y);
   }
   return y;
 }
@@ -106,8 +107,8 @@ JO_FN Vec<T, N> zeta(const Vec<T, N>& s, const Vec<T, N>& q) {
   using namespace detail::math;
   const auto reflects = q <= 0;
   auto y = zeta_positive(s, select(reflects, q - floor(q), q));
-  // As in XLA, an infinite argument has no result, except at a pole.
-  y = select((s > 1) & isfinite(s) & isfinite(q), y, not_a_number<T>());
+  y = select(q == infinity<T>(), 0, y);
+  y = select((s > 1) & isfinite(s), y, not_a_number<T>());
   if (reflects.any()) {
     // So far y has the terms with q + k > 0. The others are a difference of two such sums.
     const auto even = s - 2 * floor(s * 0.5) == 0;
