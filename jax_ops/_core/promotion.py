@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_ops._base import _dtypes
 from jax_ops._core.attrs import Attrs
@@ -13,7 +14,7 @@ from jax_ops._schema import Array
 
 Given = tuple[Array, str, jax.Array]  # An argument, its label and its array.
 
-_KIND_ORDER: tuple[type, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KIND_ORDER: tuple[DTypeLike, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 def bind_dtypes(op: Definition, given: Sequence[Given], attrs: Attrs) -> DTypes:
