@@ -16,6 +16,7 @@ EXPORT = 'extern "C" __attribute__((visibility("default")))'
 CHILD = """
 import signal, sys, types
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 sys.modules["jax_ops"] = types.ModuleType("jax_ops")
 sys.modules["jax_ops"].__path__ = [sys.argv[1]]
 from jax_ops._build import build

@@ -1,5 +1,6 @@
 """Memory, threads, caches and exit."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -123,7 +124,11 @@ def test_exit_is_clean_in_mid_call_on_a_daemon_thread_and_on_xlas(ordeal):
     assert ordeal[2:] == ["True", "True"]
 
 
-def test_ctrl_c_in_the_function_reaches_the_caller():
+def test_ctrl_c_in_the_function_reaches_the_caller(request):
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     @jo.op("f(x: T) -> T")
     def interrupted(x):
         raise KeyboardInterrupt

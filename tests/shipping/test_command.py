@@ -42,7 +42,7 @@ def test_build_writes_a_library_and_fills_the_cache(tmp_path, capsys, monkeypatc
     assert capsys.readouterr().out == "shift(x: float32) -> float32  [cpu]\n"
     with jax.default_device(jax.devices("cpu")[0]):
         assert jo.load(library).shift(1.0) == 7
-    assert main([*words, "--verbose"]) == 0
+    assert main(words) == main([*words, "--verbose"]) == 0
     assert "using the cached" in capsys.readouterr().err
 
 
