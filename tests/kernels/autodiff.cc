@@ -48,11 +48,11 @@ struct Noisy {
 };
 
 template <class T>
-JO_FN T newton(T mean, T e) {
+JO_FN T newton(T mean, T e, double tolerance = 1e-13) {
   T anomaly = mean;
   for (int i = 0; i < 10; ++i) {
     const T miss = anomaly - e * jo::sin(anomaly) - mean;
-    if (jo::all(jo::abs(miss) < 1e-13)) break;
+    if (jo::all(jo::abs(miss) < tolerance)) break;
     anomaly -= miss / (1 - e * jo::cos(anomaly));
   }
   return anomaly;
@@ -68,9 +68,9 @@ JO_FN T newton_with_rule(T mean, T e) {
 }
 
 template <class T>
-JO_FN T bisection(T mean, T e) {
+JO_FN T bisection(T mean, T e, int steps = 45) {
   T low = mean - 1, high = mean + 1;
-  for (int i = 0; i < 45; ++i) {
+  for (int i = 0; i < steps; ++i) {
     const T middle = (low + high) / 2;
     const auto above = middle - e * jo::sin(middle) > mean;
     low = jo::select(above, low, middle), high = jo::select(above, middle, high);
@@ -84,8 +84,16 @@ struct Branching {
   void operator()(In<T, 1> x, std::string_view how, Out<T> y) const {
     JO_CHECK(x[1] >= 0, "e is ", x[1]);
     if (how == "newton") *y = newton(x[0], x[1]);
+    if (how == "loose") *y = newton(x[0], x[1], 1e-4);
+    if (how == "coarse") *y = newton(x[0], x[1], 1e-2);
+    if (how == "squares") *y = x[0] + (x[1] * x[1] < 1e-8 ? T(0) : x[1]);
+    if (how == "huber") *y = jo::abs(x[1]) < 0.01 ? 50 * x[1] * x[1] : jo::abs(x[1]) - 0.005;
+    if (how == "shrink") *y = jo::abs(x[1]) < 1e-4 ? T(0) : x[1] - jo::copysign(1e-4, x[1]);
+    if (how == "vouched") *y = jo::abs(jo::value_of(x[1])) < 0.01 ? T(0) : x[1];
     if (how == "rule") *y = newton_with_rule(x[0], x[1]);
     if (how == "bisection") *y = bisection(x[0], x[1]);
+    if (how == "short bisection") *y = bisection(x[0], x[1], 11);
+    if (how == "indicator") *y = jo::abs(x[1]) < 0.01 ? 0 : 1;
     if (how == "shortcut") *y = x[1] == 0 ? T(0) : x[0] * x[1];
     if (how == "series")
       *y = jo::abs(x[1]) < 1e-4 ? x[0] + x[1] / 2 : x[0] + jo::expm1(x[1]) / x[1] - 1;

@@ -1,5 +1,6 @@
 """`.each(f).autodiff()`, and bodies of either form whose branches could hide a derivative."""
 
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -41,6 +42,14 @@ def test_a_gradient_follows_every_kind_of_parameter(batch, gain):
     args = normal(*batch, 5), [normal(5, seed=1), normal(*batch[1:], 5, seed=2)], gain
     ours, plain = (jax.grad(loss_of(f), (0, 1, 2)) for f in (everything, plain_everything))
     assert_close(jax.jit(ours)(*args), jax.jit(plain)(*args), 2e-4)
+
+
+def test_an_item_that_outgrows_the_tape_runs_again_from_its_first_state():
+    args = normal(150_000), [normal(150_000, seed=1)], None
+    ours, plain = (
+        jax.grad(lambda *xs, f=f: f(*xs)[0].sum() * 1e4) for f in (everything, plain_everything)
+    )
+    assert_close(jax.jit(ours)(*args), jax.jit(plain)(*args), 2e-3)
 
 
 def test_per_example_gradients_of_one_list_item_in_bfloat16():
@@ -107,7 +116,17 @@ def branching(mode, how, mean, e):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("how", "mean", "e"),
-    [("newton", 1, 0), ("newton", 0, 0.5), ("bisection", 1, 0.3), ("shortcut", 2, 0)],
+    [
+        ("newton", 1, 0),
+        ("newton", 0, 0.5),
+        ("loose", 1, 5e-5),
+        ("coarse", 1, 0),
+        ("coarse", 1, 0.005),
+        ("squares", 1, 5e-5),
+        ("bisection", 1, 0.3),
+        ("short bisection", 1, 0.3),
+        ("shortcut", 2, 0),
+    ],
 )
 def test_a_branch_that_hides_a_dependence_is_refused(mode, how, mean, e, x64):
     with pytest.raises(FAILED, match=r"branching.*derivative is wrong here.*jo::with_slopes"):
@@ -124,6 +143,11 @@ def test_harmless_branches_and_exact_rules_pass(mode, x64):
         ("rule", 0, [1, np.sin(1)]),
         ("series", 0, [1, 0.5]),
         ("kink", 0.5, [0, 0]),
+        ("huber", 0.003, [0, 0.3]),
+        ("shrink", 0, [0, 0]),
+        ("shrink", 5e-5, [0, 0]),
+        ("indicator", 0.005, [0, 0]),
+        ("vouched", 0.005, [0, 0]),
         ("library", 0, [-scipy.special.j1(1), 0]),
     ]:
         assert_close(branching(mode, how, 1, e), np.array(expected), 1e-7)
@@ -219,10 +243,28 @@ def test_a_gpu_takes_forward_passes_and_refuses_an_early_exit():
                 for (*y = 1; jo::abs(*y * *y - square) > 1e-5;) *y = (*y + square / *y) / 2;
               }
             };
-            JO_LIBRARY(m) { m.op("root(x: T[n]) -> T").each<float>(Root{}).autodiff(); }
+            struct Other {
+              template <class T>
+              JO_FN void operator()(jo::In<T> x, bool bisects, jo::Out<T> y) const {
+                T low = 0, high = 3;
+                for (int i = 0; i < 22 && bisects; ++i) {
+                  *y = (low + high) / 2;
+                  (*y * *y < *x ? low : high) = *y;
+                }
+                if (bisects) return;
+                for (*y = 1; jo::abs(*y * *y - *x) > 1e-2;) *y = (*y + *x / *y) / 2;
+              }
+            };
+            JO_LIBRARY(m) {
+              m.op("root(x: T[n]) -> T").each<float>(Root{}).autodiff();
+              m.op("other(x: T, *, bisects: bool) -> T").each<float>(Other{}).autodiff();
+            }
             """
         )
         gradient = jax.jit(jax.grad(ops.root))
         assert_close(gradient(np.full(18, 0.5, np.float32)), np.full(18, 1 / 6), 1e-4)
         with pytest.raises(FAILED, match="before the derivative had converged"):
             np.asarray(gradient(np.eye(18, dtype=np.float32)[0]))
+        for x, bisects in [(2.0, True), (2.25, True), (1.005, False)]:
+            with pytest.raises(FAILED, match="before the derivative had converged"):
+                np.asarray(jax.jit(jax.grad(partial(ops.other, bisects=bisects)))(x))

@@ -4,7 +4,7 @@
 // Either mode differentiates the steps that the body took. That is wrong where a branch hides a
 // dependence, as in a solver whose first guess passes its test. So where the body has reported a
 // doubtful comparison, the item runs again at nearby points, and the call fails if differences
-// clearly contradict the derivative.
+// clearly contradict the derivative, and do so by a jump and not by a kink or a curve.
 #include "autodiff.h"
 
 #include <algorithm>
@@ -13,6 +13,7 @@
 #include <cstring>
 #include <limits>
 #include <stdexcept>
+#include <utility>
 
 #include "arena.h"
 #include "elements.h"
@@ -24,6 +25,9 @@ namespace {
 constexpr int64_t kMostTapeBytes = int64_t{1} << 30, kMostKeptBytes = 64 << 20;
 // Forward mode runs this many items between looks at the report.
 constexpr int64_t kItemsAtOnce = 64;
+// A check moves the inputs by these parts of their scales.
+constexpr double kLong = 0x1p-8, kShort = 0x1p-10;
+constexpr double kNearZero = 0x1p-17;
 
 // The numbers of jax_ops/dual.h, as abi.h lays them out.
 template <class T>
@@ -55,13 +59,20 @@ bool is_zero(const WithTangent<T>& x) {
   return x.value == 0 && x.tangent == 0;
 }
 template <class T>
-void add_product(Plain<T>& sum, Plain<T> a, Plain<T> b) {
-  sum.value += a.value * b.value;
+Plain<T> plus(Plain<T> a, Plain<T> b) {
+  return {a.value + b.value};
 }
 template <class T>
-void add_product(WithTangent<T>& sum, const WithTangent<T>& a, const WithTangent<T>& b) {
-  sum.value += a.value * b.value;
-  sum.tangent += a.tangent * b.value + a.value * b.tangent;
+WithTangent<T> plus(const WithTangent<T>& a, const WithTangent<T>& b) {
+  return {a.value + b.value, a.tangent + b.tangent, 0};
+}
+template <class T>
+Plain<T> times(Plain<T> a, Plain<T> b) {
+  return {a.value * b.value};
+}
+template <class T>
+WithTangent<T> times(const WithTangent<T>& a, const WithTangent<T>& b) {
+  return {a.value * b.value, a.tangent * b.value + a.value * b.tangent, 0};
 }
 // The part that a derivative of V's order is asked for.
 template <class T>
@@ -97,15 +108,6 @@ class Growing {
 };
 
 thread_local Growing nodes, adjoints;
-
-template <class V>
-int grow(JoTape* tape) {
-  const int64_t bytes = std::max<int64_t>(2 * (tape->next + 1) * sizeof(Node<V>), 1 << 16);
-  if (tape->is_full || !nodes.reserve(std::min(bytes, kMostTapeBytes))) return tape->is_full = 1;
-  tape->nodes = nodes.data();
-  tape->capacity = nodes.size() / sizeof(Node<V>);
-  return tape->is_full = tape->next >= tape->capacity;
-}
 
 // The body's host. It lends the tape, keeps the body on this thread, and holds back its error.
 struct Host : JoHost {
@@ -240,7 +242,7 @@ class Items {
     call_.batch_shape[0] = count;
     Host& host = Host::of(&call_);
     host.error.clear();
-    host.report.is_doubtful = host.report.streak = 0;
+    host.report.is_doubtful = 0, host.report.tolerance = 0;
     arena::Scope scope;
     return kernel.run(kernel.functor, &call_) == 0;
   }
@@ -270,7 +272,6 @@ std::vector<double> input_scales(const Items& start) {
     largest[k] = std::max<double>(largest[k], std::abs(part<T>(x, 0)));
   });
   start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t k) {
-    constexpr double kNearZero = 0x1p-17;
     const double size = std::abs(part<T>(x, 0));
     const double guess = largest[k] > kNearZero ? std::min(largest[k], 1.0) : 1;
     scales.push_back(size > kNearZero && std::isfinite(size) ? size : guess);
@@ -283,57 +284,131 @@ struct Claim {
   double value, slope;
   double low = INFINITY, high = -INFINITY;
   int samples = 0;
+  double step = 0, secant = 0;  // Of the latest sample.
 
-  // A kink, a jump or noise spreads the samples, and then they prove nothing.
-  bool is_contradicted(double rounding) const {
-    const double margin = 2 * (high - low) + 0.01 * std::max(std::abs(low), std::abs(high)) +
+  // A kink, one jump or noise spreads the samples, so the slope must be `spreads` away from them.
+  bool is_contradicted(double spreads, double rounding) const {
+    const double margin = spreads * (high - low) + 0.01 * std::max(std::abs(low), std::abs(high)) +
                           rounding * std::abs(value);
     return samples >= 2 && low * high > 0 && (slope < low - margin || slope > high + margin);
   }
 };
 
-// Throws unless the outputs' part `observed` changes as claimed, when inputs move in `direction`.
+// A direction in which the inputs move, and what the derivative says of each output then.
+struct Line {
+  std::vector<double> direction;
+  std::vector<Claim> claims;
+};
+
+// Runs an item at points of a line, and looks at the outputs' part `observed`.
 template <class T, class Number>
-void verify(const Kernel& kernel, const Items& start, const std::vector<double>& direction,
-            std::vector<Claim> claims, int observed) {
-  constexpr double kLong = 0x1p-8, kShort = 0x1p-10;
-  auto is_contradicted = [](const Claim& claim) {
-    return claim.is_contradicted(32 * std::numeric_limits<T>::epsilon() / kShort);
-  };
-  arena::Scope scope;
-  Items probe(start);
-  probe.allocate();
-  bool all_ran = true;
-  for (double step : {kLong, -kLong, kShort, -kShort}) {
-    if (step == kShort && all_ran && std::none_of(claims.begin(), claims.end(), is_contradicted)) {
-      return;
-    }
-    probe.copy(start);
-    const double* move = direction.data();
-    probe.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
-      part<T>(x, 0) += T(step * *move++), x.live = 0;
-    });
-    // The body may refuse a point just outside its domain.
-    if (!probe.try_run(kernel)) {
-      all_ran = false;
-      continue;
-    }
-    Claim* claim = claims.data();
-    probe.for_numbers<Number>(&Items::Array::is_output, [&](Number& y, size_t) {
-      if (const double slope = (part<T>(y, observed) - claim->value) / step; std::isfinite(slope)) {
-        claim->low = std::min(claim->low, slope), claim->high = std::max(claim->high, slope);
-        ++claim->samples;
-      } else {
-        all_ran = false;
-      }
-      ++claim;
-    });
+class Probe {
+  static constexpr double kEpsilon = std::numeric_limits<T>::epsilon();
+  static constexpr double kRounding = 32 * kEpsilon / kShort;
+  static constexpr int kMostSuspects = 8;
+
+ public:
+  Probe(const Kernel& kernel, const Items& start, Line line, int observed)
+      : kernel_(kernel), start_(start), moved_(start), line_(std::move(line)), observed_(observed) {
+    moved_.allocate();
   }
-  if (std::none_of(claims.begin(), claims.end(), is_contradicted)) return;
-  throw std::runtime_error(
-      "its automatic derivative is wrong here, because a branch hides how the result depends on "
-      "an argument, as a solver's test for convergence does, or a shortcut for x == 0. Give that "
-      "part its exact rule with jo::with_slopes, or the op with def_jvp or .jvp");
+
+  // `is_far` is for the second line, which often has samples on one side only.
+  bool finds_hidden_slope(bool is_far) {
+    auto& claims = line_.claims;
+    auto is_suspect = [](const Claim& claim) { return claim.is_contradicted(0.5, kRounding); };
+    bool all_ran = true;
+    for (double step : {kLong, -kLong, kShort, -kShort}) {
+      if (step == kShort && all_ran && std::none_of(claims.begin(), claims.end(), is_suspect))
+        break;
+      const std::vector<double> slopes = secants(step);
+      for (size_t k = 0; k < claims.size(); ++k) {
+        all_ran &= std::isfinite(slopes[k]);
+        if (!std::isfinite(slopes[k])) continue;
+        Claim& claim = claims[k];
+        claim.low = std::min(claim.low, slopes[k]), claim.high = std::max(claim.high, slopes[k]);
+        claim.step = step, claim.secant = slopes[k], ++claim.samples;
+      }
+    }
+    for (size_t k = 0, tried = 0; k < claims.size() && tried < kMostSuspects; ++k) {
+      if (is_suspect(claims[k]) && (++tried, departs_at_once(k, is_far))) return true;
+    }
+    return false;
+  }
+
+ private:
+  // They are NaN where the body refuses the point, or an input would change its sign.
+  std::vector<double> secants(double step) {
+    std::vector<double> slopes(line_.claims.size(), NAN);
+    moved_.copy(start_);
+    const double* move = line_.direction.data();
+    bool crosses = false;
+    moved_.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
+      const double from = part<T>(x, 0), to = from + step * *move++;
+      crosses |= std::abs(from) > kNearZero && from * to <= 0;
+      part<T>(x, 0) = T(to), x.live = 0;
+    });
+    if (crosses || !moved_.try_run(kernel_)) return slopes;
+    size_t k = 0;
+    moved_.for_numbers<Number>(&Items::Array::is_output, [&](Number& y, size_t) {
+      slopes[k] = (part<T>(y, observed_) - line_.claims[k].value) / step, ++k;
+    });
+    return slopes;
+  }
+
+  // As the step grows, the secant of a continuous function leaves its derivative gradually. That of
+  // a solver leaps, at the step that first fails its test. This finds where it is halfway.
+  bool departs_at_once(size_t k, bool is_far) {
+    const Claim& claim = line_.claims[k];
+    const double whole = claim.secant - claim.slope;
+    auto share = [&](double step) {
+      return (secants(std::copysign(step, claim.step))[k] - claim.slope) / whole;
+    };
+    // Below this step there is only rounding.
+    double near = 16 * kEpsilon * std::max(1.0, std::abs(claim.value / whole));
+    double far = std::abs(claim.step), near_share = near < far ? share(near) : 1, far_share = 1;
+    // It has left at the very start, as it also may where several kinks meet.
+    if (!(near_share <= 0.5))
+      return (!is_far || claim.samples == 4) && claim.is_contradicted(2, kRounding);
+    for (int halving = 0; halving < 10; ++halving) {
+      const double middle = std::sqrt(near * far), found = share(middle);
+      if (found <= 0.5) {
+        near = middle, near_share = found;
+      } else {
+        far = middle, far_share = found;
+      }
+    }
+    return !(far_share - near_share < 0.25);
+  }
+
+  const Kernel& kernel_;
+  const Items& start_;
+  Items moved_;
+  Line line_;
+  int observed_;
+};
+
+// Throws if a branch hides a slope. `line_for(scales, is_far)` moves no input past its scale.
+template <class T, class Number, class LineFor>
+void verify(const Kernel& kernel, const Items& start, double tolerance, int observed,
+            LineFor line_for) {
+  arena::Scope scope;
+  std::vector<double> scales = input_scales<T, Number>(start), wider = scales;
+  // Small moves may all pass the same test, so a second line has ones that outgrow its tolerance.
+  for (double& scale : wider) scale = std::max(scale, 4 * tolerance / kShort);
+  // The runs overwrite the tape that the lines are drawn from.
+  Line lines[] = {line_for(scales, false), line_for(wider, true)};
+  if (lines[1].direction == lines[0].direction) lines[1] = {};
+  for (bool is_far : {false, true}) {
+    if (lines[is_far].claims.empty()) continue;
+    Probe<T, Number> probe(kernel, start, std::move(lines[is_far]), observed);
+    if (!probe.finds_hidden_slope(is_far)) continue;
+    throw std::runtime_error(
+        "its automatic derivative is wrong here, because a branch hides how the result depends on "
+        "an argument, as a solver's test for convergence does, or a shortcut for x == 0. Give that "
+        "part its exact rule with jo::with_slopes, or the op with def_jvp or .jvp. If the result "
+        "is meant to jump, compare jo::value_of(x)");
+  }
 }
 
 template <class T>
@@ -344,20 +419,21 @@ void check_tangents(const Kernel& kernel, Host& host, const Items& start) {
   done.allocate(), done.copy(start), done.run(kernel);
   if (!host.report.is_doubtful) return;
 
-  const std::vector<double> scales = input_scales<T, Number>(start);
-  std::vector<double> direction;
-  double length = 0;
-  start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
-    length = std::max(length, std::abs(x.tangent) / scales[direction.size()]);
-    direction.push_back(x.tangent);
-  });
-  if (length == 0 || !std::isfinite(length)) return;
-  for (double& move : direction) move /= length;
-  std::vector<Claim> claims;
-  done.for_numbers<Number>(&Items::Array::is_output, [&](Number& y, size_t) {
-    claims.push_back({y.value, y.tangent / length});
-  });
-  verify<T, Number>(kernel, start, direction, std::move(claims), 0);
+  verify<T, Number>(
+      kernel, start, host.report.tolerance, 0, [&](const std::vector<double>& scales, bool) {
+        Line line;
+        double length = 0;
+        start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
+          length = std::max(length, std::abs(x.tangent) / scales[line.direction.size()]);
+          line.direction.push_back(x.tangent);
+        });
+        if (length == 0 || !std::isfinite(length)) return line;
+        for (double& move : line.direction) move /= length;
+        done.for_numbers<Number>(&Items::Array::is_output, [&](Number& y, size_t) {
+          line.claims.push_back({y.value, y.tangent / length});
+        });
+        return line;
+      });
 }
 
 template <class T>
@@ -427,13 +503,10 @@ class Pullback {
       for (size_t k = 0; k < item_.arrays.size(); ++k) {
         if (i == 0 || !is_shared(k)) stage(k, i);
       }
-      JoTape& tape = host_.report = {nodes.data(), first_node_, 0, grow<V>, 0, 0, 0};
-      tape.capacity = nodes.size() / sizeof(Node<V>);
-      item_.run(kernel_);
-      const int64_t end = tape.next;
-      require_room(end);
+      const int64_t end = record(i);
+      clear_adjoints(end);
       sweep(i, end);
-      if (tape.is_doubtful) check(i, end);
+      if (host_.report.is_doubtful) check(i, end);
       for (size_t k = 0; k < item_.arrays.size(); ++k) {
         if (gradient(k) && (i == items - 1 || !is_shared(k))) collect(k, i);
       }
@@ -495,13 +568,32 @@ class Pullback {
     }
   }
 
-  // Adjoints are zero between items, but for those of shared inputs.
-  void require_room(int64_t end) {
-    if (host_.report.is_full || end * int64_t(sizeof(Node<V>)) > kMostTapeBytes) {
-      throw std::runtime_error(
-          "the tape of one item has outgrown the memory, or its limit of 1 GiB. Split the work "
-          "over several calls, as lax.scan does, or add a rule with def_vjp or .vjp");
+  void stage_outputs(int64_t item) {
+    for (size_t k = 0; k < item_.arrays.size(); ++k) {
+      if (item_.arrays[k].is_output) stage(k, item);
     }
+  }
+
+  // Returns the id after the last. A run that outgrows the tape has still counted its nodes.
+  int64_t record(int64_t item) {
+    constexpr int64_t kNodeBytes = sizeof(Node<V>);
+    for (int64_t end = first_node_;; stage_outputs(item)) {
+      int64_t capacity = 1 << 12;
+      while (capacity < end || 2 * capacity * kNodeBytes <= nodes.size()) capacity *= 2;
+      if (end * kNodeBytes > kMostTapeBytes || !nodes.reserve(capacity * kNodeBytes)) {
+        throw std::runtime_error(
+            "the tape of one item has outgrown the memory, or its limit of 1 GiB. Split the work "
+            "over several calls, as lax.scan does, or add a rule with def_vjp or .vjp");
+      }
+      host_.report = {nodes.data(), first_node_, capacity - 1, 0, 0};
+      item_.run(kernel_);
+      end = host_.report.next;
+      if (end <= capacity && end * kNodeBytes <= kMostTapeBytes) return end;
+    }
+  }
+
+  // Adjoints are zero between items, but for those of shared inputs.
+  void clear_adjoints(int64_t end) {
     if (end <= cleared_) return;
     if (!adjoints.reserve(end * sizeof(V))) throw std::bad_alloc();
     std::fill(static_cast<V*>(adjoints.data()) + cleared_, static_cast<V*>(adjoints.data()) + end,
@@ -523,15 +615,23 @@ class Pullback {
       }
     }
     const auto* tape = static_cast<const Node<V>*>(nodes.data());
+    // Most nodes pass something to the one just before them, which is quicker in a register.
+    V passed{};
     for (int64_t id = end - 1, first = first_node_; id >= first; --id) {
-      const V total = adjoint[id];
+      const V total = plus(adjoint[id], std::exchange(passed, {}));
+      adjoint[id] = {};
       // What no result used may have a slope that is not finite.
       if (is_zero(total)) continue;
-      adjoint[id] = {};
-      const Node<V> node = tape[id];
-      if (precedes(node.from[0], id)) add_product(adjoint[node.from[0]], total, node.slope[0]);
-      if (precedes(node.from[1], id)) add_product(adjoint[node.from[1]], total, node.slope[1]);
+      const Node<V>& node = tape[id];
+      const uint32_t a = node.from[0], b = node.from[1];
+      if (b == id - 1) {
+        passed = times(total, node.slope[1]);
+      } else if (precedes(b, id)) {
+        adjoint[b] = plus(adjoint[b], times(total, node.slope[1]));
+      }
+      if (precedes(a, id)) adjoint[a] = plus(adjoint[a], times(total, node.slope[0]));
     }
+    adjoint[first_node_ - 1] = plus(adjoint[first_node_ - 1], passed);
   }
 
   void collect(size_t k, int64_t item) {
@@ -540,37 +640,46 @@ class Pullback {
     for (int64_t j = 0, n = count(k); j < n; ++j) sums[j] += highest(adjoint[j]), adjoint[j] = {};
   }
 
-  // Sweeps the tape forwards in an arbitrary direction, to have something to compare.
   void check(int64_t item, int64_t end) {
     arena::Scope scope;
     Items start(item_);
     start.allocate(), start.copy(item_);
     std::swap(start.views, item_.views);
-    for (size_t k = 0; k < item_.arrays.size(); ++k) {
-      if (item_.arrays[k].is_output) stage(k, item);
-    }
+    stage_outputs(item);
     std::swap(start.views, item_.views);
+    verify<T, Number>(kernel_, start, host_.report.tolerance, kSecondOrder,
+                      [&](const std::vector<double>& scales, bool is_far) {
+                        return line(start, end, scales, is_far);
+                      });
+  }
 
+  // Sweeps the tape forwards in an arbitrary direction, which leads away from 0. The two lines
+  // weigh the inputs differently, since errors may cancel along one.
+  Line line(const Items& start, int64_t end, const std::vector<double>& scales, bool is_far) const {
+    arena::Scope scope;
     V* slopes = reinterpret_cast<V*>(arena::allocate(end * sizeof(V)));
     std::fill_n(slopes, end, V{});
-    std::vector<double> direction = input_scales<T, Number>(start);
-    double* move = direction.data();
+    Line line{scales, {}};
+    double* move = line.direction.data();
     start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
-      *move *= x.live ? 0.5 + 0.5 * (x.live * 0x9E3779B9u) * 0x1p-32 : 0;
+      const double chance = (x.live * 0x9E3779B9u) * 0x1p-32;
+      const double share = is_far ? 1 - 0.5 * chance : 0.5 + 0.5 * chance;
+      *move *= x.live ? std::copysign(share, x.plain.value) : 0;
       slopes[x.live].value = *move++;
     });
     const auto* tape = static_cast<const Node<V>*>(nodes.data());
     for (int64_t id = first_node_; id < end; ++id) {
       for (int side = 0; side < 2; ++side) {
         const uint32_t from = tape[id].from[side];
-        if (precedes(from, id)) add_product(slopes[id], slopes[from], tape[id].slope[side]);
+        if (!precedes(from, id) || is_zero(slopes[from])) continue;
+        slopes[id] = plus(slopes[id], times(slopes[from], tape[id].slope[side]));
       }
     }
-    std::vector<Claim> claims;
     item_.template for_numbers<Number>(&Items::Array::is_output, [&](Number& y, size_t) {
-      claims.push_back({highest(y.plain), precedes(y.live, end) ? highest(slopes[y.live]) : 0});
+      line.claims.push_back(
+          {highest(y.plain), precedes(y.live, end) ? highest(slopes[y.live]) : 0});
     });
-    verify<T, Number>(kernel_, start, direction, std::move(claims), kSecondOrder);
+    return line;
   }
 
   const Kernel& kernel_;

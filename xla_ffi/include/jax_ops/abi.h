@@ -98,17 +98,16 @@ typedef struct JoCall {
 } JoCall;
 
 /* What the body of an `.autodiff()` kernel writes down. For reverse mode, each number is its value
- * and then a uint32_t id, which is 0 for a constant. Node number `id` is that number's slopes by
+ * and then a uint32_t id, where 0 marks a constant. Node number `id` is that number's slopes by
  * two earlier ones, each of the value's type, and then their ids. */
-typedef struct JoTape JoTape;
-struct JoTape {
+typedef struct JoTape {
   void* nodes;
-  int64_t next, capacity;
-  int (*grow)(JoTape* tape); /* Makes room for node `next`, or else sets `is_full`. */
-  int32_t is_full;
+  int64_t next;
+  int64_t
+      mask; /* Node `id` is at `id & mask`. If they wrap around, the bridge runs the item again. */
   int32_t is_doubtful; /* A comparison may have hidden a dependence. */
-  int32_t streak;      /* The library's own. It starts at 0. */
-};
+  float tolerance; /* The largest that a size, such as a residual's, was tested against, or 0. */
+} JoTape;
 
 /* What the bridge does for a kernel. Any thread of the call may use it. */
 struct JoHost {

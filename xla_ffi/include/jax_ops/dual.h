@@ -257,6 +257,13 @@ JO_FN V one_if_zero(const V& x) {
   return select(value_of(x) == 0, V(1), x);
 }
 
+// A result that a solver may go on to test against its tolerance.
+template <class D>
+JO_FN D as_size(const D& x) {
+  note_size(value_of(x));
+  return x;
+}
+
 template <class S>
 JO_FN void require_plain_order() {
   static_assert(is_scalar<S>,
@@ -283,6 +290,17 @@ JO_FN Dual<V, K> extremum(const V& value, const M& a_wins, const Dual<V, K>& a, 
 
 }  // namespace detail
 
+template <class V, int K>
+JO_FN Dual<V, K> abs(const Dual<V, K>& x) {
+  return detail::as_size(x.chain(abs(x.value), x, detail::unit_sign(x.value)));
+}
+
+template <class V, int K>
+JO_FN Dual<V, K> sqrt(const Dual<V, K>& x) {
+  const V y = sqrt(x.value);
+  return detail::as_size(x.chain(y, x, V(0.5) / y));
+}
+
 // `slope` is written in terms of the argument x and the result y.
 #define JO_DUAL_UNARY(name, slope)                \
   template <class V, int K>                       \
@@ -292,8 +310,6 @@ JO_FN Dual<V, K> extremum(const V& value, const M& a_wins, const Dual<V, K>& a, 
   }
 
 // clang-format off
-JO_DUAL_UNARY(abs, detail::unit_sign(x))
-JO_DUAL_UNARY(sqrt, V(0.5) / y)
 JO_DUAL_UNARY(rsqrt, V(-0.5) * y * y * y)
 JO_DUAL_UNARY(cbrt, V(1.0 / 3) / (y * y))
 JO_DUAL_UNARY(exp, y)
@@ -360,8 +376,8 @@ JO_FN detail::DualOf<A, B> min(const A& first, const B& second) {
 template <class A, class B>
 JO_FN detail::DualOf<A, B> max(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
-  return detail::extremum(max(a.value, b.value), value_of(a) > value_of(b), a,
-                          value_of(b) > value_of(a), b);
+  return detail::as_size(detail::extremum(max(a.value, b.value), value_of(a) > value_of(b), a,
+                                          value_of(b) > value_of(a), b));
 }
 
 template <class A, class B, class C>
@@ -389,7 +405,7 @@ template <class A, class B>
 JO_FN detail::DualOf<A, B> hypot(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
   const auto y = hypot(a.value, b.value), divisor = detail::one_if_zero(y);
-  return a.chain(y, a, a.value / divisor, b, b.value / divisor);
+  return detail::as_size(a.chain(y, a, a.value / divisor, b, b.value / divisor));
 }
 
 template <class A, class B>

@@ -121,7 +121,7 @@ struct CudaEach : Form {
     }
     int64_t threads = scratch ? (int64_t(1) << 25) / scratch + 1 : items;
     if (threads > items) threads = items;
-    const int block = threads < 128 ? int(threads) : 128;
+    const int block = threads < each_block ? int(threads) : each_block;
     const unsigned blocks = blocks_for(threads, block, most);
     const EachThreads<F, Form> work{Form::bind({call, true, upload}, int64_t(blocks) * block),
                                     items};

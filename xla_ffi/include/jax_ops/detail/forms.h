@@ -35,9 +35,11 @@ struct EachImpl<F, Types<Ts...>, Types<Ps...>, Indices<I...>> : Binder<EachParam
                 "an .each kernel takes its views by value: write jo::Out<T> y, not jo::Out<T>& y");
   using Bound = typename Binder<EachParam<Plain<Ps>>...>::Bound;
   static constexpr bool on_device = (EachParam<Plain<Ps>>::on_device && ...);
+  static constexpr bool is_watched = (is_dual<Ts> || ...);
 
   // A twin of the loop below, apart so that nvcc never compiles a host-only body for the device.
   JO_FN static void run_item(const F& f, const Bound& bound, int64_t item, int64_t thread) {
+    if constexpr (is_watched) watch() = Watch::fresh();
     if constexpr (sizeof...(Ts) == 0) {
       f(EachParam<Plain<Ps>>::pick(get<I>(bound), item, thread)...);
     } else {
@@ -52,6 +54,7 @@ struct EachImpl<F, Types<Ts...>, Types<Ps...>, Indices<I...>> : Binder<EachParam
       constexpr bool allocates = EachImpl::count(JO_ROLE_CONTEXT) > 0;
       const int64_t mark = allocates ? call->host->mark(call) : 0;
       for (int64_t item = 0, n = call->batch_shape[0]; item < n; ++item) {
+        if constexpr (is_watched) watch() = Watch::fresh();
         if constexpr (sizeof...(Ts) == 0) {
           f(EachParam<Plain<Ps>>::pick(get<I>(bound), item, 0)...);
         } else {

@@ -8,68 +8,117 @@
 
 namespace jo::detail {
 
-// Two numbers are close if they differ by less than this, absolutely or relatively.
-inline constexpr double close_gap = 0x1p-10;
+// A bound on any number counts as a tolerance up to the first of these, and a bound on a size, such
+// as abs(x), up to the second.
+inline constexpr double fine_tolerance = 0x1p-10, coarse_tolerance = 0x1p-5;
+
+// What the comparisons of one item remember.
+struct Watch {
+  double size;   // The latest result of abs, sqrt, hypot or max.
+  float window;  // Two numbers are close if they differ by less than this part of their scale.
+  int streak;    // How many close comparisons in a row have halved their bound on the gap.
+  int others;    // On a GPU, the comparisons since the last close one.
+
+  static JO_FN Watch fresh() { return {-1, 0.25f, 0, 0}; }
+
+  // The steps of a bisection close in for as long as it runs, and chance seldom does. Each broken
+  // streak narrows the window, so that a body with many near ties is not slowed by them.
+  JO_FN bool closes_in(double gap, double scale, int steps) {
+    if (gap == 0 || gap > window * scale) return false;
+    if (gap * (1 << streak) <= window * scale) return (streak += streak < steps) == steps;
+    streak = 0, window = max(window / 2, 0x1p-14f);
+    return false;
+  }
+};
+
+// The most threads in a block of an `.each` kernel.
+inline constexpr int each_block = 128;
+
+#if defined(JO_SIMD_DEVICE)
+JO_FN Watch& watch() {
+  __shared__ Watch all[each_block];
+  return all[threadIdx.x % each_block];
+}
+#endif
 
 #if !defined(__CUDACC_RTC__)
 #pragma GCC visibility push(hidden)
 
-// Declared const, so that a kernel looks the address up once.
+struct Notes : JoTape, Watch {};
+
+inline thread_local Notes notes_of_thread;
+
+// These two are declared const, so that a kernel looks the address up once.
+__attribute__((const, noinline)) inline Notes& notes() { return notes_of_thread; }
+
+// Counts the times that a thread with no tape has asked for one.
+inline unsigned strays = 0;
+
 __attribute__((const, noinline)) inline JoTape& tape() {
-  static thread_local JoTape mine;
-  return mine;
+  if (notes_of_thread.nodes) return notes_of_thread;
+  __atomic_add_fetch(&strays, 1, __ATOMIC_RELAXED);
+  alignas(8) static thread_local char one_node[64];
+  static thread_local JoTape spare;
+  spare.nodes = one_node;
+  return spare;
 }
 
-// Counts the nodes that threads with no tape were asked to write.
-inline unsigned stray_nodes = 0;
+#if !defined(JO_SIMD_DEVICE)
+JO_FN Watch& watch() { return notes(); }
+#endif
 
-__attribute__((noinline, cold)) inline bool make_room(JoTape& tape, bool varies) {
-  if (tape.grow) return tape.grow(&tape) == 0;
-  __atomic_add_fetch(&stray_nodes, varies, __ATOMIC_RELAXED);
-  return false;
-}
-
-// Returns the id of a number with these slopes by the numbers a and b.
+// Returns the id of a number with these slopes by the numbers a and b. With no branch and no call
+// here, a loop keeps the tape's fields in registers. That is worth a node for a constant.
 template <class V>
 JO_INLINE uint32_t write_node(const V& slope_a, const V& slope_b, uint32_t a, uint32_t b) {
   struct Node {
     V slope_a, slope_b;
     uint32_t a, b;
   };
+  if (__builtin_constant_p(a | b) && !(a | b)) return 0;
   JoTape& t = tape();
-  if (__builtin_expect(t.next >= t.capacity, 0) && !make_room(t, a | b)) return 0;
-  // The node of a constant is written too, and then overwritten. That is cheaper than a branch.
-  const int64_t id = t.next;
-  const bool varies = a | b;
-  static_cast<Node*>(t.nodes)[id] = {slope_a, slope_b, a, b};
-  t.next = id + varies;
-  return varies ? uint32_t(id) : 0;
+  const int64_t id = t.next++;
+  static_cast<Node*>(t.nodes)[id & t.mask] = {slope_a, slope_b, a, b};
+  return uint32_t(id);
 }
 
 // A tie between two ways to go on is a kink, where either derivative will do. Three kinds of close
-// comparison are not: a test of equality that holds, a test against a small tolerance, and the
-// steps of a bisection, which come closer and closer.
-__attribute__((noinline)) inline void note_close(double a, double b, bool a_varies, bool b_varies,
+// comparison are not: a test of equality that holds, a test against a tolerance, and the steps of
+// a bisection. Here `a` is the smaller number.
+__attribute__((noinline)) inline void note_close(double a, double b, bool a_varies, bool tests_sign,
                                                  bool of_equality) {
-  JoTape& t = tape();
-  const double gap = abs(a - b), size = max(abs(a), abs(b));
-  const bool tests_sign = (!a_varies && a == 0) || (!b_varies && b == 0) || size == 0;
-  const bool closer = gap > 0 && gap <= close_gap / 8 * (tests_sign ? 1 : size);
-  t.streak = closer ? t.streak + 1 : 0;
-  t.is_doubtful |= of_equality ? gap == 0 : (size <= close_gap && !tests_sign) || t.streak >= 4;
+  Notes& t = notes();
+  const double most = max(-a, b);
+  if (of_equality) {
+    t.is_doubtful |= a == b;
+  } else if (!tests_sign && most <= coarse_tolerance && a == t.size) {
+    t.is_doubtful = 1, t.tolerance = max(t.tolerance, float(b));
+  } else if (!tests_sign && most <= fine_tolerance) {
+    // This may be a sum of squares.
+    const float reach = a_varies ? min(sqrt(most), fine_tolerance) : 0;
+    t.is_doubtful = 1, t.tolerance = max(t.tolerance, reach);
+  } else if (const double scale = tests_sign ? 1 : most; t.closes_in(b - a, scale, 6)) {
+    const float reach = min(t.window * scale / 32, coarse_tolerance);
+    t.is_doubtful = 1, t.tolerance = max(t.tolerance, reach);
+  }
 }
 
 // The entry point of a kernel on such numbers.
 template <class Form>
 struct WithTape : Form {
+  // Kept apart, so that the body asks for its tape after that has been lent.
+  __attribute__((noinline)) static int run_body(const void* functor, const JoCall* call) {
+    return Form::run(functor, call);
+  }
+
   static int run(const void* functor, const JoCall* call) {
-    if (!call->host->tape) return Form::run(functor, call);
+    if (!call->host->tape) return run_body(functor, call);
     JoTape* lent = call->host->tape(call);
-    const unsigned strays = __atomic_load_n(&stray_nodes, __ATOMIC_RELAXED);
-    tape() = *lent;
-    const int status = Form::run(functor, call);
-    *lent = tape(), tape() = {};
-    if (strays == __atomic_load_n(&stray_nodes, __ATOMIC_RELAXED)) return status;
+    const unsigned before = __atomic_load_n(&strays, __ATOMIC_RELAXED);
+    notes() = {*lent, {}};
+    const int status = run_body(functor, call);
+    *lent = notes(), notes() = {};
+    if (before == __atomic_load_n(&strays, __ATOMIC_RELAXED)) return status;
     call->host->fail(call,
                      "reverse mode cannot follow the threads that its body starts. Use "
                      "ctx.parallel_for, or add a rule with def_vjp or .vjp");
@@ -80,23 +129,39 @@ struct WithTape : Form {
 #pragma GCC visibility pop
 #endif
 
+// Called for each result that could measure how far a solver has come.
+template <class V>
+JO_FN void note_size([[maybe_unused]] const V& size) {
+  if constexpr (is_float<V>) watch().size = size;
+}
+
 // Called for each comparison of dual numbers with the plain values a and b. `gap_slope` is the
 // tangent of a - b, where there is one.
 template <class T>
 JO_FN void note_comparison(T a, T b, bool a_varies, bool b_varies, bool of_equality,
                            [[maybe_unused]] T gap_slope) {
   JO_DETAIL_NOTE_CHECK;
+  Watch& w = watch();
+  const T gap = abs(a - b);
+  const bool tests_sign = (!a_varies && a == 0) || (!b_varies && b == 0);
 #if defined(JO_SIMD_DEVICE)
   // A GPU thread cannot run its item again to find out, so it refuses what looks wrong.
-  const bool is_tolerance = max(abs(a), abs(b)) <= T(close_gap) && (a_varies ? b : a) != 0;
-  if (!of_equality && (a_varies || b_varies) && is_tolerance && abs(gap_slope) > T(0x1p-7)) {
+  if (of_equality || !(abs(gap_slope) > T(0x1p-7))) return;
+  const T most = max(abs(a), abs(b)), scale = tests_sign ? 1 : most;
+  const double bound = min(a, b) == w.size ? coarse_tolerance : fine_tolerance;
+  w.others = gap <= w.window * scale ? 0 : w.others + (w.streak > 0);
+  if (w.others > 8) w.streak = 0;
+  if ((most <= bound && !tests_sign && (a_varies ? b : a) != 0) || w.closes_in(gap, scale, 8)) {
     JO_DETAIL_RAISE(
-        "a test against a tolerance passed before the derivative had converged. Give the solver "
-        "its exact rule, with jo::with_slopes or def_jvp, or test jo::value_of(x)");
+        "a test against a tolerance passed, or a bisection closed in, before the derivative had "
+        "converged. Give the solver its exact rule, with jo::with_slopes or def_jvp. If it is no "
+        "solver, compare jo::value_of(x)");
   }
 #else
-  if (__builtin_expect(abs(a - b) <= T(close_gap) * (1 + abs(b)), 0) && (a_varies || b_varies)) {
-    note_close(a, b, a_varies, b_varies, of_equality);
+  const bool is_small = abs(a) + abs(b) <= T(2 * coarse_tolerance) && !tests_sign;
+  if (__builtin_expect(gap <= w.window * (1 + abs(b)) || is_small, 0) && (a_varies || b_varies)) {
+    note_close(min(a, b), max(a, b), a < b ? a_varies : b_varies, tests_sign || (a == 0 && b == 0),
+               of_equality);
   }
 #endif
 }

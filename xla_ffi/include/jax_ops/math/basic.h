@@ -99,6 +99,11 @@ JO_FN Vec<T, N> patch(const Vec<T, N>& result, const Mask<T, N>& rare, T (*f)(T,
 template <class T, int N>
 JO_FN Vec<T, N> abs(const Vec<T, N>& x) {
   using namespace detail::math;
+#if !defined(JO_SIMD_DEVICE)
+  // GCC would take a single number's bits through an integer register.
+  if constexpr (N == 1 && detail::is_same<T, float>) return __builtin_fabsf(x[0]);
+  if constexpr (N == 1 && detail::is_same<T, double>) return __builtin_fabs(x[0]);
+#endif
   if constexpr (detail::is_float<T>) {
     return bit_cast<T>(bits_of(x) & ~Format<T>::sign_bit);
   } else {
