@@ -146,9 +146,11 @@ def test_long_rows(name):
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "softmax", "cross_entropy"])
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-def test_results_that_are_streamed_past_the_cache(name, dtype):
-    x, *weights = (a.astype(dtype) for a in arguments(name, 8, 1024))
+@pytest.mark.parametrize(
+    ("dtype", "length"), [(np.float32, 1024), (np.float32, 1027), (jnp.bfloat16, 1024)]
+)
+def test_results_that_are_streamed_past_the_cache(name, dtype, length):
+    x, *weights = (a.astype(dtype) for a in arguments(name, 8, length))
     ours = (
         OPS[name][0]
         if name != "cross_entropy"

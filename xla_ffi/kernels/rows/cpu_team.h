@@ -23,6 +23,10 @@ class CpuTeam {
   static constexpr size_t kStreamedBytes = 8 << 20;
   // Longer rows are their own scratch, which must then stay in the cache.
   static constexpr int64_t kLongestStreamed = 1 << 16;
+  static constexpr int64_t kLine = 64 / sizeof(T);
+  // Rows that start anywhere in a cache line take more steps to stream. That pays if they are long,
+  // and not for a half type, whose time is in its arithmetic.
+  static constexpr int64_t kShortestRagged = sizeof(T) == 2 ? INT64_MAX : 16 * kLine;
   using Narrow = jo::Vec<C, kLanes>;
   using Wide = jo::Vec<C, kStep>;
   using Step = jo::Lanes<kStep, false>;
@@ -34,8 +38,8 @@ class CpuTeam {
   // A team serves one range of a parallel_for, in a call that has `count` rows.
   CpuTeam(const jo::Context& ctx, int64_t count, int64_t size)
       : size(size),
-        streams_(count * size * sizeof(T) >= kStreamedBytes && size % kStep == 0 &&
-                 size <= kLongestStreamed),
+        streams_(count * size * sizeof(T) >= kStreamedBytes && size <= kLongestStreamed &&
+                 (size % kStep == 0 || size >= kShortestRagged)),
         scratch_(streams_ || !std::is_same_v<T, C> ? ctx.workspace<C>(size) : nullptr) {}
 
   int64_t size;
@@ -48,15 +52,15 @@ class CpuTeam {
     JO_INLINE auto operator[](At at) const {
       return at.load(data);
     }
-    JO_INLINE void prefetch(Step at) const {
+    template <int N, bool IsPartial>
+    JO_INLINE void prefetch(jo::Lanes<N, IsPartial> at) const {
       // An address past the array does no harm here, but may not be formed as a pointer.
       const uintptr_t next = reinterpret_cast<uintptr_t>(data + at.start) + size * sizeof(T);
 #pragma GCC unroll 4
-      for (size_t byte = 0; byte < kStep * sizeof(T); byte += 64) {
+      for (size_t byte = 0; byte < N * sizeof(T); byte += 64) {
         __builtin_prefetch(reinterpret_cast<const void*>(next + byte));
       }
     }
-    JO_INLINE void prefetch(Tail) const {}
   };
 
   template <class F>
@@ -107,13 +111,22 @@ class CpuTeam {
 
   template <class F>
   JO_INLINE void write(T* result, F f) const {
-    const bool streams = streams_ && reinterpret_cast<uintptr_t>(result) % 64 == 0;
-    int64_t i = 0;
-    for (; i + kStep <= size; i += kStep) {
-      Wide value = f(Step{i, kStep});
-      streams ? jo::stream(value, result + i) : value.store(result + i);
+    // Only whole cache lines are streamed. A row may share its first and last with its neighbours.
+    const int64_t gap = -reinterpret_cast<uintptr_t>(result) % 64 / sizeof(T);
+    const int64_t first = streams_ ? std::min(gap, size) : 0;
+    const int64_t last = streams_ ? size - (size - first) % kLine : 0;
+    for (int64_t i = 0, end = first ? first : size; i < size; end = size) {
+      for (; i >= first && i + kStep <= size; i += kStep) {
+        Wide value = f(Step{i, kStep});
+        streams_ ? jo::stream(value, result + i) : value.store(result + i);
+      }
+      while (i < end) {
+        const Tail at{i, int(std::min<int64_t>(kLanes, end - i))};
+        const Narrow value = f(at);
+        i >= first&& i < last ? jo::stream(value, result + i) : at.store(result, value);
+        i += at.count;
+      }
     }
-    for (; i < size; i += kLanes) tail(i).store(result, f(tail(i)));
   }
 
   template <class F>
