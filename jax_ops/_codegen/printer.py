@@ -378,7 +378,10 @@ class Printer:
         lane = element_type(self._schedule.lane_type)
         size = sum(costs.cost_of(inner, self._lanes) for inner in s.body.walk())
         waits = s.folds or any(inner.blocks for inner in s.body.statements)
-        registers = 4 if waits and size <= 12 else 2 if size <= 64 else 1
+        # The rounds of a random generator are one long chain, on two values.
+        draws = any(isinstance(t, ir.Op) and t.name == "threefry" for t in s.body.statements)
+        is_chain = (waits and size <= 12) or (draws and size <= 128)
+        registers = 4 if is_chain else 2 if size <= 64 else 1
         for result in s.results:
             self.add(f"{self._declared(result)};")
         with self.braces(""):
