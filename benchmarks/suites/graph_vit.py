@@ -11,7 +11,6 @@ each has its own, as in PyTorch.
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +21,7 @@ from flax import linen
 
 import jax_ops as jo
 from benchmarks import harness
+from benchmarks.models.training import Trainer
 
 LAYERS, WIDTH, HEADS, CLASSES = 12, 192, 3, 1000
 BATCH, SIDE, PATCH = 8, 224, 16
@@ -51,28 +51,6 @@ class ViT(linen.Module):
         return linen.Dense(CLASSES)(linen.LayerNorm()(x[:, 0]))
 
 
-def trainer(loss: Callable[..., jax.Array], params: Any, *batch: jax.Array) -> Callable[[], Any]:
-    """A contender that returns Adam's first moments."""
-    optimizer = optax.adamw(1e-4)
-
-    @partial(jax.jit, donate_argnums=0)
-    def step(state: Any, *batch: jax.Array) -> Any:
-        params, moments, key = state
-        key, own = jax.random.split(key)
-        value, gradients = jax.value_and_grad(loss)(params, *batch, own)
-        updates, moments = optimizer.update(gradients, moments, params)
-        return (optax.apply_updates(params, updates), moments, key), value
-
-    state = jax.jit(lambda params: (params, optimizer.init(params), jax.random.key(1)))(params)
-
-    def run() -> Any:
-        nonlocal state
-        state, _ = jax.block_until_ready(step(state, *batch))
-        return state[1][0].mu
-
-    return run
-
-
 def contenders(model: ViT) -> dict[str, Callable[[], Any]]:
     rng = np.random.default_rng(0)
     images = jnp.asarray(rng.standard_normal((BATCH, SIDE, SIDE, 3), np.float32))
@@ -87,12 +65,10 @@ def contenders(model: ViT) -> dict[str, Callable[[], Any]]:
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     arrays = jax.tree.map_with_path(initial, shapes), images, labels
-    ours, plain = trainer(jo.optimize_for(loss), *arrays), trainer(loss, *arrays)
-    # The gradient of the keys' bias is rounding alone, so errors are measured against the whole.
-    found, expected = (
-        np.concatenate(list(map(np.ravel, jax.tree.leaves(f())))) for f in (ours, plain)
+    ours, plain = (
+        Trainer(f, *arrays, rate=1e-4, is_random=True) for f in (jo.optimize_for(loss), loss)
     )
-    np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    ours.check_against(plain)
     return {harness.OURS: ours, "jax.jit": plain}
 
 

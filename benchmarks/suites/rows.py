@@ -2,15 +2,16 @@
 
 Each figure is one forward and one backward pass, which give the result and the gradients of all
 floating-point arguments for a given cotangent. JAX is the jitted `jax.numpy` formula, `jax.nn`
-function or Optax loss. PyTorch is its fused CPU op, with as many threads. The bandwidth counts each
-array once in each pass that needs it.
+function or Optax loss. PyTorch is its fused CPU op, with as many threads, and `torch.compile` is
+that compiled. The bandwidth counts each array once in each pass that needs it. The last rows have a
+shape that is no round number.
 
 On a GPU the peer is XLA's fusions, the arrays have 16 times the rows, so that they outgrow the L2
 cache and the launch, and the target is 85% of the measured bandwidth.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -103,6 +104,7 @@ CASES = [
         labelled=True,
     ),
 ]
+RAGGED = [replace(case, shape=(3001, 1000)) for case in CASES if case.weights]
 
 
 def in_jax(function: Callable[..., Any], floats: Any, labels: Any, dy: Any) -> Callable[[], Any]:
@@ -113,7 +115,9 @@ def in_jax(function: Callable[..., Any], floats: Any, labels: Any, dy: Any) -> C
     return harness.jitted(both, floats, labels, dy)
 
 
-def in_torch(function: Callable[..., Any], floats: Any, labels: Any, dy: Any) -> Callable[[], Any]:
+def in_torch(
+    function: Callable[..., Any], floats: Any, labels: Any, dy: Any, compiled: bool
+) -> Callable[[], Any]:
     import torch
 
     torch.set_num_threads(machine.cores())
@@ -124,8 +128,13 @@ def in_torch(function: Callable[..., Any], floats: Any, labels: Any, dy: Any) ->
     inputs, cotangent = [tensor(x).requires_grad_() for x in floats], tensor(dy)
     classes = [torch.tensor(x, dtype=torch.int64) for x in labels]
 
+    forward = partial(function, torch.nn.functional)
+    if compiled:
+        torch.compiler.reset()  # It gives up on a function that it has compiled too often.
+        forward = torch.compile(forward, dynamic=False)
+
     def both() -> Any:
-        y = function(torch.nn.functional, *inputs, *classes)
+        y = forward(*inputs, *classes)
         return y, torch.autograd.grad(y, inputs, cotangent)
 
     return both
@@ -144,7 +153,8 @@ def measure(case: Case, dtype: np.dtype) -> harness.Row:
     arrays = floats, labels, normal(rows) if case.labelled else normal(rows, length)
     contenders = {harness.OURS: in_jax(case.ours, *arrays), "JAX": in_jax(case.plain, *arrays)}
     if not machine.on_gpu():
-        contenders["PyTorch"] = in_torch(case.torch, *arrays)
+        contenders["PyTorch"] = in_torch(case.torch, *arrays, compiled=False)
+        contenders["torch.compile"] = in_torch(case.torch, *arrays, compiled=True)
     work = f"{case.name}, {rows:,} x {length:,}, {dtype}"
     figures = harness.race(contenders, turns=5)
     moved = floats[0].nbytes * (3 if case.labelled else 5)
@@ -154,6 +164,6 @@ def measure(case: Case, dtype: np.dtype) -> harness.Row:
 
 
 def run() -> Iterator[harness.Row]:
-    for case in CASES:
+    for case in (*CASES, *RAGGED):
         for dtype in (jnp.float32, jnp.bfloat16):
             yield measure(case, jnp.dtype(dtype))
