@@ -27,6 +27,8 @@ _DTYPES = ("float32", "float64", "complex64", "complex128")
 # A quotient below this has a denominator near overflow, if not a numerator of about 0.
 _VANISHING = 2.0**-64
 _SOLVER_STEPS = 3  # So many like steps in a row are taken for a loop.
+_SIGN_STEPS = 8  # And so many steps of new lengths, which only signs steer, for a bisection.
+_COARSE_TOLERANCE = 2.0**-5
 _SERIES_TERMS = 22  # Enough for a Bessel function below 8, in float64.
 
 
@@ -370,42 +372,98 @@ def _partials(roots: Sequence[_Node], leaf: _Node) -> list[_Node | None]:
     return [tangents.get(root) for root in roots]
 
 
-def _is_tolerance(node: _Node, levels: int = 2) -> bool:
+def _is_tolerance(node: _Node, may_be_input: bool = False, levels: int = 2) -> bool:
     """A small constant, as it is or in atol + rtol * |x|. A guard against 0 is smaller still."""
     if node.op == "const":
-        return bool(1e-28 <= abs(np.frombuffer(node.detail)[0]) <= 1e-2)
+        return bool(1e-28 <= abs(np.frombuffer(node.detail)[0]) <= _COARSE_TOLERANCE)
+    if node.op == "input":
+        return may_be_input
     parts = node.args if levels and node.op in ("mul", "add", "max") else ()
-    return any(_is_tolerance(part, levels - 1) for part in parts)
+    return any(_is_tolerance(part, may_be_input, levels - 1) for part in parts)
+
+
+def _convergence_tests(graph: _Graph) -> tuple[set[_Node], set[_Node]]:
+    """The masks that compare a size with a tolerance, and all those that could stop a solver."""
+    sizes: set[_Node] = set()
+    sure: set[_Node] = set()
+    possible: set[_Node] = set()
+    for node in graph.nodes.values():
+        op, args = node.op, node.args
+        is_size = op in ("abs", "hypot", "sqrt") or (op == "mul" and args[0] is args[1])
+        if is_size or (op in ("add", "max", "div") and args[0] in sizes):
+            sizes.add(node)
+        elif op in ("lt", "le", "gt", "ge"):
+            if any(a in sizes and _is_tolerance(b) for a, b in (args, args[::-1])):
+                sure.add(node)
+            # A test of the value itself, as it left the last choice, is no test of a residual.
+            if any(
+                a.op != "select" and _is_tolerance(b, a in sizes) for a, b in (args, args[::-1])
+            ):
+                possible.add(node)
+        elif op in ("eq", "ne"):
+            possible.add(node)
+        elif op in ("not", "and", "or"):
+            for tests in (sure, possible):
+                if tests.intersection(args):
+                    tests.add(node)
+    return sure, possible
 
 
 def _holds_when_converged(graph: _Graph) -> bool:
-    """Whether tests against a tolerance keep a value as it is, several times in a row."""
-
-    def is_size(node: _Node) -> bool:
-        if node.op in ("add", "max", "div"):
-            return node.args[0] in sizes
-        return node.op in ("abs", "hypot", "sqrt") or (
-            node.op == "mul" and len(set(node.args)) == 1
-        )
-
-    sizes: set[_Node] = set()
-    tests: set[_Node] = set()
+    """Whether tests for convergence keep a value as it is, several times in a row."""
+    sure, possible = _convergence_tests(graph)
     guarded: set[_Node] = set()
     depth: dict[_Node, int] = {}
     for node in graph.nodes.values():
         depth[node] = max((depth[arg] for arg in node.args), default=0)
-        if is_size(node):
-            sizes.add(node)
-        elif node.op in ("lt", "le", "gt", "ge"):
-            if any(a in sizes and _is_tolerance(b) for a, b in (node.args, node.args[::-1])):
-                tests.add(node)
-        elif node.op in ("not", "and", "or") and tests.intersection(node.args):
-            tests.add(node)
-        elif node.op == "select" and node.args[0] in tests:
-            guarded.add(node)
-            if any(side in guarded or side.detail == bytes(8) for side in node.args[1:]):
-                depth[node] = max(depth[node], depth[node.args[0]] + 1)
+        if node.op != "select" or node.args[0] not in possible:
+            continue
+        mask, *sides = node.args
+        guarded.add(node)
+        if mask in sure:
+            holds = any(side in guarded or side.detail == bytes(8) for side in sides)
+        else:
+            # The other side must be a further step, and not a mere replacement.
+            holds = any(
+                kept in guarded and step.args and depth[step] >= depth[kept]
+                for kept, step in (sides, sides[::-1])
+            )
+        if holds:
+            depth[node] = max(depth[node], depth[mask] + 1)
     return max(depth.values()) >= _SOLVER_STEPS
+
+
+def _steps_by_signs(graph: _Graph) -> bool:
+    """Whether many tests each give a step only its direction, as in x -= sign(r) / 2^k."""
+
+    def terms(node: _Node) -> set[_Node]:
+        return set(node.args) if node.op in ("add", "sub", "neg") else {node}
+
+    depth: dict[_Node, int] = {}
+    taken: set[frozenset[_Node]] = set()
+    for node in graph.nodes.values():
+        depth[node] = max((depth[arg] for arg in node.args), default=0)
+        signs = [arg for arg in node.args if arg.op == "sign"]
+        if node.op == "copysign":
+            test, step = node.args[1], {node.args[0]}
+        elif node.op == "mul" and signs:
+            test, step = signs[0], set(node.args) - {signs[0]}
+        elif node.op == "select":
+            test, a, b = node.args
+            if a in terms(b) or b in terms(a):
+                start = {a if a in terms(b) else b}
+                step = terms(b if a in start else a) - start or start
+            else:
+                start = set(a.args[:1] if terms(a) == terms(b) else ())
+                step = (terms(a) | terms(b)) - start
+            if start.intersection(test.args):  # As in a range reduction.
+                continue
+        else:
+            continue
+        if not any(depth[part] for part in step) and frozenset(step) not in taken:
+            taken.add(frozenset(step))
+            depth[node] = max(depth[node], depth[test] + 1)
+    return max(depth.values()) >= _SIGN_STEPS
 
 
 def _bisects(graph: _Graph) -> bool:
@@ -426,9 +484,9 @@ def _bisects(graph: _Graph) -> bool:
 
 def _refuse_solvers(graph: _Graph) -> None:
     """The steps of these reach the solution's value, but need not reach its derivative."""
-    if _holds_when_converged(graph) or _bisects(graph):
+    if _holds_when_converged(graph) or _bisects(graph) or _steps_by_signs(graph):
         raise Unavailable(
-            "its body is a solver that jo::select stops or steers, and the derivative of those "
+            "its body is a solver that comparisons stop or steer, and the derivative of those "
             "steps is not that of the solution. Give it its exact rule, with jo::with_slopes"
         )
 
@@ -437,7 +495,8 @@ def require_plain_steps(text: str) -> None:
     """Raises Unavailable unless running the body on dual numbers gives its derivative."""
     if "\nmixed " in text:
         raise Unavailable("its body branches on any() or all(), which other elements decide")
-    if text.count("\nselect ") >= _SOLVER_STEPS and "\nerror " not in text:
+    choices = sum(text.count(f"\n{op} ") for op in ("select", "sign", "copysign"))
+    if choices >= _SOLVER_STEPS and "\nerror " not in text:
         _refuse_solvers(_Graph(text))
 
 

@@ -140,7 +140,33 @@ struct Kepler {
   }
 };
 
+// Other ways to stop or steer a solver, and then loops of choices that are no solvers.
+struct Steered {
+  template <class X>
+  X operator()(X mean, X e, X bound, std::string_view how) const {
+    using jo::select;
+    X x = mean;
+    for (double width = 0.5; width > 1e-4; width /= 2) {
+      const X miss = x - e * jo::sin(x) - mean, next = x - miss / (1 - e * jo::cos(x));
+      if (how == "argument") x = select(jo::abs(miss) < bound, x, next);
+      if (how == "both sides") x = select((miss < 1e-12) & (miss > -1e-12), x, next);
+      if (how == "equal") x = select(next == x, x, next);
+      if (how == "copysign") x -= jo::copysign(X(width), miss);
+      if (how == "sign") x -= width * jo::sign(miss);
+      if (how == "either way") x = select(miss > 0, x - width, x + width);
+      if (how == "one way") x = select(miss < 0, x + width, x);
+      if (how == "remainder") x = select(x > width, x - width, x);
+      if (how == "shrink")
+        x = select(jo::abs(x * 1.5) < bound, 0, x * 1.5 - jo::copysign(bound, x));
+      if (how == "raise") x = select(x < 7, x + 1, x);
+    }
+    return x;
+  }
+};
+
 JO_LIBRARY(m) {
+  m.op("steered(mean: T, e: T, bound: T, *, how: str) -> T")
+      .elementwise<double>(Steered{}, jo::cpu_only);
   m.op("everything(state: mut T[n], terms: list[T[n]], gain: T | None, times: int32, *, "
        "shift: float = 0.5) -> (least: T, counts: int32[2] = 3)")
       .each<jo::bfloat16, float>(Everything{})

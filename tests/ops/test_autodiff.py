@@ -196,6 +196,19 @@ def test_an_elementwise_solver_whose_steps_mislead_is_refused(name, mode, x64):
         mode(op, 1)(1.0, 0.0)
 
 
+@pytest.mark.parametrize(
+    "how", ["argument", "both sides", "equal", "copysign", "sign", "either way", "one way"]
+)
+def test_every_way_to_steer_an_elementwise_solver_is_refused(how, x64):
+    with pytest.raises(NotImplementedError, match="jo::with_slopes"):
+        jax.grad(ops.steered, 1)(1.0, 0.0, 1e-12, how=how)
+
+
+@pytest.mark.parametrize(("how", "slope"), [("remainder", 1), ("shrink", 1.5**13), ("raise", 1)])
+def test_other_loops_of_choices_keep_their_derivatives(how, slope, x64):
+    assert_close(jax.grad(ops.steered)(0.7, 0.0, 0.01, how=how), slope, 1e-12)
+
+
 @pytest.mark.slow
 def test_eigen_types(x64):
     if not Path("/usr/include/eigen3").exists():
