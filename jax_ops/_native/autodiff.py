@@ -38,6 +38,7 @@ from jax_ops._schema import Array, DTypeSpec, Schema, Size
 _FEW_PASSES = 4
 # Each pass has its own copy of the arrays that vary, so only this many run in one call.
 _PASSES_AT_ONCE = 16
+_ARGUMENT_BIT = np.uint32(1 << 31)  # As in abi.h.
 
 
 class Autodiff:
@@ -381,7 +382,7 @@ def _pack(value: jax.Array, tangent: jax.Array | None, dtype: np.dtype) -> jax.A
     floats = [value, _jax.zeros(jax.typeof(value)) if tangent is None else tangent]
     floats = [_opaque(x).astype(_dtypes.compute(x.dtype)) for x in floats]
     bits = [jax.lax.bitcast_convert_type(x, dtype) for x in floats]
-    return jnp.stack([*bits, (floats[1] != 0).astype(dtype)], axis=-1)
+    return jnp.stack([*bits, (floats[1] != 0).astype(dtype) | _ARGUMENT_BIT], axis=-1)
 
 
 def _unpack(packed: jax.Array) -> jax.Array:

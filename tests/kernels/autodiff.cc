@@ -1,6 +1,7 @@
 // `.autodiff()` ops for the tests.
 #include <jax_ops/op.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <thread>
@@ -111,6 +112,16 @@ struct Branching {
   }
 };
 
+struct Interpolate {
+  template <class T>
+  void operator()(In<T, 1> knots, In<T, 1> values, In<T> x, Out<T> y) const {
+    const T at = *x * 1;
+    const int64_t j = std::upper_bound(knots.begin() + 1, knots.end() - 1, at) - knots.begin();
+    *y = values[j - 1] +
+         (at - knots[j - 1]) / (knots[j] - knots[j - 1]) * (values[j] - values[j - 1]);
+  }
+};
+
 struct Square {
   template <class T>
   void operator()(In<T> z, Out<T> y) const {
@@ -175,6 +186,7 @@ JO_LIBRARY(m) {
   m.op("functions(x: T[n]) -> T").each<double>(Functions{}).autodiff();
   m.op("noisy(key: Key, x: T[n]) -> T[n]").each<float>(Noisy{}).autodiff();
   m.op("branching(x: T[n], *, how: str) -> T").each<double>(Branching{}).autodiff();
+  m.op("interpolate(knots: T[n], values: T[n], x: T) -> T").each<float>(Interpolate{}).autodiff();
   m.op("square(z: T) -> T").each<float, jo::complex64>(Square{}).autodiff();
   m.op("newton(mean: T, e: T) -> T").elementwise<double>(Kepler<Way::newton>{});
   m.op("rule(mean: T, e: T) -> T").elementwise<double>(Kepler<Way::rule>{});

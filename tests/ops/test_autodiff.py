@@ -153,6 +153,13 @@ def test_harmless_branches_and_exact_rules_pass(mode, x64):
         assert_close(branching(mode, how, 1, e), np.array(expected), 1e-7)
 
 
+@pytest.mark.parametrize("by", [2, (1, 2), (0, 1, 2)])
+def test_a_search_in_a_table_is_no_bisection(by):
+    knots, x = np.linspace(1, 2, 4097, dtype=np.float32), 1.5 + normal(500) / 8
+    losses = (lambda *xs: ops.interpolate(*xs).sum()), lambda k, v, x: jnp.interp(x, k, v).sum()
+    assert_close(*(jax.jit(jax.grad(f, by))(knots, normal(4097), x) for f in losses), 1e-2)
+
+
 def test_a_hessian_uses_the_exact_rule_or_says_why_not(x64):
     # At e = 0 the anomaly is M + e sin M + e^2 sin M cos M.
     hessian = branching(jax.hessian, "rule", 1, 0)[:, :2]

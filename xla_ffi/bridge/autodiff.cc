@@ -284,7 +284,9 @@ struct Claim {
   double value, slope;
   double low = INFINITY, high = -INFINITY;
   int samples = 0;
-  double step = 0, secant = 0;  // Of the latest sample.
+  struct Sample {
+    double step, secant;
+  } nearest[2] = {};  // Ahead and behind. The step is 0 where there is none.
 
   // A kink, one jump or noise spreads the samples, so the slope must be `spreads` away from them.
   bool is_contradicted(double spreads, double rounding) const {
@@ -327,11 +329,16 @@ class Probe {
         if (!std::isfinite(slopes[k])) continue;
         Claim& claim = claims[k];
         claim.low = std::min(claim.low, slopes[k]), claim.high = std::max(claim.high, slopes[k]);
-        claim.step = step, claim.secant = slopes[k], ++claim.samples;
+        claim.nearest[step < 0] = {step, slopes[k]}, ++claim.samples;
       }
     }
     for (size_t k = 0, tried = 0; k < claims.size() && tried < kMostSuspects; ++k) {
-      if (is_suspect(claims[k]) && (++tried, departs_at_once(k, is_far))) return true;
+      if (!is_suspect(claims[k])) continue;
+      auto leaps = [&](Claim::Sample side) {
+        return !side.step || departs_at_once(k, side, is_far);
+      };
+      if (leaps(claims[k].nearest[0]) && leaps(claims[k].nearest[1])) return true;
+      ++tried;
     }
     return false;
   }
@@ -358,15 +365,15 @@ class Probe {
 
   // As the step grows, the secant of a continuous function leaves its derivative gradually. That of
   // a solver leaps, at the step that first fails its test. This finds where it is halfway.
-  bool departs_at_once(size_t k, bool is_far) {
+  bool departs_at_once(size_t k, Claim::Sample side, bool is_far) {
     const Claim& claim = line_.claims[k];
-    const double whole = claim.secant - claim.slope;
+    const double whole = side.secant - claim.slope;
     auto share = [&](double step) {
-      return (secants(std::copysign(step, claim.step))[k] - claim.slope) / whole;
+      return (secants(std::copysign(step, side.step))[k] - claim.slope) / whole;
     };
     // Below this step there is only rounding.
     double near = 16 * kEpsilon * std::max(1.0, std::abs(claim.value / whole));
-    double far = std::abs(claim.step), near_share = near < far ? share(near) : 1, far_share = 1;
+    double far = std::abs(side.step), near_share = near < far ? share(near) : 1, far_share = 1;
     // It has left at the very start, as it also may where several kinks meet.
     if (!(near_share <= 0.5))
       return (!is_far || claim.samples == 4) && claim.is_contradicted(2, kRounding);
@@ -563,7 +570,7 @@ class Pullback {
         if constexpr (kSecondOrder) {
           if (dots) plain.tangent = dots[j], plain.live = dots[j] != 0;
         }
-        staged[j] = {plain, first ? first + uint32_t(j) : 0};
+        staged[j] = {plain, first ? first + uint32_t(j) : JO_ARGUMENT_BIT};
       }
     }
   }
@@ -664,8 +671,10 @@ class Pullback {
     start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
       const double chance = (x.live * 0x9E3779B9u) * 0x1p-32;
       const double share = is_far ? 1 - 0.5 * chance : 0.5 + 0.5 * chance;
-      *move *= x.live ? std::copysign(share, x.plain.value) : 0;
-      slopes[x.live].value = *move++;
+      const bool varies = precedes(x.live, end);
+      *move *= varies ? std::copysign(share, x.plain.value) : 0;
+      if (varies) slopes[x.live].value = *move;
+      ++move;
     });
     const auto* tape = static_cast<const Node<V>*>(nodes.data());
     for (int64_t id = first_node_; id < end; ++id) {

@@ -109,6 +109,10 @@ typedef struct JoTape {
   float tolerance; /* The largest that a size, such as a residual's, was tested against, or 0. */
 } JoTape;
 
+/* Since version 2. In the last word of a number, this marks an element of an argument. Alone, it
+ * marks one that is constant. An argument that has an id is known by that. */
+#define JO_ARGUMENT_BIT 0x80000000u
+
 /* What the bridge does for a kernel. Any thread of the call may use it. */
 struct JoHost {
   int64_t size;
@@ -186,7 +190,8 @@ typedef enum JoPurpose {
   /* Elementwise: the arguments, then their tangents or the results' cotangents, any of which may
    * be absent; a last attribute is 1 for cotangents.
    * Each: arrays of the kernel's float type arrive as integers with a last axis of 3, which holds
-   * the bits of the value, the bits of the tangent, and 1 where there is a tangent. */
+   * the bits of the value, the bits of the tangent, and 1 where there is a tangent, with
+   * JO_ARGUMENT_BIT. */
   JO_PURPOSE_DERIVATIVE = 2,
   JO_PURPOSE_EXPRESSION = 3, /* Emits an elementwise body as text, named "expression". */
   JO_PURPOSE_SHAPE = 4,

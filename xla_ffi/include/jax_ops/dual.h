@@ -99,7 +99,7 @@ struct DualOperators {
     if constexpr (is_same<Mask, bool>) {
       Scalar gap_slope = 0;
       if constexpr (is_same<D, Dual<Scalar, 1>>) gap_slope = a.partial[0] - b.partial[0];
-      note_comparison(value_of(a), value_of(b), a.live, b.live, of_equality, gap_slope);
+      note_comparison<Scalar>({value_of(a), a.live}, {value_of(b), b.live}, of_equality, gap_slope);
     }
   }
 };
@@ -159,7 +159,7 @@ struct Dual : detail::DualOperators<Dual<V, K>, V> {
   // floor(a / b) and comparisons would go another way than in the forward kernel.
   static JO_FN Dual quotient(const Dual& a, const Dual& b) {
     Dual y(a.value / b.value);
-    y.live = a.live | b.live;
+    y.live = (a.live | b.live) & (~0u >> (32 - K));
     y.divide_partials(a, b, V(1) / b.value);
     return y;
   }

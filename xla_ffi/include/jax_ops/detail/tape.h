@@ -12,20 +12,39 @@ namespace jo::detail {
 // as abs(x), up to the second.
 inline constexpr double fine_tolerance = 0x1p-10, coarse_tolerance = 0x1p-5;
 
+// What a comparison knows of one side.
+template <class T>
+struct Compared {
+  T value;
+  uint32_t live;
+
+  JO_FN bool varies() const { return live & ~JO_ARGUMENT_BIT; }
+  JO_FN bool is_argument() const { return live & JO_ARGUMENT_BIT; }
+  JO_FN bool is_constant_zero() const { return value == 0 && !varies(); }
+};
+
 // What the comparisons of one item remember.
 struct Watch {
-  double size;   // The latest result of abs, sqrt, hypot or max.
-  float window;  // Two numbers are close if they differ by less than this part of their scale.
-  int streak;    // How many close comparisons in a row have halved their bound on the gap.
-  int others;    // On a GPU, the comparisons since the last close one.
+  double size;       // The latest result of abs, sqrt, hypot or max.
+  double arguments;  // The sum of those in the latest close comparison.
+  float window;      // Two numbers are close if they differ by less than this part of their scale.
+  int streak;        // How many close comparisons in a row have halved their bound on the gap.
+  int others;        // On a GPU, the comparisons since the last close one.
 
-  static JO_FN Watch fresh() { return {-1, 0.25f, 0, 0}; }
+  static JO_FN Watch fresh() { return {-1, 0, 0.25f, 0, 0}; }
 
   // The steps of a bisection close in for as long as it runs, and chance seldom does. Each broken
   // streak narrows the window, so that a body with many near ties is not slowed by them.
-  JO_FN bool closes_in(double gap, double scale, int steps) {
+  template <class T>
+  JO_FN bool closes_in(Compared<T> a, Compared<T> b, double scale, int steps) {
+    const double gap = abs(a.value - b.value);
     if (gap == 0 || gap > window * scale) return false;
-    if (gap * (1 << streak) <= window * scale) return (streak += streak < steps) == steps;
+    // A search in a table closes in too, but meets another element of an argument at each step.
+    const double met = (a.is_argument() ? a.value : 0.0) + (b.is_argument() ? b.value : 0.0);
+    const bool searches = met != arguments && streak > 0;
+    arguments = met;
+    if (!searches && gap * (1 << streak) <= window * scale)
+      return (streak += streak < steps) == steps;
     streak = 0, window = max(window / 2, 0x1p-14f);
     return false;
   }
@@ -44,7 +63,9 @@ JO_FN Watch& watch() {
 #if !defined(__CUDACC_RTC__)
 #pragma GCC visibility push(hidden)
 
-struct Notes : JoTape, Watch {};
+struct Notes : JoTape, Watch {
+  int64_t first_node;  // Lower ids are those of arguments.
+};
 
 inline thread_local Notes notes_of_thread;
 
@@ -84,23 +105,30 @@ JO_INLINE uint32_t write_node(const V& slope_a, const V& slope_b, uint32_t a, ui
 
 // A tie between two ways to go on is a kink, where either derivative will do. Three kinds of close
 // comparison are not: a test of equality that holds, a test against a tolerance, and the steps of
-// a bisection. Here `a` is the smaller number.
-__attribute__((noinline)) inline void note_close(double a, double b, bool a_varies, bool tests_sign,
-                                                 bool of_equality) {
+// a bisection.
+template <class T>
+__attribute__((noinline)) void note_close(Compared<T> a, Compared<T> b, bool of_equality) {
+  if (!a.varies() && !b.varies()) return;
   Notes& t = notes();
-  const double most = max(-a, b);
+  if (a.live && a.live < t.first_node) a.live |= JO_ARGUMENT_BIT;
+  if (b.live && b.live < t.first_node) b.live |= JO_ARGUMENT_BIT;
+  const Compared<T> least = a.value < b.value ? a : b;
+  const double most = max(abs(a.value), abs(b.value));
+  const bool tests_sign = a.is_constant_zero() || b.is_constant_zero() || most == 0;
+  double reach = 0;
   if (of_equality) {
-    t.is_doubtful |= a == b;
-  } else if (!tests_sign && most <= coarse_tolerance && a == t.size) {
-    t.is_doubtful = 1, t.tolerance = max(t.tolerance, float(b));
-  } else if (!tests_sign && most <= fine_tolerance) {
+    if (a.value != b.value) return;
+  } else if (!tests_sign && most <= coarse_tolerance && least.value == t.size) {
+    reach = most;
+  } else if (!tests_sign && most <= fine_tolerance && !(a.is_argument() && b.is_argument())) {
     // This may be a sum of squares.
-    const float reach = a_varies ? min(sqrt(most), fine_tolerance) : 0;
-    t.is_doubtful = 1, t.tolerance = max(t.tolerance, reach);
-  } else if (const double scale = tests_sign ? 1 : most; t.closes_in(b - a, scale, 6)) {
-    const float reach = min(t.window * scale / 32, coarse_tolerance);
-    t.is_doubtful = 1, t.tolerance = max(t.tolerance, reach);
+    if (least.varies()) reach = min(sqrt(most), fine_tolerance);
+  } else {
+    const double scale = tests_sign ? 1 : most;
+    if (!t.closes_in(a, b, scale, 6)) return;
+    reach = min(t.window * scale / 32, coarse_tolerance);
   }
+  t.is_doubtful = 1, t.tolerance = max(t.tolerance, float(reach));
 }
 
 // The entry point of a kernel on such numbers.
@@ -115,7 +143,7 @@ struct WithTape : Form {
     if (!call->host->tape) return run_body(functor, call);
     JoTape* lent = call->host->tape(call);
     const unsigned before = __atomic_load_n(&strays, __ATOMIC_RELAXED);
-    notes() = {*lent, {}};
+    notes() = {*lent, {}, lent->next};
     const int status = run_body(functor, call);
     *lent = notes(), notes() = {};
     if (before == __atomic_load_n(&strays, __ATOMIC_RELAXED)) return status;
@@ -135,33 +163,36 @@ JO_FN void note_size([[maybe_unused]] const V& size) {
   if constexpr (is_float<V>) watch().size = size;
 }
 
-// Called for each comparison of dual numbers with the plain values a and b. `gap_slope` is the
-// tangent of a - b, where there is one.
+// Called for each comparison of dual numbers. `gap_slope` is the tangent of a - b, if there is one.
 template <class T>
-JO_FN void note_comparison(T a, T b, bool a_varies, bool b_varies, bool of_equality,
+JO_FN void note_comparison(Compared<T> a, Compared<T> b, bool of_equality,
                            [[maybe_unused]] T gap_slope) {
   JO_DETAIL_NOTE_CHECK;
   Watch& w = watch();
-  const T gap = abs(a - b);
-  const bool tests_sign = (!a_varies && a == 0) || (!b_varies && b == 0);
+  const T gap = abs(a.value - b.value);
 #if defined(JO_SIMD_DEVICE)
   // A GPU thread cannot run its item again to find out, so it refuses what looks wrong.
   if (of_equality || !(abs(gap_slope) > T(0x1p-7))) return;
-  const T most = max(abs(a), abs(b)), scale = tests_sign ? 1 : most;
-  const double bound = min(a, b) == w.size ? coarse_tolerance : fine_tolerance;
+  const bool tests_sign = a.is_constant_zero() || b.is_constant_zero();
+  const T most = max(abs(a.value), abs(b.value)), scale = tests_sign ? 1 : most;
+  const double bound = min(a.value, b.value) == w.size ? coarse_tolerance : fine_tolerance;
   w.others = gap <= w.window * scale ? 0 : w.others + (w.streak > 0);
   if (w.others > 8) w.streak = 0;
-  if ((most <= bound && !tests_sign && (a_varies ? b : a) != 0) || w.closes_in(gap, scale, 8)) {
+  // Two arguments that lie close together are no test of a residual.
+  const bool is_test =
+      !tests_sign && !(a.is_argument() && b.is_argument()) && (a.varies() ? b : a).value != 0;
+  if ((most <= bound && is_test) || w.closes_in(a, b, scale, 8)) {
     JO_DETAIL_RAISE(
         "a test against a tolerance passed, or a bisection closed in, before the derivative had "
         "converged. Give the solver its exact rule, with jo::with_slopes or def_jvp. If it is no "
         "solver, compare jo::value_of(x)");
   }
 #else
-  const bool is_small = abs(a) + abs(b) <= T(2 * coarse_tolerance) && !tests_sign;
-  if (__builtin_expect(gap <= w.window * (1 + abs(b)) || is_small, 0) && (a_varies || b_varies)) {
-    note_close(min(a, b), max(a, b), a < b ? a_varies : b_varies, tests_sign || (a == 0 && b == 0),
-               of_equality);
+  const bool is_small = abs(a.value) + abs(b.value) <= T(2 * coarse_tolerance);
+  if (__builtin_expect(gap <= w.window * (1 + abs(b.value)) ||
+                           (is_small && !a.is_constant_zero() && !b.is_constant_zero()),
+                       0)) {
+    note_close(a, b, of_equality);
   }
 #endif
 }
