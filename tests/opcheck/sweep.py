@@ -29,7 +29,7 @@ WITH_RULES = {"products": _products.ops, "rows": _rows.library, "sparse": _kerne
 
 def sources():
     """The folder of each built-in library, and each example's path without its suffix."""
-    folders = [path.parent for path in (ROOT / "xla_ffi/kernels").glob("*/CMakeLists.txt")]
+    folders = [path for path in (ROOT / "xla_ffi/kernels").iterdir() if path.is_dir()]
     files = [path for path in (ROOT / "examples").rglob("*") if declares_ops(path)]
     return [*sorted(folders), *sorted({path.with_suffix("") for path in files})]
 
