@@ -210,6 +210,18 @@ def test_grouped_heads_are_not_repeated(queries, heads, repeat, is_dropped):
     assert bool(re.search("2x(40x4|4x40)x8xf32", text)) != is_dropped
 
 
+@pytest.mark.parametrize(("groups", "expected"), [((2, 3), "attention"), ((3, 2), "softmax")])
+def test_grouped_heads_that_are_merged_for_the_softmax(groups, expected):
+    def f(q, k, v, bias):
+        s = jnp.einsum("btkgd,bskd->btkgs", q.reshape(2, 8, 2, 3, 8), k).reshape(2, 8, 6, 8)
+        s = jnp.where(TRIANGLE[:, None], 5 * jnp.tanh(s / 5) + bias, -1e30)
+        p = jnp.where(bias > -1, jax.nn.softmax(s) / 0.8, 0).reshape(2, 8, *groups, 8)
+        return jnp.einsum("btkgs,bskd->btkgd", p, v)
+
+    arrays = normal(2, 8, 6, 8), K[:, :, :2], V[:, :, : groups[0]], normal(6, 8, seed=4)
+    check(f, *arrays, expected=[expected])
+
+
 LEFT_PADDING = np.arange(8) >= np.array([3, 8])[:, None, None, None]
 
 

@@ -15,11 +15,11 @@ from jax_ops.graph import Graph, Node
 from jax_ops.graph._default import dropout, fusion, layout, scores
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import AxisView
-from jax_ops.graph._default.scores import Scores
+from jax_ops.graph._default.scores import GROUP, Scores
 from jax_ops.nn import dot_product_attention
 
 # Labels beyond those of the scores' axes.
-_WIDTH, _VALUE_WIDTH, _GROUP = 100, 200, 300
+_WIDTH, _VALUE_WIDTH = 100, 200
 # The score that jax.nn and jax_ops.nn give a masked key.
 _KERNEL_FILL = -0.7 * float(jnp.finfo(jnp.float32).max)
 _BLOCK = 64
@@ -50,7 +50,7 @@ def replace(
         return
     if len(uses) > 1 or any(at.value in graph.outputs for at in weights):
         raise NearMiss("the attention weights are also used elsewhere")
-    dropped = dropout.read(graph, uses[0][1], uses[0][0])
+    dropped = dropout.read(graph, uses[0][1], uses[0][0], found.grouped)
     q, k = _queries_and_keys(found, key_axis)
     v, result = _values(dropped.user, dropped.weights, key_axis)
     if v.sizes != {_VALUE_WIDTH if n == _WIDTH else n: size for n, size in k.sizes.items()}:
@@ -60,8 +60,10 @@ def replace(
     while result.value not in graph.outputs and (later := layout.step_on(result)):
         result = later
 
-    free = [label for label in q.named if label not in k.named]
-    causal = next(([n] for n in free if _drop_causal(kinds, found, n, key_axis, x)), [])
+    free = [label for label in q.named if label not in (*k.named, GROUP)]
+    # An axis that the scores merged with another does not count positions.
+    whole = [n for n in free if q.sizes[n] == x.sizes[n]]
+    causal = next(([n] for n in whole if _drop_causal(kinds, found, n, key_axis, x)), [])
     grids = [at for at, _ in (*found.biases, *found.masks)]
     grids += [dropped.mask] if dropped.mask else []
     extreme = [bias for bias in found.biases if not scores.is_mild(*bias)]
@@ -69,10 +71,11 @@ def replace(
         raise NearMiss("exp(s - logsumexp(s)) gives every key weight 1 where all are masked")
     # With one query, the only axis that the keys lack may be that of grouped heads. It is all one.
     length = tuple(causal or sorted(free, key=q.sizes.__getitem__)[-1:])
-    k, v, repeated = _without_copies(k, v, key_axis)
+    k, v, repeated = (k, v, None) if found.grouped else _without_copies(k, v, key_axis)
     if repeated:
-        label, times = repeated
-        q, result, *grids = (layout.split(at, label, _GROUP, times) for at in (q, result, *grids))
+        q, result = (layout.split(at, repeated[0], GROUP, repeated[1]) for at in (q, result))
+    if grouped := found.grouped or repeated:
+        grids = [layout.split(at, grouped[0], GROUP, grouped[1]) for at in grids]
     free = [label for label in q.named if label not in k.named]
     shared = [label for label in q.named if label in k.named and label != _WIDTH]
     after_length = bool(shared) and k.named.index(shared[-1]) > k.named.index(key_axis)

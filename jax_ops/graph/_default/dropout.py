@@ -19,22 +19,31 @@ class Dropped:
     boost: float = 1.0
 
 
-def read(graph: Graph, weights: AxisView, user: Node) -> Dropped:
-    """Its `user` is the product."""
+def read(graph: Graph, weights: AxisView, user: Node, grouped: tuple[int, int] | None) -> Dropped:
+    """Its `user` is the product. Heads that the scores merged must be `grouped` again for that."""
     found = Dropped(weights, user)
     precisions = [layout.precision(weights.value)]
     while found.user.op != "dot_general":
-        found.weights = _step(found)
+        found.weights = (grouped and _regrouped(found, *grouped)) or _step(found)
         value = found.weights.value
         if len(value.users) != 1 or value in graph.outputs:
             raise NearMiss("the attention weights are also used elsewhere")
         [found.user] = value.users
         precisions.append(layout.precision(value))
+    if grouped and scores.GROUP not in found.weights.labels:
+        raise NearMiss("the heads are grouped for the keys, but not for the values")
     if min(precisions) < min(precisions[0], precisions[-1]):
         raise NearMiss("the attention weights are rounded on purpose")
     if not 1 <= found.boost <= (1e6 if found.mask else 1):
         raise NearMiss(f"the attention weights are multiplied by {found.boost:g}")
     return found
+
+
+def _regrouped(found: Dropped, label: int, size: int) -> AxisView | None:
+    node, at = found.user, found.weights
+    if node.op != "reshape" or node.params["dimensions"] is not None or scores.GROUP in at.labels:
+        return None
+    return layout.as_shaped(layout.split(at, label, scores.GROUP, size), node.outputs[0])
 
 
 def _step(found: Dropped) -> AxisView:
@@ -48,6 +57,8 @@ def _step(found: Dropped) -> AxisView:
         if scaled := scores.unscale(result):
             found.boost *= scaled[1]
             return result
+        if scores.GROUP in at.labels:
+            raise NearMiss(f"{node.op} comes between the grouping of the heads and the values")
         if node.op == "select_n" and _read_choice(found, result) is at.value:
             return result
         if node.op == "mul":

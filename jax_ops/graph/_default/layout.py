@@ -166,6 +166,14 @@ def split(at: AxisView, label: int, minor: int, size: int) -> AxisView:
     return AxisView(at.value, tuple(labels), tuple(shape))
 
 
+def as_shaped(at: AxisView, value: Value) -> AxisView | None:
+    """The labels on a value that is a reshape of it, if the two differ only in axes of size 1."""
+    if list(at.sizes.values()) != [n for n in value.shape if n != 1]:
+        return None
+    labels = iter(at.named)
+    return AxisView(value, tuple(None if n == 1 else next(labels) for n in value.shape))
+
+
 def uncast(value: Value) -> Value:
     while value.node and is_widening(value.node):
         value = value.node.inputs[0]

@@ -14,6 +14,7 @@ from jax_ops.graph._default.layout import AxisView
 # A score this low has no weight beside any that a model gives, and absorbs what is added to it.
 _HIDDEN = -1e9
 _MOST_STEPS = 32
+GROUP = 300  # The label of the query heads that share a key head.
 _FARTHEST = 8  # Steps of arithmetic from the scores to their product.
 
 
@@ -31,22 +32,28 @@ class Scores:
     masks: list[tuple[AxisView, bool]] = field(default_factory=list)
     fill: float | None = None
     cap: float | None = None
+    # If the product has two axes for the scores' one of heads: its label, and the size of a group.
+    grouped: tuple[int, int] | None = None
 
 
 def read(x: AxisView, row: int) -> Scores | None:
     """None if no product is behind x."""
     if not _reaches_product(x.value, _FARTHEST):
         return None
-    scores = Scores(x)
+    scores, size = Scores(x), layout.size(x.value)
     for _ in range(_MOST_STEPS):
         scores.product = at = layout.peel(scores.product, rounding=True)
         node = at.value.node
-        if not node or set(at.named) != set(x.named):
+        if not node or set(at.named) - {GROUP} != set(x.named) or layout.size(at.value) != size:
             raise NearMiss("the product does not have all the axes of the scores")
         if node.op == "dot_general":
             return scores
         if scaled := unscale(at):
             scores.product, scores.scale = scaled[0], scores.scale * scaled[1]
+        elif scores.grouped:
+            raise NearMiss(f"{node.op} comes between the product and the merging of its heads")
+        elif node.op == "reshape" and node.params["dimensions"] is None:
+            _read_groups(scores, node, row)
         elif scores.cap:
             raise NearMiss(f"{node.op} comes between the product and the cap on the scores")
         elif node.op == "tanh" and 1e-6 < scores.scale < 1e6:
@@ -83,6 +90,16 @@ def unscale(at: AxisView) -> tuple[AxisView, float] | None:
             factor = number if node.op == "mul" else 1 / number
             return layout.view(node.inputs[k], at.labels), factor
     return None
+
+
+def _read_groups(scores: Scores, node: Node, row: int) -> None:
+    at, parts = scores.product, [n for n in node.inputs[0].shape if n != 1]
+    for label, major, minor in zip(at.named, parts, parts[1:]):
+        found = layout.as_shaped(layout.split(at, label, GROUP, minor), node.inputs[0])
+        if found and label != row and major * minor == at.sizes[label]:
+            scores.product, scores.grouped = found, (label, minor)
+            return
+    raise NearMiss("a reshape mixes the axes of the product")
 
 
 def _read_bias(scores: Scores, node: Node) -> None:
