@@ -204,6 +204,8 @@ def meaning(text, **names):
         "m = type(np)('mine'); m.K = {'a', %d}; f = lambda x: m.K",
         "m = type(np)('mine'); m.K = %d; f = lambda x, config=m: config.K",
         "m = type(np)('mine'); m.K = %d; f = lambda x, *, config=m: config.K",
+        "m = type(np)('mine'); m.K = %d; f = lambda x: getattr(m, 'K')",
+        "u = np.frompyfunc(lambda x: x * %d, 1, 1); f = lambda x: u(x)",
         "f = lambda x: x * f.k; f.k = %d",
         "c = ctypes.CDLL(None); r = np.random.default_rng(%d); f = lambda x: c.abs(r.random())",
     ],
@@ -211,6 +213,12 @@ def meaning(text, **names):
 def test_a_python_op_is_named_by_all_that_it_reads(text):
     assert meaning(text % 2, unread=1) == meaning(text % 2, unread=2)
     assert meaning(text % 2).isdisjoint(meaning(text % 3))
+
+
+@pytest.mark.parametrize("lookup", ["globals()[name]", "eval(name)"])
+def test_a_function_that_computes_the_names_it_reads_is_like_no_other(lookup):
+    text = f"f = lambda x: x * {lookup}"
+    assert meaning(text, name="K", K=2).isdisjoint(meaning(text, name="K", K=3))
 
 
 def test_naming_follows_a_late_import_and_leaves_iterators_alone(tmp_path, monkeypatch):

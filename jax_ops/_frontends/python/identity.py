@@ -8,6 +8,7 @@ headers do.
 import ast
 import ctypes
 import dis
+import gc
 import hashlib
 import linecache
 import os
@@ -80,8 +81,11 @@ def _contents(value: object, home: str) -> list[object]:
         return [value.__func__, value.__self__]
     if isinstance(value, staticmethod | classmethod | property):
         return [value.fget if isinstance(value, property) else value.__func__]
-    if isinstance(value, ModuleType | np.ufunc):
+    if isinstance(value, ModuleType):
         return [value.__name__]
+    if isinstance(value, np.ufunc):
+        # Only the collector can see the function that np.frompyfunc wraps.
+        return [value.__name__, *filter(callable, gc.get_referents(value))]
     if isinstance(value, type):
         # A class that `exec` made may claim to be one of the builtins.
         is_made = value.__module__ == "builtins" and "__module__" in vars(value)
@@ -132,7 +136,15 @@ def _of_function(function: FunctionType, home: str) -> list[object]:
             found.append(cell.cell_contents)
     if _is_foreign(function.__globals__.get("__name__"), home):
         return [function.__qualname__, function.__globals__["__name__"], *found]
-    names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
+    steps = list(_steps(function.__code__))
+    called = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    if called & {"globals", "eval", "exec"} and not _is_installed(function.__code__.co_filename):
+        return [os.urandom(16)]  # Its code does not tell what it reads.
+    named = {name for code in _nested(function.__code__) for name in code.co_names}
+    if called & {"getattr", "vars"}:
+        texts = [*(step.argval for step in steps if step.opname == "LOAD_CONST"), *found]
+        named.update(text for text in texts if isinstance(text, str))
+    names = sorted(named)
     scopes: list[Mapping[str, object]] = [function.__globals__]
     # Of a module among these, the loop adds what the code names.
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -149,7 +161,7 @@ def _of_function(function: FunctionType, home: str) -> list[object]:
 
 def _imported_sources(code: CodeType) -> Iterator[bytes]:
     """A module that the function imports itself may not be loaded yet, so its file counts."""
-    for step in (step for inner in _nested(code) for step in dis.get_instructions(inner)):
+    for step in _steps(code):
         folders = sys.path
         for part in step.argval.split(".") if step.opname == "IMPORT_NAME" else ():
             if not (spec := PathFinder.find_spec(part, folders)):
@@ -177,6 +189,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _nested(inner)
+
+
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    return (step for inner in _nested(code) for step in dis.get_instructions(inner))
 
 
 def _bytecode(value: object) -> object:
