@@ -18,6 +18,7 @@ from jax.extend.core import Primitive, jaxprs_in_params
 from jax_ops._base import _jax, jaxprs
 from jax_ops._base.jaxprs import Equation
 from jax_ops._codegen import compounds, loops
+from jax_ops._codegen.operations import COMPARISONS
 
 Arrays = Sequence[Array]
 Scanned = tuple[list[Array], list[Array]]  # The last state, and the stacked results.
@@ -30,6 +31,16 @@ _NAMES = """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ch
 _DEAR = frozenset(_NAMES.split())
 # JAX would differentiate these as trees of strided slices, and a scan is several times faster.
 _AS_SCANS = ("cumprod", "cumlogsumexp")
+# These, or their derivatives, keep an element of their operand.
+_CHOOSING = {
+    "dynamic_slice",
+    "gather",
+    "reduce_max",
+    "reduce_min",
+    "scatter-max",
+    "scatter-min",
+    "sort",
+}
 
 
 def _is_kept(primitive: Primitive, *avals: _jax.Aval, **params: object) -> bool:
@@ -40,6 +51,13 @@ def _is_kept(primitive: Primitive, *avals: _jax.Aval, **params: object) -> bool:
     if primitive.name.startswith("reduce_") and "axes" in params:
         return prod(avals[0].shape[axis] for axis in params["axes"]) >= _LONG  # type: ignore[attr-defined]
     return primitive.name in _DEAR
+
+
+def _is_kept_or_compares(primitive: Primitive, *avals: _jax.Aval, **params: object) -> bool:
+    """For a step that chooses elements. Computed again, an array may round otherwise, and none of
+    it would then equal the maximum that was kept."""
+    compares = primitive.name in COMPARISONS and jnp.issubdtype(avals[0].dtype, jnp.inexact)
+    return compares or _is_kept(primitive, *avals, **params)
 
 
 def _kept_size(jaxpr: _jax.Jaxpr) -> int:
@@ -56,10 +74,6 @@ def _kept_size(jaxpr: _jax.Jaxpr) -> int:
         elif equation.primitive.name != "while":
             size += sum(map(_kept_size, jaxprs_in_params(params)))
     return size
-
-
-def _is_scan(equation: Equation) -> bool:
-    return equation.primitive.name == "scan"
 
 
 def _has_loop(equation: Equation) -> bool:
@@ -124,9 +138,10 @@ class Replay:
             return results[:carried], results[carried:]
 
         # A policy does not reach through an inner scan's checkpoint, so that would run again whole.
-        body = step
-        if self.reverse and not any(map(_is_scan, _jax.equations(params["jaxpr"]))):
-            body = jax.checkpoint(step, prevent_cse=False, policy=_is_kept)
+        body, names = step, {e.primitive.name for e in _jax.equations(params["jaxpr"])}
+        if self.reverse and "scan" not in names:
+            policy = _is_kept if names.isdisjoint(_CHOOSING) else _is_kept_or_compares
+            body = jax.checkpoint(step, prevent_cse=False, policy=policy)
 
         def scan(state: list[Array], xs: list[Array], length: int) -> Scanned:
             return lax.scan(body, state, xs, length, reverse, params["unroll"])

@@ -56,6 +56,19 @@ def test_what_a_half_type_loop_keeps_for_its_gradient_is_not_rounded():
     )
 
 
+def test_a_maximum_that_a_loop_keeps_still_finds_its_element():
+    def function(w, xs):
+        def step(h, x):
+            # Only the forward pass reads the product twice, so only the backward one would fuse it.
+            product = h * x
+            largest = jnp.max(product + w) + jnp.zeros(2).at[np.arange(8) % 2].max(w * x + h)[0]
+            return jnp.tanh(h + largest), (product, w * x)
+
+        return lax.scan(step, w, xs)
+
+    check_gradient(function, normal(9, 8), normal(9, 20, 8), tol=1e-3)
+
+
 def normed(x, w):
     return x * w * lax.rsqrt(jnp.mean(x * x)), jnp.argmax(x)
 
