@@ -14,12 +14,14 @@ derivatives itself.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
 from jax_ops._base import _dtypes, _jax, jaxprs
@@ -28,6 +30,7 @@ from jax_ops._codegen.compounds import as_function
 
 Arrays = Sequence[Array]
 Step = Callable[..., Arrays]  # Takes the constants, and then the state.
+Numbered = dict[int, Array]  # By their places among those.
 
 MOST_STEPS = 2**31 - 2
 # Past these numbers of elements in a state, a digit has so many bits. The slots then number at most
@@ -134,7 +137,7 @@ class _Slots:
     def _level(self, step: Array) -> Array:
         level = jnp.zeros((), np.int32)
         for k in range(1, self._top + 1):
-            level += step & (1 << k * self._bits) - 1 == 0
+            level += (step & (1 << k * self._bits) - 1 == 0).astype(np.int32)
         return level
 
     def _slot(self, step: Array) -> Array:
@@ -153,14 +156,60 @@ class _Slots:
         return [write(rows, x, self._slot(step)) for rows, x in zip(kept, state)]
 
 
+def _watched(arrays: Numbered, perturbed: set[int], reached: set[int]) -> Numbered:
+    """The same arrays. Reverse mode notes which have a tangent, and which get a cotangent."""
+
+    def forward(arrays: dict[int, CustomVJPPrimal]) -> tuple[Numbered, None]:
+        perturbed.update(k for k, x in arrays.items() if x.perturbed)
+        return {k: x.value for k, x in arrays.items()}, None
+
+    def backward(_: None, cotangents: Numbered) -> tuple[dict[int, Array | None]]:
+        given = {k: y for k, y in cotangents.items() if not isinstance(y, SymbolicZero)}
+        reached.update(given)
+        return ({k: given.get(k) for k in cotangents},)
+
+    same = jax.custom_vjp(lambda arrays: arrays)
+    same.defvjp(forward, backward, symbolic_zeros=True)
+    return same(arrays)
+
+
+def _moving(
+    body: Step, constants: Arrays, state: Arrays, perturbed: set[int], reached: set[int]
+) -> list[int]:
+    """The operands that lie between a perturbed one and a result that a cotangent has reached.
+
+    The others must be left out, as a scan does. A cotangent of 0 for an error that only the test
+    reads, times the infinite slope of its root at 0, would make the whole gradient NaN.
+    """
+    operands = [*constants, *state]
+    smooth = {k for k, x in enumerate(operands) if _dtypes.is_inexact(x.dtype)}
+    carried = {k for k in smooth if k >= len(constants)}
+
+    def trace(sources: set[int], ends: set[int]) -> None:
+        def step(chosen: Numbered) -> Numbered:
+            chosen = _watched(chosen, set(), reached)
+            results = body(*(chosen.get(k, x) for k, x in enumerate(operands)))
+            watched = _watched({k: results[k - len(constants)] for k in carried}, perturbed, set())
+            return {k: watched[k] for k in ends}
+
+        results, pull = jax.vjp(step, {k: operands[k] for k in sources})
+        pull(results)
+
+    known = -1
+    while known < len(perturbed) + len(reached) and not carried <= perturbed & reached:
+        known = len(perturbed) + len(reached)
+        jax.eval_shape(lambda: trace(perturbed & smooth, reached & carried))
+    return sorted(k for k in perturbed & smooth if k in reached or k not in carried)
+
+
 def _pull_back(
     test: Step,
     body: Step,
     max_steps: int | None,
-    operands: tuple[Arrays, Arrays],
-    cotangents: Arrays,
+    kept_by_forward: tuple[Arrays, Arrays, dict[int, None]],
+    cotangents: Sequence[Array | SymbolicZero],
 ) -> tuple[list[Array | None], list[Array | None]]:
-    constants, start = operands
+    constants, start, perturbed = kept_by_forward
     limit = max_steps or MOST_STEPS
     slots, zero = _Slots(start, limit), jnp.zeros((), np.int32)
 
@@ -173,21 +222,21 @@ def _pull_back(
     message = f"a while loop that is differentiated took more than max_steps={limit} steps"
     (count,) = check_p.bind(count <= limit, count, message=message, in_plain_jax=bool(max_steps))
 
-    everything = [*constants, *start]
-    moving = [k for k, x in enumerate(everything) if _dtypes.is_inexact(x.dtype)]
-    shared = sum(k < len(constants) for k in moving)
+    everything, first_state = [*constants, *start], len(constants)
+    given = {k: y for k, y in enumerate(cotangents, first_state) if not isinstance(y, SymbolicZero)}
+    moving = _moving(body, constants, start, set(perturbed), set(given))
 
-    def through_step(state: Arrays, totals: list[Array]) -> list[Array]:
-        def step(*chosen: Array) -> list[Array]:
-            given = dict(zip(moving, chosen))
-            results = body(*(given.get(k, x) for k, x in enumerate([*constants, *state])))
-            return [y for y in results if _dtypes.is_inexact(y.dtype)]
+    def through_step(state: Arrays, totals: Numbered) -> Numbered:
+        now, carried = [*constants, *state], {k: totals[k] for k in moving if k >= first_state}
 
-        now = [*constants, *state]
-        pulled = jax.vjp(step, *(now[k] for k in moving))[1](totals[shared:])
-        return [*map(jnp.add, totals[:shared], pulled), *pulled[shared:]]
+        def step(chosen: Numbered) -> Numbered:
+            results = body(*(chosen.get(k, x) for k, x in enumerate(now)))
+            return {k: results[k - first_state] for k in carried}
 
-    def back(now: tuple[Array, Arrays, list[Array]]) -> tuple[Array, Arrays, list[Array]]:
+        (pulled,) = jax.vjp(step, {k: now[k] for k in moving})[1](carried)
+        return {k: pulled[k] if k in carried else totals[k] + pulled[k] for k in moving}
+
+    def back(now: tuple[Array, Arrays, Numbered]) -> tuple[Array, Arrays, Numbered]:
         after, kept, totals = now
         first = after - slots.span(after)
         # Under vmap this also runs for the items that are done.
@@ -206,12 +255,11 @@ def _pull_back(
         )
         return after - 1, kept, totals
 
-    totals = [jnp.zeros_like(everything[k]) for k in moving[:shared]]
-    totals += [cotangents[k - len(constants)] for k in moving[shared:]]
-    end: tuple[Array, Arrays, list[Array]] = largest_p.bind(count)[0], kept, totals
+    totals = {k: given[k] if k in given else jnp.zeros_like(everything[k]) for k in moving}
+    end: tuple[Array, Arrays, Numbered] = largest_p.bind(count)[0], kept, totals
     totals = lax.while_loop(lambda now: now[0] > 0, back, end)[2]
-    pulled = list(map(dict(zip(moving, totals)).get, range(len(everything))))
-    return pulled[: len(constants)], pulled[len(constants) :]
+    pulled = list(map(totals.get, range(len(everything))))
+    return pulled[:first_state], pulled[first_state:]
 
 
 def reversible(test: Step, body: Step, max_steps: int | None) -> Callable[[Arrays, Arrays], Arrays]:
@@ -221,10 +269,14 @@ def reversible(test: Step, body: Step, max_steps: int | None) -> Callable[[Array
     def reversible_while(constants: Arrays, state: Arrays) -> Arrays:
         return run(test, body, constants, state)
 
-    reversible_while.defvjp(
-        lambda *operands: (run(test, body, *operands), operands),
-        partial(_pull_back, test, body, max_steps),
-    )
+    def forward(*operands: Sequence[CustomVJPPrimal]) -> tuple[Arrays, object]:
+        constants, state = ([x.value for x in group] for group in operands)
+        # As a dict's keys, the places stay Python's own ints.
+        perturbed = {k: None for k, x in enumerate(chain(*operands)) if x.perturbed}
+        return run(test, body, constants, state), (constants, state, perturbed)
+
+    backward = partial(_pull_back, test, body, max_steps)
+    reversible_while.defvjp(forward, backward, symbolic_zeros=True)
     return reversible_while
 
 

@@ -75,6 +75,21 @@ def test_a_masked_lane_neither_spins_nor_leaks_a_nan():
     np.testing.assert_allclose(slopes, np.where(x > 0, due / (2 * x + (x == 0)), 2 * x), rtol=1e-6)
 
 
+def test_a_state_that_has_no_part_in_the_gradient_is_left_out_of_it():
+    def root(a):
+        def step(state):
+            x, _, time = state
+            new = (x + a / x) / 2 + 0 * time
+            # The error ends as 0, where its slope is infinite, and nextafter has no slope at all.
+            return new, jnp.linalg.norm(new - x), jnp.nextafter(time, 9)
+
+        return lax.while_loop(lambda state: state[1] > 0, step, (jnp.ones(2), 1.0, 1.0))[0].sum()
+
+    with jax.numpy_dtype_promotion("strict"):
+        slopes = jax.grad(strict(root))(np.float32([4, 16]))
+    np.testing.assert_allclose(slopes, [1 / 4, 1 / 8], rtol=1e-5)
+
+
 def bookkeeping(x, at):
     """Long arrays that are updated in place under masks, swapped, and read before and after."""
 
