@@ -154,6 +154,7 @@ def indexing(x, v, at):
         "narrow index": lax.dynamic_slice(v, (j.astype(np.uint8),), (2,)),
         "taken": v[at],
         "filled": jnp.take(x, at, 1),
+        "filled with": v.at[at].get(mode="fill", fill_value=1),
         "clipped": jnp.take(x, at, 0, mode="clip"),
         "along": jnp.take_along_axis(x[:3], at[:, None], 1, mode="clip"),
         "updated": lax.dynamic_update_slice(x, x[:2, :2][::-1], (i, j)),
@@ -230,6 +231,7 @@ def randomness(key, p):
     out = {f"bits {d}": jax.random.bits(keys[0], (3,), d) for d in ("uint8", "uint16", "uint32")}
     return out | {
         "keys": jax.random.fold_in(keys[1], 7),
+        "no key": jnp.take(keys, 9 + abs(p).astype(np.int32)),
         "seeded": jax.random.key_data(jax.random.key(p.astype(np.int32) + 3)),
         "uniform": jax.random.uniform(keys[2], (2, 11)),
         "half": jax.random.uniform(keys[2], (2,), jnp.bfloat16).view(np.uint16),

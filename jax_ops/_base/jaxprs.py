@@ -18,7 +18,7 @@ Params = Mapping[str, Any]  # Each primitive has its own.
 Shardings = list[jax.sharding.Sharding | None]
 
 _lowerings = private("jax._src.interpreters.mlir._lowerings", "jax_ops.kernel")
-_trace_context = private("jax._src.config.trace_context", "jax_ops.optimize_for")
+_trace_context = private("jax._src.config.trace_context", "jax_ops.kernel or optimize_for")
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 

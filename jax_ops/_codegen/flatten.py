@@ -193,14 +193,10 @@ class _Flattener(Writer):
         self, k: int, equation: Equation, xs: list[Parts], outs: list[Parts]
     ) -> Sequence[Var]:
         params = dict(equation.params)
-        if params.get("fill_value") is not None:
-            params["fill_value"] = self._fill(params["fill_value"], k)
+        if (fill := params.get("fill_value")) is not None and outs[0][0].dtype.kind == "f":
+            params["fill_value"] = (np.real(fill), np.imag(fill))[k]
         inputs, outputs = ([x[min(k, len(x) - 1)] for x in side] for side in (xs, outs))
         return primitives.BY_PARTS[equation.primitive.name](self, inputs, outputs, params)
-
-    @staticmethod
-    def _fill(value: complex, k: int) -> float:
-        return (value.real, value.imag)[k] if isinstance(value, complex | float) else 0
 
     def _expand(self, equation: Equation, xs: list[Parts], form: Compound | None) -> list[Parts]:
         """Traces the primitive's form in simpler ones."""

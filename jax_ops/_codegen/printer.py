@@ -42,7 +42,8 @@ def _literal(number: np.generic) -> str:
     if number.dtype == BOOL:
         return "true" if number else "false"
     if number.dtype.kind == "f" and np.isfinite(number):
-        return f"{number!s}{'f' if number.itemsize == 4 else ''}"
+        with np.printoptions(legacy=False):  # The user's setting may drop digits.
+            return f"{number!s}{'f' if number.itemsize == 4 else ''}"
     if number.dtype.kind == "f":
         bits = f"uint{8 * number.itemsize}"
         return f"jo::bit_cast<{element_type(number.dtype)}>({bits}_t({int(number.view(bits)):#x}u))"

@@ -149,7 +149,7 @@ def _accumulate(node: Node, sole: dict[Var, Node], zeros: set[Var]) -> list[Node
     """
     (out,) = node.outputs
     for total, sparse in (node.inputs, node.inputs[::-1]) if node.op == "add" else ():
-        if total.shape == out.shape and (chain := updates_of_zeros(sparse, sole, zeros)):
+        if total.shape == sparse.shape and (chain := updates_of_zeros(sparse, sole, zeros)):
             return added_to(total, chain, out)
     return []
 

@@ -203,11 +203,15 @@ class Planner:
 
     def _function(self, rows: bool) -> ir.Function:
         if rows not in self._functions:
-            function = lower(self._graph, rows, self._convention.summed)
+            advice = "Write its Python loops with lax.scan or lax.fori_loop"
+            try:
+                function = lower(self._graph, rows, self._convention.summed)
+            except RecursionError:
+                raise Unsupported(f"a chain of its operations is too long. {advice}") from None
             if (size := sum(1 for _ in function.body.walk())) > MOST_STATEMENTS:
                 raise Unsupported(
                     f"it unrolls to {size:,} operations, and the limit is {MOST_STATEMENTS:,}. "
-                    "Write its Python loops with lax.scan or lax.fori_loop"
+                    + advice
                 )
             for buffer in compress(function.results, self._convention.widened):
                 buffer.dtype = buffer.held

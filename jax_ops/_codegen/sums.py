@@ -13,6 +13,8 @@ from jax_ops._codegen.graph import Graph, Node, Var
 from jax_ops._codegen.rewrites import UPDATES, added_to, is_zero, prune, updates_of_zeros
 from jax_ops._codegen.scope import SMALL
 
+_DEEPEST = 200  # Bounds the recursion along a chain of additions.
+
 
 def onto_totals(graph: Graph, summed: Sequence[bool]) -> Graph:
     """The new graph takes the totals after the other inputs, and returns their new values."""
@@ -70,16 +72,16 @@ class _Writer:
         for node in self.nodes:
             self._zeros.update(node.outputs if is_zero(node, self._zeros) else ())
 
-    def add(self, total: Var, var: Var, is_first: bool = False) -> Var:
+    def add(self, total: Var, var: Var, is_first: bool = False, depth: int = 0) -> Var:
         """With `is_first`, the total is an input, which every node can read."""
         node, out = self._sole.get(var), Var(total.shape, total.dtype)
         if var in self._zeros:
             return total
-        if node and (places := _addend(node)):
+        if node and depth < _DEEPEST and (places := _addend(node)):
             inputs = list(node.inputs)
-            inputs[places[0]] = self.add(total, inputs[places[0]], is_first)
+            inputs[places[0]] = self.add(total, inputs[places[0]], is_first, depth + 1)
             if len(places) == 2:
-                return self.add(inputs[0], inputs[1])
+                return self.add(inputs[0], inputs[1], depth=depth + 1)
             self.nodes.append(replace(node, inputs=inputs, outputs=[out]))
         elif chain := updates_of_zeros(var, self._sole, self._zeros):
             self.nodes += added_to(total, chain, out)

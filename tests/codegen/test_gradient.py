@@ -27,6 +27,12 @@ def test_one_kernel_gives_both():
     assert_same(both(strict(guarded))(*args), both(guarded)(*args), 1e-4)
 
 
+def test_a_result_that_is_not_mapped_stays_so_beside_a_gradient():
+    loss = strict(lambda x, ys: (guarded(x, ys)[0], x > 1))
+    both = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0), ((0, None), 0))
+    assert jax.eval_shape(both, 2.0, normal(9, 20))[0][1].shape == ()
+
+
 def test_forward_mode_keeps_its_own_meaning():
     slope = lambda f: jax.jvp(lambda x: f(x, normal(20))[0], (np.float32(2),), (np.float32(1),))
     assert np.isfinite(slope(guarded)[1])

@@ -1,5 +1,6 @@
 """What cannot be compiled runs as plain JAX and says why, or raises if the kernel is strict."""
 
+import functools
 import os
 import re
 import runpy
@@ -117,6 +118,8 @@ def test_limits_of_size_and_time(monkeypatch):
         jo.BuildError, match=r"GB of memory for each thread, and a kernel may take 2 GB"
     ):
         jax.jit(strict(huge)).lower(1.0)
+    turned = lambda x: functools.reduce(lambda y, _: y.T, range(1100), -x)
+    assert "chain of its operations is too long" in jo.kernel(turned).explain(normal(6, 6)).refused
     monkeypatch.setattr(native, "MOST_SECONDS", 0.01)
     with pytest.raises(jo.BuildError, match=r"building it took more than 0\.01 s"):
         strict(lambda x: x + np.random.default_rng().random())(1.0)
@@ -166,5 +169,7 @@ def test_explain():
     assert 800 <= told.memory <= 900
     assert "_ys[" in told.source
     assert f'#line {decay.__code__.co_firstlineno + 1} "{__file__}"' in told.source
+    with np.printoptions(legacy="1.13"):
+        assert "1.2345678f" in jo.kernel(lambda x: x * 1.2345678).explain(1.0).source
     norm = jo.kernel("norm(x: T[d]) -> T[d]")(lambda x: x / jnp.linalg.norm(x))
     assert "along an item's rows" in str(norm.explain(normal(64, 4096)))

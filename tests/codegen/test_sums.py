@@ -8,6 +8,8 @@ from compiled import check_gradient, lanes_for, strict
 from jax import lax
 from support import lowered, normal
 
+import jax_ops as jo
+
 
 def model(table, weights, scale, bias, xs, at):
     def step(h, x):
@@ -35,3 +37,13 @@ def test_an_item_does_not_touch_the_whole_of_a_table_that_it_reads():
     assert "1000000x1000000" not in lowered(jax.grad(loss), table)
     due = 2 * table * np.bincount(at, minlength=10**6)
     np.testing.assert_allclose(jax.grad(loss)(table), due, rtol=1e-5)
+
+
+def test_a_long_chain_of_additions_to_a_shared_gradient():
+    def power(a, x):
+        for _ in range(1100):
+            x = lax.mul(a, x)
+        return x
+
+    op = jo.kernel("power_slope(a: T, x: T) -> like a")(jax.grad(power))
+    assert op.explain(1.0, normal(9)).refused is None

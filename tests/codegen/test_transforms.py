@@ -201,6 +201,9 @@ def test_a_schema_with_a_key_an_update_and_a_sum():
     noise = jax.vmap(lambda k: jax.random.normal(jax.random.fold_in(key, k)))(np.arange(10))
     assert_same(tuple(walk(x, 2.0, key)), (x + 2 * noise.reshape(2, 5), jnp.sum(x * x)))
     assert_same(jax.grad(lambda s: walk(x, s, key).x.sum())(np.float32(2)), noise.sum())
+    with jax.threefry_partitionable(not jax.config.jax_threefry_partitionable):
+        assert "threefry" in (source := walk.explain(x, 2.0, key).source)
+    assert source != walk.explain(x, 2.0, key).source
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual])

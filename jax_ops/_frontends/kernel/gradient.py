@@ -50,6 +50,9 @@ class Keeping(Source):
             raise Unavailable
         else:
             passes = _whole_gradient(program, wanted)
+        if (reach := call.op.reach) and passes.forward is not program:
+            more = [True] * (len(passes.forward.outputs) - len(program.outputs))
+            passes.forward.definition.reach = lambda mapped: [*reach(mapped), *more]
         values, count = passes.forward(*operands), len(operands)
         results, kept = values[: len(call.results)], [values[k] for k in passes.kept]
         types = tuple(map(jax.typeof, select(wanted, tangents)))

@@ -81,7 +81,8 @@ class KernelOp(Op):
         variables = dict(zip(call.schema.variables, call.dtypes))
         results = tuple(replace(r, dtype=r.spec.dtype.resolve(variables)) for r in call.results)
         call = replace(call, results=results)
-        key = (call.attrs, call.arg_counts, call.results, types, _jax.option("jax_enable_x64"))
+        with _jax.off_mesh():
+            key = (call.attrs, call.arg_counts, call.results, types, jaxprs.trace_context())
         if key not in self._programs:
             with _jax.off_mesh():
                 jaxpr = jax.make_jaxpr(lambda *xs: self._item(call, xs))(*types)
