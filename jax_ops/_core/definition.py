@@ -98,6 +98,8 @@ class Definition:
     deterministic: bool = True
     # From which operands a vmap maps, to which results then differ along it. By default all do.
     reach: Callable[[tuple[bool, ...]], Sequence[bool]] | None = None
+    # Likewise, from which operands have tangents to which results do.
+    perturbs: Callable[[tuple[bool, ...]], Sequence[bool]] | None = None
     doc: str = ""
 
     sources: list[Source] = field(default_factory=list)  # In the order of their ranks.

@@ -103,6 +103,17 @@ def test_a_result_that_no_mapped_argument_reaches_is_not_mapped():
     assert_same(*(jax.jacrev(both(f))(P / 4) for f in (strict(function), function)), 1e-4)
 
 
+def test_a_result_that_no_differentiated_argument_reaches_has_no_tangent():
+    inner = strict(lambda p, x: (p * x, 2 * x, x > 0, lax.stop_gradient(p)))
+
+    def loss(p):
+        # Neither of these has a reverse mode.
+        y, start, _, step = inner(p, 2.0)
+        return y * lax.while_loop(lambda s: s < 9, lambda s: s + jnp.nextafter(step, 9), start)
+
+    assert jax.eval_shape(jax.grad(loss), 1.0).shape == ()
+
+
 def test_a_shared_gradient_over_many_items_is_accurate():
     scale, x = np.float32(1), 1 + abs(normal(2**22)) / 8
     slope = jax.grad(lambda s: jax.vmap(strict(jnp.multiply), (None, 0))(s, x).sum())(scale)

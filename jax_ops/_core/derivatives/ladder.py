@@ -222,8 +222,10 @@ def _jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arr
     values = (*operands, *results)
     avals = tuple(map(jax.typeof, values))
     linear, kept = _derivative(call, avals, wanted)
-    pushed = linear(select(kept, values), select(wanted, dots))
-    return results, with_zeros(spread(inexact, pushed), results)
+    pushed = spread(inexact, linear(select(kept, values), select(wanted, dots)))
+    if call.op.perturbs:
+        pushed = [dot if moves else None for dot, moves in zip(pushed, call.op.perturbs(wanted))]
+    return results, with_zeros(pushed, results)
 
 
 def _transpose(

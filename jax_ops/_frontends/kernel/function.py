@@ -92,6 +92,8 @@ def specialise(settings: Settings, function: Callable[[Any], Any], tree: Any) ->
     program = Program(settings, settings.identifier, flat, labels, [None] * len(closed.out_avals))
     if len(program.outputs) > 1:
         program.definition.reach = functools.cache(program.reach)
+    if sum(program.smooth) > 1:
+        program.definition.perturbs = functools.cache(program.perturbs)
     program.definition.add(Keeping())
 
     def rebuild(results: Arrays) -> Any:

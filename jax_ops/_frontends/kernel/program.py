@@ -1,11 +1,13 @@
 """A traced function of one item, as an op. Its derivatives are programs too, to any order."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import jax
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._base import _dtypes, _jax
 from jax_ops._codegen.compounds import as_function
@@ -90,6 +92,26 @@ class Program:
         with _jax.off_mesh():
             jax.eval_shape(function, *types)
         return found
+
+    def perturbs(self, wanted: tuple[bool, ...]) -> Sequence[bool]:
+        """The results that JAX's own jvp would give a tangent. What reads the others need have no
+        derivative, and an infinite slope there does no harm."""
+        found = [False] * len(self.outputs)
+        note = jax.custom_jvp(lambda results: results)
+
+        def rule(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
+            found[:] = [not isinstance(dot, SymbolicZero) for dot in tangents[0]]
+            return primals[0], tangents[0]
+
+        def push(arrays: Arrays) -> None:
+            chosen, function = select(wanted, arrays), as_function(self.jaxpr)
+            jax.jvp(lambda *xs: note(function(*spread(wanted, xs, arrays))), chosen, chosen)
+
+        note.defjvp(rule, symbolic_zeros=True)
+        with suppress(Unavailable), attempt("JAX's jvp of the function"), _jax.off_mesh():
+            jax.eval_shape(push, self.inputs)
+            return found
+        return self.smooth
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         """Leading dimensions make the batch."""
