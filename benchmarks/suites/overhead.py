@@ -45,7 +45,7 @@ def run() -> Iterator[Row]:
     swish, x = jo.load(source).swish, jnp.ones(8)
     raw = jax.ffi.ffi_call("minimal", jax.ShapeDtypeStruct(x.shape, x.dtype))
     contenders = {OURS: jitted(swish, x), "ffi_call": jitted(raw, x)}
-    yield Row("jitted call", race(contenders, turns=21), 1 / 1.2)
+    yield Row("jitted call", race(contenders, turns=21), 0.83)
     for work, attrs in (("eager call", {}), ("eager call with an attribute", {"beta": 2.0})):
         contenders = {
             OURS: lambda attrs=attrs: swish(x, **attrs).block_until_ready(),

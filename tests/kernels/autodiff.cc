@@ -112,6 +112,13 @@ struct Branching {
   }
 };
 
+struct Threshold {
+  template <class T>
+  void operator()(In<T> x, Out<T> y) const {
+    *y = jo::abs(*x) < 0.01 ? T(0) : *x;
+  }
+};
+
 struct Interpolate {
   template <class T>
   void operator()(In<T, 1> knots, In<T, 1> values, In<T> x, Out<T> y) const {
@@ -186,6 +193,7 @@ JO_LIBRARY(m) {
   m.op("functions(x: T[n]) -> T").each<double>(Functions{}).autodiff();
   m.op("noisy(key: Key, x: T[n]) -> T[n]").each<float>(Noisy{}).autodiff();
   m.op("branching(x: T[n], *, how: str) -> T").each<double>(Branching{}).autodiff();
+  m.op("threshold(x: T) -> T").each<float>(Threshold{}).autodiff();
   m.op("interpolate(knots: T[n], values: T[n], x: T) -> T").each<float>(Interpolate{}).autodiff();
   m.op("square(z: T) -> T").each<float, jo::complex64>(Square{}).autodiff();
   m.op("newton(mean: T, e: T) -> T").elementwise<double>(Kepler<Way::newton>{});

@@ -153,6 +153,11 @@ def test_harmless_branches_and_exact_rules_pass(mode, x64):
         assert_close(branching(mode, how, 1, e), np.array(expected), 1e-7)
 
 
+def test_a_hard_threshold_is_no_solver():
+    x = np.linspace(-0.03, 0.03, 50, dtype=np.float32)
+    assert_close(jax.vmap(jax.grad(ops.threshold))(x), np.float32(abs(x) > 0.01))
+
+
 @pytest.mark.parametrize("by", [2, (1, 2), (0, 1, 2)])
 def test_a_search_in_a_table_is_no_bisection(by):
     knots, x = np.linspace(1, 2, 4097, dtype=np.float32), 1.5 + normal(500) / 8

@@ -259,8 +259,8 @@ JO_FN V one_if_zero(const V& x) {
 
 // A result that a solver may go on to test against its tolerance.
 template <class D>
-JO_FN D as_size(const D& x) {
-  note_size(value_of(x));
+JO_FN D as_size(const D& x, uint32_t of = 0) {
+  note_size(value_of(x), of);
   return x;
 }
 
@@ -292,7 +292,7 @@ JO_FN Dual<V, K> extremum(const V& value, const M& a_wins, const Dual<V, K>& a, 
 
 template <class V, int K>
 JO_FN Dual<V, K> abs(const Dual<V, K>& x) {
-  return detail::as_size(x.chain(abs(x.value), x, detail::unit_sign(x.value)));
+  return detail::as_size(x.chain(abs(x.value), x, detail::unit_sign(x.value)), x.live);
 }
 
 template <class V, int K>

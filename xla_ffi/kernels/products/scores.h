@@ -58,9 +58,6 @@ struct Pattern {
     return Range{some.begin / groups - before, (some.end - 1) / groups + after + 1}.within(
         {0, keys});
   }
-  Range queries_of(Range some) const {
-    return {(some.begin - after) * groups, (some.end + before) * groups};
-  }
 
   // Calls f(keys) for each run of neighbouring keys that a query sees, whatever their bias.
   template <class F>

@@ -29,9 +29,10 @@ struct Watch {
   double arguments;  // The sum of those in the latest close comparison.
   float window;      // Two numbers are close if they differ by less than this part of their scale.
   int streak;        // How many close comparisons in a row have halved their bound on the gap.
+  uint32_t of;       // The `live` of what abs was taken of, if `size` came from that.
   int others;        // On a GPU, the comparisons since the last close one.
 
-  static JO_FN Watch fresh() { return {-1, 0, 0.25f, 0, 0}; }
+  static JO_FN Watch fresh() { return {-1, 0, 0.25f, 0, 0, 0}; }
 
   // The steps of a bisection close in for as long as it runs, and chance seldom does. Each broken
   // streak narrows the window, so that a body with many near ties is not slowed by them.
@@ -115,10 +116,13 @@ __attribute__((noinline)) void note_close(Compared<T> a, Compared<T> b, bool of_
   const Compared<T> least = a.value < b.value ? a : b;
   const double most = max(abs(a.value), abs(b.value));
   const bool tests_sign = a.is_constant_zero() || b.is_constant_zero() || most == 0;
+  // The size of an argument itself is no residual, as in a hard threshold.
+  const bool is_size =
+      least.value == t.size && !(t.of & JO_ARGUMENT_BIT) && !(t.of && t.of < t.first_node);
   double reach = 0;
   if (of_equality) {
     if (a.value != b.value) return;
-  } else if (!tests_sign && most <= coarse_tolerance && least.value == t.size) {
+  } else if (!tests_sign && most <= coarse_tolerance && is_size) {
     reach = most;
   } else if (!tests_sign && most <= fine_tolerance && !(a.is_argument() && b.is_argument())) {
     // This may be a sum of squares.
@@ -159,8 +163,8 @@ struct WithTape : Form {
 
 // Called for each result that could measure how far a solver has come.
 template <class V>
-JO_FN void note_size([[maybe_unused]] const V& size) {
-  if constexpr (is_float<V>) watch().size = size;
+JO_FN void note_size([[maybe_unused]] const V& size, [[maybe_unused]] uint32_t of) {
+  if constexpr (is_float<V>) watch().size = size, watch().of = of;
 }
 
 // Called for each comparison of dual numbers. `gap_slope` is the tangent of a - b, if there is one.
@@ -175,7 +179,8 @@ JO_FN void note_comparison(Compared<T> a, Compared<T> b, bool of_equality,
   if (of_equality || !(abs(gap_slope) > T(0x1p-7))) return;
   const bool tests_sign = a.is_constant_zero() || b.is_constant_zero();
   const T most = max(abs(a.value), abs(b.value)), scale = tests_sign ? 1 : most;
-  const double bound = min(a.value, b.value) == w.size ? coarse_tolerance : fine_tolerance;
+  const bool is_size = min(a.value, b.value) == w.size && !(w.of & JO_ARGUMENT_BIT);
+  const double bound = is_size ? coarse_tolerance : fine_tolerance;
   w.others = gap <= w.window * scale ? 0 : w.others + (w.streak > 0);
   if (w.others > 8) w.streak = 0;
   // Two arguments that lie close together are no test of a residual.
