@@ -14,7 +14,14 @@ import jax.numpy as jnp
 
 import jax_ops as jo
 
-_PEERS = {"torch": "PyTorch", "flax": "Flax", "scipy": "SciPy", "numba": "Numba", "drjit": "Dr.Jit"}
+_PEERS = {
+    "torch": "PyTorch",
+    "flax": "Flax",
+    "scipy": "SciPy",
+    "numba": "Numba",
+    "drjit": "Dr.Jit",
+    "onnxruntime": "ONNX Runtime",
+}
 
 
 def on_gpu() -> bool:
