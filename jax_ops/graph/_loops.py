@@ -11,9 +11,10 @@ from jax_ops._codegen import graph as flat
 from jax_ops._codegen.operations import OPERATIONS
 from jax_ops.graph import _kernels
 from jax_ops.graph._backend import Strategy, Subgraph
+from jax_ops.graph._default.packing import SMALL_WEIGHT
 from jax_ops.graph._graph import Graph
 from jax_ops.graph._kernels import Flat
-from jax_ops.graph._nodes import Derivative, Node
+from jax_ops.graph._nodes import Derivative, Node, Value
 
 _LOOPS = ("scan", "while")
 _LEAST_STEPS = 32  # Fewer do not repay a build. A while loop is taken to have this many.
@@ -57,6 +58,8 @@ class Loops(Strategy):
         types = [value.type for value in subgraph.inputs]
         try:
             _kernels.check_types(types)
+            if subgraph.options["int8"] and any(map(_has_large_product, subgraph.nodes)):
+                return subgraph.reject("it has a product whose weight may be held in 8 bits")
             function = _kernels.by_items("loop", partial(subgraph), types, _check)
         except flat.Unsupported as reason:
             return subgraph.reject(str(reason))
@@ -69,6 +72,11 @@ class Loops(Strategy):
 
 def _single_loops(graph: Graph) -> list[list[Node]]:
     return [[node] for node in graph.nodes if node.op in _LOOPS]
+
+
+def _has_large_product(node: Node) -> bool:
+    dots = (e for e in _kernels.equations(node) if e.primitive.name == "dot_general")
+    return any(prod(Value(x.aval).shape) > SMALL_WEIGHT for dot in dots for x in dot.invars)
 
 
 def _is_foreign(primitive: Primitive) -> bool:

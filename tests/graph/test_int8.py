@@ -34,6 +34,18 @@ CASES = {
         X,
         ["dense_int8"],
     ),
+    "in a branch of a while loop": (
+        lambda w, x: jax.lax.while_loop(
+            lambda state: state[0] < 3,
+            lambda state: (
+                state[0] + 1,
+                jax.lax.cond(state[0] > 0, lambda y: y + x @ w[0], lambda y: y + B, state[1]),
+            ),
+            (0, jnp.zeros((2, 3, 300))),
+        ),
+        X,
+        ["dense_int8"],
+    ),
     "tied": (
         lambda w, i: [e := jnp.take(w[2], i, axis=0), jnp.asarray(w[2])[i], e[0] @ w[2].T],
         TOKENS,

@@ -16,6 +16,7 @@ from jax_ops.nn import pack_weight
 # With fewer rows the kernel reads a weight where it lies. With more, the packing that it does
 # itself is lost in the product.
 _ROWS_THAT_GAIN = range(5, 129)
+SMALL_WEIGHT = 1 << 16  # In elements.
 
 
 def choose(
@@ -46,7 +47,7 @@ def choose(
 def is_large(w: AxisView, groups: Groups) -> bool:
     """A small weight stays in cache, and a narrow one is XLA's."""
     depth, width = (math.prod(w.sizes[label] for label in group) for group in groups)
-    return depth * width > 1 << 16 and min(depth, width) >= 16
+    return depth * width > SMALL_WEIGHT and min(depth, width) >= 16
 
 
 def stored(w: AxisView, rounding: bool = False) -> tuple[AxisView, Value]:
