@@ -48,6 +48,15 @@ def test_a_backward_rule_that_is_not_linear_sees_the_true_cotangent():
     kernel = strict(lambda x: lax.scan(lambda y, _: (clipped(y), None), x, length=100)[0])
     assert jax.grad(lambda x: 5 * kernel(x))(2.0) == 1
 
+    # That of a shared argument is the sum over the items, and that of an item's own is its own.
+    def gradient(function):
+        batched = jax.vmap(strict(function), (None, 0))
+        return jax.grad(lambda w: batched(w, jnp.full(5, 2.0)).sum())
+
+    assert gradient(lambda w, x: clipped(w) * x)(3.0) == 1
+    assert gradient(lambda w, x: clipped(w * x) * 2)(3.0) == 10
+    assert calls(gradient(lambda w, x: clipped(w * x) * 2), 3.0) == 1
+
 
 def test_what_a_half_type_loop_keeps_for_its_gradient_is_not_rounded():
     def decayed(rates, xs):

@@ -1,6 +1,6 @@
 """Lowers a call of a program: to its kernel, or to plain JAX where there can or should be none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -125,16 +125,22 @@ class Emitter:
         return kernel(own, arrays, tile_axes)
 
     def in_jax(self, call: Call, operands: Arrays) -> Arrays:
-        def items(rank: int, *arrays: jax.Array) -> Arrays:
-            if not rank:
-                return as_function(self._jaxpr)(*arrays)
-            return map_axis(lambda *xs: items(rank - 1, *xs), 0, *arrays)
-
         def run(*arrays: jax.Array) -> Arrays:
-            return _conform(call, arrays, items(call.rank, *arrays))
+            return over_items(as_function(self._jaxpr), call, arrays)
 
         types = primitive.result_types(*map(jax.typeof, operands), call=call)
         return _jax.call_off_mesh(run, operands, types)
+
+
+def over_items(function: Callable[..., Arrays], call: Call, operands: Arrays) -> Arrays:
+    """A call's results, by jax.vmap of a function of one item."""
+
+    def items(rank: int, *arrays: jax.Array) -> Arrays:
+        if not rank:
+            return function(*arrays)
+        return map_axis(lambda *xs: items(rank - 1, *xs), 0, *arrays)
+
+    return _conform(call, operands, items(call.rank, *operands))
 
 
 def _conform(call: Call, operands: Arrays, values: Arrays) -> Arrays:

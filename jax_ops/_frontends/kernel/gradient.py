@@ -43,10 +43,11 @@ class Keeping(Source):
         program, operands = compiled.compiled(call, operands)
         wanted = [tangent is not None for tangent in tangents]
         names = {equation.primitive.name for equation in _jax.equations(program.jaxpr.jaxpr)}
+        if "custom_vjp_call" in names:  # Its rule need not be linear in the cotangent.
+            raise Unavailable
         if names.isdisjoint(("scan", "while")):
             passes = _of_rows(program, wanted)
-        # A custom_vjp need not be linear in its cotangent, and max_steps is for reverse mode alone.
-        elif call.rank or "custom_vjp_call" in names or program.settings.max_steps:
+        elif call.rank or program.settings.max_steps:  # That is for reverse mode alone.
             raise Unavailable
         else:
             passes = _whole_gradient(program, wanted)

@@ -28,10 +28,12 @@ from jax_ops._core.definition import (
 )
 from jax_ops._core.derivatives.linear import attempt, select, spread
 from jax_ops._core.derivatives.references import Reference
-from jax_ops._frontends.kernel.emit import Emitter
+from jax_ops._frontends.kernel.emit import Emitter, over_items
 from jax_ops._frontends.kernel.native import schema_of
 from jax_ops._frontends.kernel.settings import Settings
 from jax_ops._native import gpu_sums
+
+_MARK = 1_000_003  # The size of a batch whose axis must be told from the others.
 
 Types = Sequence[jax.ShapeDtypeStruct]
 # The program that a call runs, and the operands that it takes in place of the call's.
@@ -113,13 +115,34 @@ class Program:
             return found
         return self.smooth
 
+    def has_shared_rule(self, wanted: Sequence[bool], mapped: Sequence[bool]) -> bool:
+        """Whether a custom_vjp is differentiated on what all items share. Under JAX's own vmap its
+        rule gets the sum of their cotangents, and it need not be linear."""
+        if all(select(wanted, mapped)) or not self._has("custom_vjp_call"):
+            return False
+
+        def push(*arrays: jax.Array) -> Arrays:
+            function = jax.vmap(as_function(self.jaxpr), [0 if m else None for m in mapped])
+            chosen = select(wanted, arrays)
+            return jax.jvp(lambda *xs: function(*spread(wanted, xs, arrays)), chosen, chosen)[1]
+
+        pairs = zip(self.inputs, mapped)
+        types = [jax.ShapeDtypeStruct((_MARK,) * m + x.shape, x.dtype) for x, m in pairs]
+        with attempt("JAX's jvp of the function"), _jax.off_mesh():
+            equations = _jax.equations(jax.make_jaxpr(push)(*types).jaxpr)
+        rules = (e for e in equations if e.primitive.name == "custom_lin")
+        return any(all(_MARK not in y.aval.shape for y in rule.outvars) for rule in rules)
+
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         """Leading dimensions make the batch."""
         return primitive.apply(self.definition, arrays, Attrs(self.definition, {}))[1]
 
     @cached_property
     def has_while(self) -> bool:
-        return any(equation.primitive.name == "while" for equation in _jax.equations(self.jaxpr))
+        return self._has("while")
+
+    def _has(self, name: str) -> bool:
+        return any(equation.primitive.name == name for equation in _jax.equations(self.jaxpr))
 
     @property
     def smooth(self) -> list[bool]:
@@ -191,8 +214,19 @@ class Compiled(Source):
     def vjp(self, point: Point, cotangents: Gaps) -> Gaps:
         program, operands = self.compiled(point.call, point.operands)
         given = [cotangent is not None for cotangent in cotangents]
-        pulled = program.vjp(point.wanted, given)(*operands, *select(given, cotangents))
-        return spread(point.wanted, pulled)
+        call, wanted = point.call, point.wanted
+        axes = (axis for axis, size in enumerate(call.batch_shape(operands)) if size != 1)
+        if not any(
+            program.has_shared_rule(wanted, [x.shape[k] != 1 for x in operands]) for k in axes
+        ):
+            return spread(wanted, program.vjp(wanted, given)(*operands, *select(given, cotangents)))
+
+        def whole(*chosen: jax.Array) -> Arrays:
+            replay = partial(Replay(True, program.settings.max_steps), program.jaxpr)
+            return select(given, over_items(replay, call, spread(wanted, chosen, operands)))
+
+        pull = jax.vjp(whole, *select(wanted, operands))[1]
+        return spread(wanted, pull(select(given, cotangents)))
 
     def compiled(self, call: Call, operands: Arrays) -> tuple[Program, Arrays]:
         """Raises Unavailable if XLA runs it, which does better with a whole batch's derivative."""
