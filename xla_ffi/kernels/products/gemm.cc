@@ -28,7 +28,9 @@ constexpr int64_t kPackedRows = 48;
 constexpr int kStripStep = 8;
 // Up to this many rows, packing the right factor would cost more than the product.
 constexpr int64_t kFewRows = 4;
-// Up to this depth, starting and ending a tile would.
+// Up to this many, tiles read it where it lies, so that fetching it overlaps with their work.
+constexpr int64_t kSomeRows = 32;
+// Up to this depth, starting and ending a tile would cost more than the product.
 constexpr int64_t kShallow = 3;
 constexpr int64_t kProductsWorthAThread = 1 << 20;
 // With few rows, what counts is how much of the right factor there is to read.
@@ -283,6 +285,34 @@ void multiply_few_rows(const jo::Context& ctx, int64_t height, Span columns, int
   for (int64_t i = 0; i < height; ++i) sink.take({i, columns.begin, columns.count, sums[i]});
 }
 
+// Sweeps along a few rows of the right factor at a time, which the prefetchers can follow.
+template <class C>
+void multiply_some_rows(const jo::Context& ctx, Span rows, Span columns, int64_t depth,
+                        const Matrix& a, const Matrix& b, const Sink<C>& sink) {
+  constexpr int P = kPanel<C>, kSweep = 32;
+  const int64_t whole = columns.count / P * P, step = whole + P + kLine<C>;
+  const Rows<C> left = copy_block<C>(ctx, a, rows, {0, depth}, depth);
+  const Rows<C> sums{ctx.workspace<C>(rows.count * step), step};
+  const Rows<const C> right{static_cast<const C*>(b.data) + columns.begin, b.step};
+  C* last_panel = ctx.workspace<C>(kSweep * P);
+  for (int64_t p = 0; p < depth; p += kSweep) {
+    const int64_t count = std::min<int64_t>(kSweep, depth - p);
+    const Left<C> part{left.data + p, depth, 1};
+    for (int64_t j = 0; j < whole; j += P) {
+      for (int64_t ahead = p + count; ahead < std::min(p + 2 * count, depth); ++ahead) {
+        for (int k = 0; k < P; k += kLine<C>) __builtin_prefetch(right[ahead] + j + k, 0, 2);
+      }
+      multiply_panel<C>(rows.count, count, part, right.from(p, j), sums.from(0, j), p > 0);
+    }
+    if (whole == columns.count) continue;
+    pack_right(b, {p, count}, {columns.begin + whole, columns.count - whole}, last_panel);
+    multiply_panel<C>(rows.count, count, part, {last_panel, P}, sums.from(0, whole), p > 0);
+  }
+  for (int64_t i = 0; i < rows.count; ++i) {
+    sink.take({rows.begin + i, columns.begin, columns.count, sums[i]});
+  }
+}
+
 void multiply_few_rows_by_int8(const jo::Context& ctx, Sizes sizes, const Matrix& a,
                                const Matrix& b, const Sink<float>& sink) {
   const Rows<const float> left{static_cast<const float*>(a.data), a.step};
@@ -365,6 +395,7 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
     }
   }
   const bool has_panels = b.packed || b.storage == Matrix::kInt8;
+  const bool is_plain = !b.packed && !b.flipped && b.storage == Matrix::kCompute && sizes.depth > 0;
   const Block block =
       choose_block<C>(sizes, a.flipped || a.storage != Matrix::kCompute, ctx.num_threads());
   const int64_t down = divide_up(sizes.rows, block.rows);
@@ -395,6 +426,8 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
           multiply_few_rows(ctx, rows.count, columns, sizes.depth, a, b, sink);
         } else if (!has_panels && 0 < sizes.depth && sizes.depth <= kShallow) {
           multiply_shallow(ctx, rows, columns, sizes.depth, a, b, sink);
+        } else if (is_plain && sizes.rows <= kSomeRows) {
+          multiply_some_rows(ctx, rows, columns, sizes.depth, a, b, sink);
         } else {
           multiply_block(ctx, rows, columns, sizes.depth, a, b, sink);
         }
