@@ -18,7 +18,13 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+QUICK = ("README.md", "jax-kernels.md", "kernels.md")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, id=p.name, marks=() if p.name in QUICK else pytest.mark.slow) for p in PAGES],
+)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     """Runs its Python blocks in order. A block that starts with `// a.cc` is a file."""
     for library in LIBRARIES.get(page.name, ()):

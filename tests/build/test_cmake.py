@@ -71,6 +71,7 @@ def check_variants(project, baseline, monkeypatch, offset):
             assert project.call(best_variant(baseline)) == offset + level
 
 
+@pytest.mark.slow
 def test_installed_layout_without_cuda(project, monkeypatch):
     package = shutil.copytree(cmake_dir(), project.folder / "site packages/jax_ops/cmake")
     shutil.copytree(include_dir(), package.with_name("include"))
@@ -97,6 +98,7 @@ def test_a_file_in_both_lists_is_in_each_variant_once(project, nvcc, monkeypatch
     check_variants(project, baseline, monkeypatch, 1001)
 
 
+@pytest.mark.slow
 def test_the_nvcc_that_pip_installs_is_found(project, monkeypatch):
     for variable in ("CUDACXX", "CUDA_HOME", "CUDA_PATH"):
         monkeypatch.delenv(variable, raising=False)
@@ -110,6 +112,7 @@ def test_the_nvcc_that_pip_installs_is_found(project, monkeypatch):
 
 
 @pytest.mark.skipif(best_level() == "baseline", reason="needs AVX2")
+@pytest.mark.slow
 def test_the_native_variant_comes_with_a_baseline(project):
     baseline = install(project, cmake_dir(), "-DJAX_OPS_CUDA=OFF", "-DJAX_OPS_VARIANTS=native")
     assert {path.name for path in baseline.parent.iterdir()} == {
@@ -136,10 +139,12 @@ def test_a_library_says_which_sources_it_was_built_from(project):
         if edited:
             with open(edited, "a") as file:
                 file.write(f"\nint more{len(digests)} = 2;\n")
+            library.unlink()  # CMake takes a file of the same second for up to date.
             subprocess.run(["cmake", "--build", "out", "--target", "install"], check=True)
     assert len(digests) == 3
 
 
+@pytest.mark.slow
 def test_a_build_for_this_machine_alone(project):
     stale = project.write("out/libf.avx2.so", "")
     project.write("prefix/demo/libf.avx2.so", "")

@@ -95,6 +95,7 @@ def test_a_backward_pass_over_rows_takes_the_sums_or_the_result(function):
     check_gradient(function, *args, in_axes=(0, None))
 
 
+@pytest.mark.slow
 def test_the_next_order_goes_through_what_was_kept():
     def second(f):
         slope = jax.grad(lambda x: jnp.sin(f(x, normal(300))[0]).sum())

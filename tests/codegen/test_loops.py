@@ -166,6 +166,7 @@ def test_a_loop_that_vmap_has_batched_inside_the_kernel():
 
 
 @pytest.mark.parametrize(("length", "reverse"), [(30_011, True), (40_000, False)])
+@pytest.mark.slow
 def test_a_long_scan_is_differentiated_in_chunks(length, reverse, x64):
     def function(decay, xs):
         step = lambda state, x: (decay * state + jnp.tanh(x + state[::-1]) / 100,) * 2

@@ -96,7 +96,7 @@ def program(seed, bounded=False):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(k, marks=pytest.mark.slow) for k in range(2, 10))]
+    "seed", [1, 2, *(pytest.param(k, marks=pytest.mark.slow) for k in (0, *range(3, 10)))]
 )
 def test_values_and_gradients(seed, x64):
     rng = random.Random(seed)

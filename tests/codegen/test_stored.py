@@ -10,6 +10,8 @@ from support import run_python
 
 import jax_ops as jo
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 import sys, jax, numpy as np, jax_ops as jo
 
@@ -80,7 +82,6 @@ def test_a_program_never_runs_another_kernel_of_its_name(folder):
             jax.block_until_ready(stored.call(*args))
 
 
-@pytest.mark.slow
 def test_a_wheel_carries_kernels(folder, tmp_path):
     def call(*words, cwd):
         subprocess.run([sys.executable, "-m", *map(str, words)], cwd=cwd, check=True)

@@ -138,6 +138,7 @@ def test_pytrees_closures_keywords_and_static_arguments():
     assert_same(slope(wrap), slope(lambda f: f))
 
 
+@pytest.mark.slow
 def test_more_arrays_than_a_schema_may_have():
     arrays = list(normal(70, 5))
     check_gradient(lambda *xs: functools.reduce(lambda a, b: jnp.sin(a) * 0.5 + b, xs), *arrays)

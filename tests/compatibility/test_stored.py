@@ -1,13 +1,15 @@
 """What users stored with an earlier release. The files beside this one never change."""
 
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import EXAMPLES, assert_close, normal
+from support import EXAMPLES, assert_close, normal, run_python
 
 import jax_ops as jo
 
@@ -15,13 +17,14 @@ HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
-def square(tmp_path_factory):
+def library(tmp_path_factory):
     library = tmp_path_factory.mktemp("abi1") / "libsquare.so"
     subprocess.run(["cc", "-shared", "-fPIC", HERE / "square.c", "-o", library], check=True)
-    return jo.load(library).square
+    return library
 
 
-def test_a_library_on_the_first_abi_runs(square):
+def test_a_library_on_the_first_abi_runs(library):
+    square = jo.load(library).square
     assert square(jnp.array([3.0, 4.0]), scale=2).tolist() == [18, 32]
     with pytest.raises(jax.errors.JaxRuntimeError, match="square: x is NaN"):
         square(jnp.nan).block_until_ready()
@@ -38,9 +41,15 @@ def program(square, x, w):
     return square(x, scale=0.5), slope, dropout(jnp.ones(16), key)
 
 
-def test_a_program_of_the_first_format_runs_on_todays_builds(square):
+def test_a_program_of_the_first_format_runs_on_todays_builds(library):
+    # That format names an op by its schema alone, and other tests load another swish.
+    code = "import runpy, sys; runpy.run_path(sys.argv[1])['run_first_format'](sys.argv[2])"
+    run_python(code, __file__, library, PYTHONPATH=os.pathsep.join(sys.path))
+
+
+def run_first_format(library):
     x, w = normal(3, 5), normal(5)
-    program(square, x, w)  # Loads the libraries.
+    program(jo.load(library).square, x, w)  # Loads the libraries.
     stored = jax.export.deserialize((HERE / "format1.jaxexport").read_bytes())
     squares, slope, kept = stored.call(x, w)
     plain = lambda w: (

@@ -53,6 +53,7 @@ def gpu(library):
     "dtype, index, columns",
     [("f4", "i4", 1), ("f4", "i4", 17), ("f8", "i4", 5), ("f4", "i8", 5), ("f8", "i8", 70)],
 )
+@pytest.mark.slow
 def test_products_and_their_gradients(dtype, index, columns, x64):
     a, twin = untidy(9, 6, 50, dtype, np.dtype(index).type)
     x, dy = normal(2, 6, columns, dtype=dtype), normal(2, 9, columns, dtype=dtype)

@@ -43,6 +43,7 @@ def test_a_flax_variable_counts_calls():
 
 
 @pytest.mark.parametrize("form", ["step", "transformation"])
+@pytest.mark.slow
 def test_adam_equals_optax_over_100_steps(form):
     def with_optax(optimizer):
         def step(params, state, grads, _):

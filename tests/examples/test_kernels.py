@@ -81,6 +81,7 @@ def test_kepler_refuses_an_open_orbit():
         example("kepler").kepler(1.0, 1.5).sin.block_until_ready()
 
 
+@pytest.mark.slow
 def test_the_digits_model_learns_as_its_plain_twin_does(capsys):
     losses, twin_losses, accuracy = example("train_digits").main()
     np.testing.assert_allclose(losses, twin_losses, rtol=1e-2)

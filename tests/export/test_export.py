@@ -23,6 +23,7 @@ JO_LIBRARY(m) { m.op("scale(x: T) -> T").each(scale); }
 """
 
 
+@pytest.mark.slow
 def test_a_trained_model_runs_in_a_process_that_has_loaded_its_libraries(tmp_path):
     digits = example("train_digits")
     model, images = digits.Classifier(digits.rms_norm, digits.swish), normal(7, 64)
@@ -175,6 +176,7 @@ def test_help_shows_the_signature():
     )
 
 
+@pytest.mark.slow
 def test_a_program_refuses_a_build_that_takes_another_call(tmp_path):
     source = tmp_path / "changed.cc"
     source.write_text(SCALE % 2)

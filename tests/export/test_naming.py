@@ -41,6 +41,7 @@ def refused(message):
         yield
 
 
+@pytest.mark.slow
 def test_programs_of_another_process_find_only_what_computes_the_same(tmp_path):
     python = "jo.op('named_shift(x: T) -> T')(lambda x: x + SHIFT)"
     body = "jo.elementwise('named_twice(x: T) -> T', 'return 2 * x;', dtypes=['float32'])"

@@ -424,6 +424,7 @@ def test_a_weight_that_is_stored_transposed_is_read_where_it_lies():
         (lambda x, w: x[:, :40] @ w[:40], []),
     ],
 )
+@pytest.mark.slow
 def test_a_large_product_needs_no_bias(f, expected):
     check(f, normal(260, 260), normal(260, 260, seed=1) / 16, expected=expected, tol=1e-4)
 

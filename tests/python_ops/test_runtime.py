@@ -63,6 +63,7 @@ def test_an_exported_program_finds_its_function_among_namesakes():
     assert_close(exported.call(normal(5)), 2 * normal(5))
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_hits_and_runs_this_processs_function(tmp_path):
     code = """
         import sys, jax, jax_ops as jo

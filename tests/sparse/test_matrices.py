@@ -42,6 +42,7 @@ def test_untidy_matrix_converts_as_in_scipy(kind):
 
 
 @both
+@pytest.mark.slow
 def test_jax_formats(kind):
     ours, dense = untidy_of(kind)
     assert_close(

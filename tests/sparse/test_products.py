@@ -130,6 +130,7 @@ def transformed(function):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow
 def test_second_order_and_vmap(name):
     kind, shape, ours, plain = FUNCTIONS[name]
     a, _ = small(kind)
