@@ -26,23 +26,29 @@ def kalman_scan(y, a, q, c, r):
     return jax.lax.scan(step, (jnp.zeros_like(c), jnp.eye(len(c), dtype=c.dtype)), y)[1].sum()
 
 
-def cycle(damping, drift, noise):
-    """The arguments after `y` for a damped cycle that is observed with noise."""
-    cos, sin = np.cos(0.3), np.sin(0.3)
-    turn = jnp.array([[cos, sin], [-sin, cos]])
-    return damping * turn, drift**2 * jnp.eye(2), jnp.array([1.0, 0.0]), noise**2
+def cycle(damping, drift, noise, harmonics=3):
+    """The arguments after `y` for a damped cycle that is observed with noise.
+
+    Each harmonic has two states.
+    """
+    angles = 0.3 * np.arange(1, harmonics + 1)
+    turns = [
+        jnp.array([[cos, sin], [-sin, cos]]) for cos, sin in zip(np.cos(angles), np.sin(angles))
+    ]
+    a, c = damping * jax.scipy.linalg.block_diag(*turns), jnp.array([1.0, 0.0] * harmonics)
+    return a, drift**2 * jnp.eye(len(c)), c, noise**2
 
 
 def simulate(steps, *parameters):
     a, q, c, r = map(np.asarray, cycle(*parameters))
-    rng, state, y = np.random.default_rng(0), np.zeros(2), []
+    rng, state, y = np.random.default_rng(0), np.zeros(len(c)), []
     for _ in range(steps):
         y.append(c @ state + rng.normal(0, np.sqrt(r)))
-        state = a @ state + rng.multivariate_normal([0, 0], q)
+        state = a @ state + rng.multivariate_normal(np.zeros(len(c)), q)
     return jnp.array(y)
 
 
-def sampler(likelihood, y, draws=1000):
+def sampler(likelihood, y, harmonics=3, draws=1000):
     """A jitted function from a key to posterior draws."""
     import numpyro
     from numpyro.distributions import HalfNormal, Uniform
@@ -50,7 +56,7 @@ def sampler(likelihood, y, draws=1000):
     def model():
         damping = numpyro.sample("damping", Uniform(0, 1))
         drift, noise = (numpyro.sample(name, HalfNormal(1)) for name in ("drift", "noise"))
-        numpyro.factor("y", likelihood(y, *cycle(damping, drift, noise)))
+        numpyro.factor("y", likelihood(y, *cycle(damping, drift, noise, harmonics)))
 
     def sample(key):
         nuts = numpyro.infer.NUTS(model)

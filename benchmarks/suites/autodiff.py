@@ -73,7 +73,9 @@ def run() -> Iterator[Row]:
         work = f"recurrence, 32 x 500 x {channels}"
         yield from _compare(work, ops.recurrence, plain, pair, (0, 1))
 
-    y, key = kalman.simulate(300, 0.9, 0.5, 0.7), jax.random.key(0)
-    likelihoods = {OURS: kalman.kalman, "JAX": kalman.kalman_scan}
-    samplers = {name: jitted(kalman.sampler(f, y), key) for name, f in likelihoods.items()}
-    yield Row("NUTS on a Kalman likelihood, 1500 steps", race(samplers, turns=3), 1.0)
+    likelihoods, key = {OURS: kalman.kalman, "JAX": kalman.kalman_scan}, jax.random.key(0)
+    for harmonics in (1, 3):
+        y = kalman.simulate(300, 0.9, 0.5, 0.7, harmonics)
+        samplers = {k: jitted(kalman.sampler(f, y, harmonics), key) for k, f in likelihoods.items()}
+        work = f"NUTS on a Kalman likelihood of {2 * harmonics} states, 1,500 steps"
+        yield Row(work, race(samplers, turns=3), 1.0)
