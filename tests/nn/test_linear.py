@@ -79,12 +79,14 @@ SIZES = [
     (20, 700, 900),
     (520, 400, 520),
     (90, 3, 2),
+    (801, 1571, 777),
 ]
 
 
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize(
-    "dtype, tol", [(jnp.float64, 1e-13), (jnp.float32, 1e-6), (jnp.float16, 1e-3)]
+    "dtype, tol",
+    [(jnp.float64, 1e-13), (jnp.float32, 1e-6), (jnp.float16, 1e-3), (jnp.bfloat16, 4e-3)],
 )
 def test_products_match_numpy(sizes, dtype, tol, x64, monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)  # Few rows then have a kernel of their own.
@@ -94,6 +96,16 @@ def test_products_match_numpy(sizes, dtype, tol, x64, monkeypatch):
     for ours, truth in zip(with_grads(linear, *arrays), expected):
         assert ours.dtype == dtype
         assert np.abs(ours - truth).max() <= tol * np.abs(truth).max()
+
+
+def test_bfloat16_factors_keep_every_bit():
+    """Two of them may travel as one float, which a zero beside a negative number makes subnormal."""
+    w = normal(131, 67, dtype=jnp.bfloat16).at[1::2].set(0).at[:, 1::4].set(0)
+    x, dy = jnp.eye(131, dtype=w.dtype), jnp.eye(131, 67, dtype=w.dtype)
+    y, pull = jax.vjp(linear, x, w)
+    np.testing.assert_array_equal(y, w)
+    np.testing.assert_array_equal(pull(dy)[0][:67], w.T)
+    np.testing.assert_array_equal(pull(w)[1], w)
 
 
 def test_activations_in_float64(x64):

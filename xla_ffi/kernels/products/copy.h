@@ -17,11 +17,19 @@ __attribute__((noinline)) void copy_row(const From* from, To* to, int64_t count,
   if (count < padded) std::fill(to + count, to + padded, To(0.0f));
 }
 
+// A scale that leaves every bit as it is, which a product with 1 does not.
+struct Unscaled {
+  template <class V>
+  friend JO_INLINE V operator*(V x, Unscaled) {
+    return x;
+  }
+};
+
 // to[j][i] = from[i][j] * scale for i < height and j < width. Either side is anything that gives a
 // row's address. Blocks of 4 by 4 need no shuffle across 128 bits, which is slow on x86.
-template <class C, class From, class To>
+template <class C, class From, class To, class Scale = Unscaled>
 __attribute__((noinline)) void transpose(From from, To to, int64_t height, int64_t width,
-                                         C scale = 1) {
+                                         Scale scale = {}) {
   using V = jo::Vec<C, 4>;
   int64_t i = 0;
   for (; i + 4 <= height; i += 4) {

@@ -6,6 +6,7 @@
 
 #include "copy.h"
 #include "int8.h"
+#include "pairs.h"
 
 namespace products {
 
@@ -147,14 +148,73 @@ Strips<C> pack_left(const Matrix& a, Span rows, Span depth, C* buffer) {
   return {{buffer, kDepth<C>, 1}, kRows * kDepth<C>};
 }
 
-template <class C>
+Halves halves_of(const Matrix& matrix) {
+  return {static_cast<const jo::bfloat16*>(matrix.data), matrix.step};
+}
+
+[[maybe_unused]] void pack_right_pairs(const Matrix& b, Span depth, Span columns, float* panels) {
+  constexpr int P = kPanel<float>;
+  const int64_t pairs = divide_up(depth.count, 2);
+  if (b.flipped) {
+    float buffer[P * kDepth<float>];
+    const Rows<float> rows{buffer, kDepth<float>};
+    for (int64_t j = 0; j < columns.count; j += P) {
+      const int64_t count = std::min<int64_t>(P, columns.count - j);
+      if (count < P) std::fill_n(panels + j * pairs, P * pairs, 0.0f);
+      copy_pairs(halves_of(b).from(columns.begin + j, depth.begin), rows, count, depth.count);
+      transpose<float>(rows, Rows<float>{panels + j * pairs, P}, count, pairs);
+    }
+    return;
+  }
+  for (int64_t first = 0; first < depth.count; first += 8) {
+    for (int64_t j = 0; j < columns.count; j += P) {
+      const Halves from = halves_of(b).from(depth.begin, columns.begin + j);
+      for (int64_t p = first; p < std::min(first + 8, depth.count); p += 2) {
+        __builtin_prefetch(from[p + 8]), __builtin_prefetch(from[p + 9]);
+        load_pairs<P>(from, p, depth.count, columns.count - j)
+            .store(panels + j * pairs + p / 2 * P);
+      }
+    }
+  }
+}
+
+[[maybe_unused]] Strips<float> pack_left_pairs(const Matrix& a, Span rows, Span depth,
+                                               float* buffer) {
+  constexpr int64_t kPairs = kDepth<float>, step = kPairs * kStripStep + kLine<float>;
+  if (!a.flipped) {
+    copy_pairs(halves_of(a).from(rows.begin, depth.begin), {buffer, kPairs}, rows.count,
+               depth.count);
+    return {{buffer, kPairs, 1}, kRows * kPairs};
+  }
+  const Halves from = halves_of(a).from(depth.begin, rows.begin);
+  for (int64_t p = 0; p < depth.count; p += 2) {
+    for (int64_t i = 0; i <= kPackedRows; i += kPackedRows / 2) {
+      __builtin_prefetch(from[p + 16] + i), __builtin_prefetch(from[p + 17] + i);
+    }
+    float* to = buffer + p / 2 * kStripStep;
+    for (int64_t i = 0; i < rows.count; i += kRows, to += step) {
+      load_pairs<kStripStep>(from.from(0, i), p, depth.count, rows.count - i).store(to);
+    }
+  }
+  return {{buffer, 1, kStripStep}, step};
+}
+
+template <class C, bool InPairs = false>
 void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t depth, const Matrix& a,
                     const Matrix& b, const Sink<C>& sink) {
-  constexpr int P = kPanel<C>;
+  constexpr int P = kPanel<C>, kAtOnce = InPairs ? 2 : 1;
   const int64_t width = round_up(columns.count, P);
-  const int64_t slices = std::max<int64_t>(divide_up(depth, kDepth<C>), 1);
-  const int64_t slice = divide_up(depth, slices);
-  C* buffer = ctx.workspace<C>(b.packed ? 0 : width * slice);
+  const int64_t slices = std::max<int64_t>(divide_up(depth, kAtOnce * kDepth<C>), 1);
+  const int64_t slice = round_up(divide_up(depth, slices), kAtOnce);
+  C* buffer = ctx.workspace<C>(b.packed ? 0 : width * slice / kAtOnce);
+  auto packers = [] {
+    if constexpr (InPairs) {
+      return std::pair(pack_left_pairs, pack_right_pairs);
+    } else {
+      return std::pair(pack_left<C>, pack_right<C>);
+    }
+  };
+  const auto [pack_a, pack_b] = packers();
   C* strips = ctx.workspace<C>(kPackedRows / kRows * (kDepth<C> * kStripStep + kLine<C>));
   const Rows<C> all{ctx.workspace<C>((slices > 1 ? rows.count : kRows) * width), width};
   const int64_t left_bytes = a.storage == Matrix::kCompute ? sizeof(C) : 2;
@@ -163,13 +223,14 @@ void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t dep
   for (int64_t s = 0; s < slices; ++s) {
     const Span part{s * slice, std::min(slice, depth - s * slice)};
     const bool is_last = s == slices - 1;
-    if (!b.packed) pack_right(b, part, columns, buffer);
+    const int64_t steps = divide_up(part.count, kAtOnce);
+    if (!b.packed) pack_b(b, part, columns, buffer);
     const C* panels =
         b.packed ? static_cast<const C*>(b.data) + columns.begin * b.step + part.begin * P : buffer;
-    const int64_t panel_depth = b.packed ? b.step : part.count;
+    const int64_t panel_depth = b.packed ? b.step : steps;
     for (int64_t top = 0; top < rows.count; top += kPackedRows) {
       const int64_t bottom = std::min(top + kPackedRows, rows.count);
-      auto [left, step] = pack_left(a, {rows.begin + top, bottom - top}, part, strips);
+      auto [left, step] = pack_a(a, {rows.begin + top, bottom - top}, part, strips);
       for (int64_t i = top; i < bottom; i += kRows, left.data += step) {
         const int64_t height = std::min<int64_t>(kRows, bottom - i), row = rows.begin + i;
         const Rows<C> sums = all.from(slices > 1 ? i : 0);
@@ -185,8 +246,8 @@ void multiply_block(const jo::Context& ctx, Span rows, Span columns, int64_t dep
                 (row + r) * sink.row_bytes + (columns.begin + j) * sink.element_bytes;
             __builtin_prefetch(sink.target + at, 1, 2);
           }
-          multiply_panel<C>(height, part.count, left, {panels + j * panel_depth, P},
-                            sums.from(0, j), s > 0);
+          multiply_panel<C, InPairs>(height, steps, left, {panels + j * panel_depth, P},
+                                     sums.from(0, j), s > 0);
         }
         for (int64_t r = 0; is_last && r < height; ++r) {
           sink.take({row + r, columns.begin, columns.count, sums[r]});
@@ -396,6 +457,9 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
   }
   const bool has_panels = b.packed || b.storage == Matrix::kInt8;
   const bool is_plain = !b.packed && !b.flipped && b.storage == Matrix::kCompute && sizes.depth > 0;
+  constexpr bool kMayPair = kMayHavePairs && std::is_same_v<C, float>;
+  const bool in_pairs =
+      a.storage == Matrix::kBfloat16 && b.storage == Matrix::kBfloat16 && has_fast_pairs();
   const Block block =
       choose_block<C>(sizes, a.flipped || a.storage != Matrix::kCompute, ctx.num_threads());
   const int64_t down = divide_up(sizes.rows, block.rows);
@@ -428,6 +492,8 @@ void multiply(const jo::Context& ctx, Sizes sizes, Matrix a, Matrix b, const Sin
           multiply_shallow(ctx, rows, columns, sizes.depth, a, b, sink);
         } else if (is_plain && sizes.rows <= kSomeRows) {
           multiply_some_rows(ctx, rows, columns, sizes.depth, a, b, sink);
+        } else if (in_pairs) {
+          multiply_block<C, kMayPair>(ctx, rows, columns, sizes.depth, a, b, sink);
         } else {
           multiply_block(ctx, rows, columns, sizes.depth, a, b, sink);
         }

@@ -3,7 +3,17 @@
 namespace products {
 namespace {
 
-template <int Height, class C>
+template <bool InPairs, class V>
+JO_INLINE V multiply_add(V left, V right, V sum) {
+  if constexpr (InPairs) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
+    return sum;
+  } else {
+    return jo::fma(left, right, sum);
+  }
+}
+
+template <int Height, bool InPairs, class C>
 JO_INLINE void multiply_tile(int64_t depth, Left<C> a, Rows<const C> b, Rows<C> c, bool add) {
   using V = jo::Vec<C>;
   V sums[Height][kVectors];
@@ -21,7 +31,8 @@ JO_INLINE void multiply_tile(int64_t depth, Left<C> a, Rows<const C> b, Rows<C> 
     for (int i = 0; i < Height; ++i) {
       const V left = a.data[i * a.row_step];
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = jo::fma(left, right[j], sums[i][j]);
+      for (int j = 0; j < kVectors; ++j)
+        sums[i][j] = multiply_add<InPairs>(left, right[j], sums[i][j]);
     }
   }
   if (add) {
@@ -38,18 +49,18 @@ JO_INLINE void multiply_tile(int64_t depth, Left<C> a, Rows<const C> b, Rows<C> 
   }
 }
 
-template <int Height, class C>
+template <int Height, bool InPairs, class C>
 JO_INLINE void multiply_short_tile(int64_t height, int64_t depth, Left<C> a, Rows<const C> b,
                                    Rows<C> c, bool add) {
   if constexpr (Height > 0) {
-    if (height == Height) return multiply_tile<Height>(depth, a, b, c, add);
-    multiply_short_tile<Height - 1>(height, depth, a, b, c, add);
+    if (height == Height) return multiply_tile<Height, InPairs>(depth, a, b, c, add);
+    multiply_short_tile<Height - 1, InPairs>(height, depth, a, b, c, add);
   }
 }
 
 }  // namespace
 
-template <class C>
+template <class C, bool InPairs>
 void multiply_panel(int64_t height, int64_t depth, const Left<C>& left, Rows<const C> b,
                     const Rows<C>& result, bool add) {
   Left<C> a = left;
@@ -57,7 +68,8 @@ void multiply_panel(int64_t height, int64_t depth, const Left<C>& left, Rows<con
   auto whole_tiles = [&](int64_t row_step, int64_t depth_step,
                          int64_t right_step) __attribute__((always_inline)) {
     for (; height >= kRows; height -= kRows, a.data += kRows * row_step, c = c.from(kRows)) {
-      multiply_tile<kRows, C>(depth, {a.data, row_step, depth_step}, {b.data, right_step}, c, add);
+      multiply_tile<kRows, InPairs, C>(depth, {a.data, row_step, depth_step}, {b.data, right_step},
+                                       c, add);
     }
   };
   // Known steps become offsets in the loads, which leaves the loop little but loads and FMAs.
@@ -68,12 +80,16 @@ void multiply_panel(int64_t height, int64_t depth, const Left<C>& left, Rows<con
   } else {
     whole_tiles(a.row_step, a.depth_step, b.step);
   }
-  multiply_short_tile<kRows - 1>(height, depth, a, b, c, add);
+  multiply_short_tile<kRows - 1, InPairs>(height, depth, a, b, c, add);
 }
 
 template void multiply_panel(int64_t, int64_t, const Left<float>&, Rows<const float>,
                              const Rows<float>&, bool);
 template void multiply_panel(int64_t, int64_t, const Left<double>&, Rows<const double>,
                              const Rows<double>&, bool);
+#if defined(__AVX512F__)
+template void multiply_panel<float, true>(int64_t, int64_t, const Left<float>&, Rows<const float>,
+                                          const Rows<float>&, bool);
+#endif
 
 }  // namespace products

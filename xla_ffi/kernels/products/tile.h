@@ -55,9 +55,21 @@ struct Rows {
   operator Rows<const T>() const { return {data, step}; }
 };
 
+// AVX512-BF16 multiplies a pair of bfloat16 in each float's lane, which doubles the rate of AMD's
+// cores. Intel's take longer over that instruction than over two FMAs.
+#if defined(__AVX512F__)
+inline constexpr bool kMayHavePairs = true;
+inline bool has_fast_pairs() {
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+}
+#else
+inline constexpr bool kMayHavePairs = false;
+inline bool has_fast_pairs() { return false; }
+#endif
+
 // c = a b, or c += a b, where `b` and `c` are one panel wide. A sum starts from zero in either
-// case, which keeps its rounding error small.
-template <class C>
+// case, which keeps its rounding error small. With InPairs, the factors are those of pairs.h.
+template <class C, bool InPairs = false>
 void multiply_panel(int64_t height, int64_t depth, const Left<C>& a, Rows<const C> b,
                     const Rows<C>& c, bool add);
 
