@@ -99,7 +99,7 @@ def test_products_match_numpy(sizes, dtype, tol, x64, monkeypatch):
 
 
 def test_bfloat16_factors_keep_every_bit():
-    """Two of them may travel as one float, which a zero beside a negative number makes subnormal."""
+    """Two of them may travel as one float, which is subnormal if the second is zero."""
     w = jnp.asarray(normal(131, 67, dtype=jnp.bfloat16)).at[1::2].set(0).at[:, 1::4].set(0)
     x, dy = jnp.eye(131, dtype=w.dtype), jnp.eye(131, 67, dtype=w.dtype)
     y, pull = jax.vjp(linear, x, w)
