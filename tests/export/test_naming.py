@@ -192,6 +192,27 @@ def meaning(text, **names):
     return set(identity.origin("", scope["f"], False).meaning)
 
 
+def test_a_package_in_any_folder_counts_by_name_if_pip_put_it_there(tmp_path, monkeypatch):
+    (tmp_path / "theirs-1.dist-info").mkdir()
+    (tmp_path / "theirs-1.dist-info/RECORD").write_text("theirs.py,sha256=0,5\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def named(name, k):
+        module = type(np)(name)
+        module.__file__, module.K = str(tmp_path / f"{name}.py"), k
+        monkeypatch.setitem(sys.modules, name, module)
+        return meaning("f = lambda x: m.K", m=module)
+
+    assert named("theirs", 1) == named("theirs", 2)
+    assert named("mine", 1).isdisjoint(named("mine", 2))
+
+
+def test_a_function_that_reaches_a_whole_library_serves_only_its_process():
+    text = "g = [lambda: 0 for _ in range(%d)]; f = lambda x: g"
+    assert meaning(text % 100) == meaning(text % 100)
+    assert meaning(text % 2001).isdisjoint(meaning(text % 2001))
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -15,10 +15,10 @@ import os
 import sys
 import sysconfig
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -30,8 +30,10 @@ from jax_ops._core.op import Op
 from jax_ops._native.registry import Origin, digest
 
 # Past these, the function is known only to the process that defined it.
-_MOST_VALUES, _MOST_BYTES = 200_000, 1 << 31
+_MOST_VALUES, _MOST_FUNCTIONS, _MOST_BYTES = 200_000, 2_000, 1 << 31
 _OURS = __name__.partition(".")[0]
+
+_Definitions = Mapping[CodeType, Sequence[ast.FunctionDef | ast.Lambda]]
 
 _serials: Counter[str] = Counter()
 
@@ -42,18 +44,30 @@ def library_name(function: object) -> str:
 
 def origin(library: str, function: object, batched: bool) -> Origin:
     """The caller holds a lock."""
-    # Source text is the same under each version of Python, and bytecode needs no file.
-    by_code, by_text = (hashlib.sha256(bytes([batched])) for _ in range(2))
-    for _, part in zip(range(_MOST_VALUES), parts := _parts(function)):
-        code = _bytecode(part)
-        by_code.update(ascii(code).encode())
-        by_text.update(ascii((isinstance(part, CodeType) and _text(part)) or code).encode())
-    meaning = tuple(dict.fromkeys(hashed.hexdigest()[:32] for hashed in (by_code, by_text)))
-    if next(parts, parts) is not parts:
-        meaning = (os.urandom(16).hex(),)
+    meaning = _meaning(function, batched) or (os.urandom(16).hex(),)
     # Equal functions may come to read other values, so each op has a build of its own.
     _serials[meaning[0]] += 1
     return Origin(library, digest(meaning[0], _serials[meaning[0]]), meaning)
+
+
+def _meaning(function: object, batched: bool) -> tuple[str, ...]:
+    """Empty past the limits."""
+    parts: list[object] = []
+    files: list[str] = []  # One for each function.
+    for part in _parts(function):
+        parts.append(part)
+        files += [part.co_filename] if isinstance(part, CodeType) else []
+        if len(parts) > _MOST_VALUES or len(files) > _MOST_FUNCTIONS:
+            return ()
+    known = {file: _definitions("".join(linecache.getlines(file))) for file in set(files)}
+    # Source text is the same under each version of Python, and bytecode needs no file.
+    by_code, by_text = (hashlib.sha256(bytes([batched])) for _ in range(2))
+    for part in parts:
+        code = _bytecode(part)
+        text = isinstance(part, CodeType) and _text(part, known[part.co_filename])
+        by_code.update(ascii(code).encode())
+        by_text.update(ascii(text or code).encode())
+    return tuple(dict.fromkeys(hashed.hexdigest()[:32] for hashed in (by_code, by_text)))
 
 
 def _parts(function: object) -> Iterator[object]:
@@ -172,7 +186,21 @@ def _imported_sources(code: CodeType) -> Iterator[bytes]:
 
 
 def _is_installed(file: str) -> bool:
-    return file.startswith(sysconfig.get_path("stdlib")) or "-packages" + os.sep in file
+    if file.startswith(sysconfig.get_path("stdlib")) or "-packages" + os.sep in file:
+        return True
+    # `pip install --target` puts packages anywhere, even beside the user's own modules.
+    path = Path(file)
+    return any(
+        path.relative_to(folder).as_posix() in _recorded(folder)
+        for folder in map(Path.absolute, map(Path, sys.path))
+        if path.is_relative_to(folder)
+    )
+
+
+@cache
+def _recorded(folder: Path) -> set[str]:
+    records = (path.read_text("utf-8") for path in folder.glob("*.dist-info/RECORD"))
+    return {line.partition(",")[0] for record in records for line in record.splitlines()}
 
 
 def _is_foreign(name: str | None, home: str) -> bool:
@@ -202,23 +230,25 @@ def _bytecode(value: object) -> object:
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
-def _text(code: CodeType) -> str | None:
+def _text(code: CodeType, definitions: _Definitions) -> str | None:
     """The function's source without its layout, if its file still holds that."""
-    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        tree, codes = _parsed("".join(linecache.getlines(code.co_filename)))
-        nodes = [
-            node
-            for node in ast.walk(tree)
-            if isinstance(node, ast.FunctionDef | ast.Lambda)
-            and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
-        ]
-        if code in codes and len(nodes) == 1:
-            body = nodes[0].body if isinstance(nodes[0].body, list) else [nodes[0].body]
-            return "\n".join(map(ast.unparse, [nodes[0].args, *body]))
-    return None
+    if len(nodes := definitions.get(code, ())) != 1:
+        return None
+    body = nodes[0].body if isinstance(nodes[0].body, list) else [nodes[0].body]
+    return "\n".join(map(ast.unparse, [nodes[0].args, *body]))
 
 
 @lru_cache(maxsize=8)
-def _parsed(source: str) -> tuple[ast.Module, list[CodeType]]:
-    tree = ast.parse(source)
-    return tree, list(_nested(compile(tree, "", "exec", dont_inherit=True)))
+def _definitions(source: str) -> _Definitions:
+    """For each code object that a file compiles to, the functions that start on its line."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+            module = compile(tree, "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return {}
+    lines = defaultdict(list)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            lines[[*getattr(node, "decorator_list", ()), node][0].lineno].append(node)
+    return {code: lines[code.co_firstlineno] for code in _nested(module)}
