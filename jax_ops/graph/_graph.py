@@ -111,16 +111,14 @@ class Graph:
     ) -> Value:
         """Adds the weight `function(array, *options)`, for the array of a constant value.
 
-        Where that value is a weight, all signatures share one result. For a list of values,
+        Signatures that compute that value alike share one result. For a list of values,
         the function gets a list of arrays.
         """
         values = value if isinstance(value, list) else [value]
         _check_values(values, "precompute")
         if varying := [each for each in values if not each.is_constant]:
             raise ValueError(f"precompute was given {varying[0]}, which is not constant")
-        sources = [each.constant if each.array is None else each.array for each in values]
-        source = sources if isinstance(value, list) else sources[0]
-        array = self._session.weights.derive(function, source, options)
+        array = self._session.weights.derive(function, value, options)
         return self._hold(array, jax.typeof(array))
 
     def add(self, function: Function, *inputs: Value) -> Any:

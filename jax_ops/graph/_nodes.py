@@ -67,7 +67,7 @@ class Value:
         """Caches its contents, or else returns itself and the values that must come first."""
         if self._cached is not None:
             return []
-        sources = self.node.inputs if self.node else [self.outer] if self.outer else []
+        sources = sources_of(self)
         arrays = [source._cached for source in sources if source._cached is not None]
         if len(arrays) < len(sources):
             return [self, *sources]
@@ -163,6 +163,28 @@ class Node:
     def __repr__(self) -> str:
         name = self.replacement.name if self.replacement else self.op
         return f"{name}({', '.join(map(repr, self.inputs))})"
+
+
+def sources_of(value: Value) -> Sequence[Value]:
+    return value.node.inputs if value.node else [value.outer] if value.outer else []
+
+
+def ancestry(value: Value) -> list[Value]:
+    """A value and all that it is computed from, in an order that equal graphs share."""
+    found, seen = [value], {value}
+    for each in found:
+        new = [source for source in dict.fromkeys(sources_of(each)) if source not in seen]
+        found += new
+        seen.update(new)
+    return found
+
+
+def read_once(value: Value) -> jax.Array | np.ndarray | None:
+    """A constant's contents. No copy stays in the graph, where it would outlive a freed weight."""
+    contents = value.constant if value.array is None else value.array
+    for each in ancestry(value):
+        each._cached = None
+    return contents
 
 
 def is_weight(value: Value) -> bool:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType, MethodType
 from typing import Any
@@ -67,9 +67,9 @@ def optimize_for(
             f"The options are: {', '.join(declared) or 'none'}"
         )
     chain = [(b, {k: options.get(k, v) for k, v in b.options.items()}) for b in backends]
-    if any(
-        x is not None for x in (static_argnums, static_argnames, donate_argnums, donate_argnames)
-    ):
+    choices = static_argnums, static_argnames, donate_argnums, donate_argnames
+    static_argnums, static_argnames, donate_argnums, donate_argnames = map(_reusable, choices)
+    if any(choice is not None for choice in choices):
         jax.jit(  # For its checks.
             fn,
             static_argnums=static_argnums,
@@ -79,6 +79,10 @@ def optimize_for(
         )
     static = Chosen(fn, static_argnums, static_argnames)
     return Optimized(fn, chain, static, Chosen(fn, donate_argnums, donate_argnames))
+
+
+def _reusable(choice: Numbers | Names) -> Any:
+    return tuple(choice) if isinstance(choice, Iterator) else choice
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,8 @@ class Optimized:
         """Deletes the weights that no signature so far reads, and returns how many bytes they had.
 
         Those are the float arrays that `int8=True` has replaced. As after a donation, nothing else
-        can use them. New signatures still work, if they use the weights as the earlier ones do.
+        can use them. New signatures still work, if they use the weights as the earlier ones do
+        and index none with brackets, for which JAX wants the array itself.
         """
         plans = self._plans.values()
         read = {id(array) for plan in plans for array in plan.weights}
@@ -177,6 +182,8 @@ class Optimized:
         except Exception as error:
             for name in _HINTS.keys() & {kind.__name__ for kind in type(error).__mro__}:
                 error.add_note(_HINTS[name])
+            if "has been deleted" in str(error):
+                error.add_note("If free_replaced_weights did that, make such a call before it.")
             raise
 
     def _make(self, signature: CallTypes, session: Session) -> _Plan:

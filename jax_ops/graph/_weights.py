@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_ops._base import jaxprs
+from jax_ops.graph._nodes import Value, ancestry, is_weight, read_once, sources_of
 
 # Copied and precomputed weights. Each lasts as long as the graph of some signature holds it.
 Shared = WeakValueDictionary[Hashable, jax.Array]
@@ -36,15 +37,37 @@ class Weights:
         return self._made[id(array)][1]
 
     def derive(
-        self, function: Callable[..., jax.Array], array: object, options: tuple[Hashable, ...]
+        self,
+        function: Callable[..., jax.Array],
+        value: Value | list[Value],
+        options: tuple[Hashable, ...],
     ) -> jax.Array:
-        ids = tuple(map(id, array if isinstance(array, list) else [array]))
-        self.sources.update(ids)
-        key = (function, ids, isinstance(array, list), options)
+        is_list, values = isinstance(value, list), value if isinstance(value, list) else [value]
+        lines = list(map(ancestry, values))
+        weights = [each.array for line in lines for each in line if is_weight(each)]
+        self.sources.update(map(id, weights))
+        key = (function, tuple(map(_recipe, lines)), is_list, options)
         if (held := self._shared.get(key)) is None:
-            held = self._shared[key] = jax.device_put(function(array, *options))
-        self._made[key] = array, held
+            arrays = list(map(read_once, values))
+            made = function(arrays if is_list else arrays[0], *options)
+            held = self._shared[key] = jax.device_put(made)
+        self._made[key] = weights, held
         return held
+
+
+def _recipe(values: Sequence[Value]) -> Hashable:
+    """Equal for two constants that are computed alike from the same weights."""
+    places = {value: k for k, value in enumerate(values)}
+
+    def step(value: Value) -> Hashable:
+        if value.array is not None:
+            return id(value.array) if is_weight(value) else np.asarray(value.array).tobytes()
+        sources = tuple(places[source] for source in sources_of(value))
+        if not (node := value.node) or not node.equation:
+            return sources
+        return node.equation.primitive, *node.params.items(), node.outputs.index(value), sources
+
+    return tuple((value.shape, value.dtype, step(value)) for value in values)
 
 
 def may_have_changed(old: Sequence[jax.Array], new: Sequence[jax.Array]) -> bool:

@@ -222,6 +222,25 @@ def test_grouped_heads_that_are_merged_for_the_softmax(groups, expected):
     check(f, *arrays, expected=[expected])
 
 
+def test_merged_heads_with_the_queries_on_the_left():
+    def f(q, k, v):
+        s = jnp.einsum("bhgtd,bhsd->bhgts", q, k).reshape(2, 6, 8, 9)
+        return jnp.einsum("bhgts,bhsd->bhgtd", jax.nn.softmax(s).reshape(2, 2, 3, 8, 9), v)
+
+    k, v = (normal(2, 2, 9, 16, seed=seed) for seed in range(2))
+    check(f, normal(2, 2, 3, 8, 16), k, v, expected=["attention"])
+
+
+@pytest.mark.parametrize("kept", [lambda mask: mask, lambda mask: mask.any(-1, keepdims=True)])
+def test_weights_of_padded_queries_that_are_set_to_zero(kept):
+    def f(q, k, v, mask):
+        weights = jax.nn.softmax(jnp.where(mask, q @ k.mT / 4, -jnp.inf))
+        return jnp.where(kept(mask), weights, 0) @ v
+
+    real = np.arange(8) < 6
+    check(f, *normal(3, 2, 8, 16), real[:, None] & real, expected=["attention"])
+
+
 LEFT_PADDING = np.arange(8) >= np.array([3, 8])[:, None, None, None]
 
 

@@ -46,6 +46,11 @@ CASES = {
         X,
         ["dense_int8"],
     ),
+    "tied, at one token": (
+        lambda w, i: jnp.asarray(w[2])[i] @ w[2].T,
+        np.int32(-7),
+        ["dense_int8", "lookup_int8"],
+    ),
     "tied": (
         lambda w, i: [e := jnp.take(w[2], i, axis=0), jnp.asarray(w[2])[i], e[0] @ w[2].T],
         TOKENS,
@@ -112,3 +117,28 @@ def test_the_float_weights_can_be_freed(make):
     assert_close([fast(X), fast(X[0])], [X @ ROUNDED[0] + B, X[0] @ ROUNDED[0] + B], 2e-5)
     with pytest.raises(RuntimeError, match=r"weight of shape \(260, 300\) that has been deleted"):
         fast(X, add=True)
+
+
+def test_slices_of_stacked_weights_are_shared_and_freed():
+    stacked, rounded = on_grid(2, 260, 260, axis=1)
+    stacked = jnp.asarray(stacked)
+
+    def f(w, x, factor=1):
+        first, second = jnp.unstack(w)
+        return x @ (factor * first) @ second
+
+    fast = jo.optimize_for(lambda x, factor=1: f(stacked, x, factor), int8=True)
+    assert_close([fast(X), fast(X, 2)], [f(rounded, X), f(rounded, X, 2)], 2e-4)
+    assert fast.free_replaced_weights() == stacked.nbytes
+    assert_close(fast(X[0]), f(rounded, X[0]), 2e-4)
+    with pytest.raises(Exception, match="deleted"):
+        fast(X, 3)
+
+
+def test_indexing_a_freed_table_names_the_fix():
+    table = jnp.asarray(WEIGHTS[2])
+    fast = jo.optimize_for(lambda i: table[i] @ table.T, int8=True)
+    fast(TOKENS)
+    fast.free_replaced_weights()
+    with pytest.raises(RuntimeError, match="free_replaced_weights"):
+        fast(TOKENS[0])

@@ -17,7 +17,15 @@ def scaled(x, rate, *, sign=1.0):
     return x * rate if rate > 0 and sign > 0 else -x
 
 
-@pytest.mark.parametrize("options", [{"static_argnums": 1}, {"static_argnames": "rate"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"static_argnums": 1},
+        {"static_argnums": {1}},
+        {"static_argnames": "rate"},
+        {"static_argnames": iter(["rate"])},
+    ],
+)
 def test_a_static_float_may_come_by_position_or_by_name(options):
     fast = jo.optimize_for(lambda x, rate: scaled(x, rate), **options)
     assert_close([fast(X, 2.0), fast(X, rate=3.0), fast(X, -1.0)], [2 * X, 3 * X, -X])

@@ -235,7 +235,9 @@ def _text(code: CodeType, definitions: _Definitions) -> str | None:
     if len(nodes := definitions.get(code, ())) != 1:
         return None
     body = nodes[0].body if isinstance(nodes[0].body, list) else [nodes[0].body]
-    return "\n".join(map(ast.unparse, [nodes[0].args, *body]))
+    with suppress(ValueError):  # Python 3.11 cannot write every f-string that it reads.
+        return "\n".join(map(ast.unparse, [nodes[0].args, *body]))
+    return None
 
 
 @lru_cache(maxsize=8)

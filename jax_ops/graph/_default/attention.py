@@ -280,6 +280,8 @@ def _attend(
         blind = _blind(bias, masks, length, is_causal)
     else:
         return out
+    if keep is not None:  # `where` makes zeros of NaN too, which is how models mend such a row.
+        blind &= keep.any(3)
     return out * jnp.where(blind, jnp.nan, 1).astype(common).swapaxes(1, 2)[..., None]
 
 

@@ -43,7 +43,7 @@ def int8_weights(graph: Graph) -> None:
             tables[roots[0]] = panels
     # Other tables stay as they are, since a lookup reads little, and may be of sines or positions.
     for node in graph.nodes if tables else ():
-        if node.op == "gather" and _takes_rows(node):
+        if _takes_rows(node):
             source, root = packing.stored(layout.own_axes(node.inputs[0]), rounding=True)
             if root in tables and source.labels == (0, 1):
                 arrays, name = (node.inputs[1], tables[root]), "lookup_int8"
@@ -127,21 +127,25 @@ def _merge(graph: Graph, layers: Sequence[Layer], panels: Value) -> None:
         graph.replace(layer.end, result)
 
 
-def _takes_rows(gather: Node) -> bool:
-    table, last = gather.inputs[0], len(gather.outputs[0].shape) - 1
+def _takes_rows(node: Node) -> bool:
+    if node.op not in ("gather", "dynamic_slice"):
+        return False
+    table, last = node.inputs[0], len(node.outputs[0].shape) - 1
+    rows = lax.GatherDimensionNumbers((last,), (0,), (0,))
     return (
         len(table.shape) == 2
-        and gather.params["slice_sizes"] == (1, table.shape[1])
-        and gather.params["dimension_numbers"] == lax.GatherDimensionNumbers((last,), (0,), (0,))
-        and gather.inputs[1].type.sharding.mesh.size <= 1
+        and node.params["slice_sizes"] == (1, table.shape[1])
+        and node.params.get("dimension_numbers", rows) == rows
+        and node.inputs[1].type.sharding.mesh.size <= 1
     )
 
 
 def _look_up(gather: Node, indices: jax.Array, panels: jax.Array) -> jax.Array:
     count = gather.inputs[0].shape[0]
+    indices = indices if indices.ndim else indices.reshape(1, 1)  # That of a dynamic_slice.
     indices = indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
     nearest = jnp.clip(indices, 0, count - 1)
     rows = Int8Weight(panels, count).columns(nearest[..., 0])
-    if gather.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+    if gather.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
         rows = jnp.where(nearest == indices, rows, gather.params["fill_value"])
     return rows.astype(gather.outputs[0].dtype)

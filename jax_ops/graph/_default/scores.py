@@ -14,7 +14,7 @@ from jax_ops.graph._default.layout import AxisView
 # A score this low has no weight beside any that a model gives, and absorbs what is added to it.
 _HIDDEN = -1e9
 _MOST_STEPS = 32
-GROUP = 300  # The label of the query heads that share a key head.
+GROUP = 99  # The label of the query heads that share a key head. Higher ones are contracted.
 _FARTHEST = 8  # Steps of arithmetic from the scores to their product.
 
 
