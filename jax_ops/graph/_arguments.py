@@ -1,7 +1,6 @@
 """Sorts a call's arguments into those that are traced, static and donated."""
 
 import inspect
-import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,8 +21,7 @@ class Chosen:
     """Some of a function's arguments. As for `jax.jit`, numbers and names imply each other."""
 
     def __init__(self, function: Callable[..., object], numbers: Numbers, names: Names) -> None:
-        listed = numbers if isinstance(numbers, Iterable) else [] if numbers is None else [numbers]
-        self.numbers = set(map(operator.index, listed))
+        self.numbers = set() if numbers is None else set(map(int, np.ravel(numbers)))
         self.names = {names} if isinstance(names, str) else set(names or ())
         if (numbers is None) == (names is None):
             return

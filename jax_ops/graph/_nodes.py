@@ -179,12 +179,9 @@ def ancestry(value: Value) -> list[Value]:
     return found
 
 
-def read_once(value: Value) -> jax.Array | np.ndarray | None:
-    """A constant's contents. No copy stays in the graph, where it would outlive a freed weight."""
-    contents = value.constant if value.array is None else value.array
-    for each in ancestry(value):
-        each._cached = None
-    return contents
+def forget(value: Value) -> None:
+    """Drops what `constant` has cached."""
+    value._cached = None
 
 
 def is_weight(value: Value) -> bool:

@@ -5,12 +5,13 @@ import functools
 import inspect
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType, MethodType
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_ops._base import jaxprs
 from jax_ops._base._jax import Jaxpr
@@ -82,7 +83,10 @@ def optimize_for(
 
 
 def _reusable(choice: Numbers | Names) -> Any:
-    return tuple(choice) if isinstance(choice, Iterator) else choice
+    """Any collection or generator as a tuple, since jax.jit and Chosen both read it."""
+    if isinstance(choice, Iterable) and not isinstance(choice, str | np.ndarray | jax.Array):
+        return tuple(choice)
+    return choice
 
 
 @dataclass(frozen=True)
@@ -195,6 +199,7 @@ class Optimized:
             for backend, options in self._chain:
                 _partition.apply(backend, MappingProxyType(options), graph, session)
             graph._drop_unread()
+            session.weights.forget_contents()
             weights, types = weights_of([graph]), jaxpr.out_avals
             seconds = time.perf_counter() - start
         if not session.reads_tracers:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jax_ops._base import jaxprs
-from jax_ops.graph._nodes import Value, ancestry, is_weight, read_once, sources_of
+from jax_ops.graph._nodes import Value, ancestry, forget, is_weight, sources_of
 
 # Copied and precomputed weights. Each lasts as long as the graph of some signature holds it.
 Shared = WeakValueDictionary[Hashable, jax.Array]
@@ -22,6 +22,7 @@ class Weights:
         self.read: list[jax.Array] = []  # In the order in which the function reads them.
         self.sources: set[int] = set()  # The ids of the arrays that others were derived from.
         self._shared = shared
+        self._computed: set[Value] = set()
         # By the id of the source, which is held so that no other array gets that id.
         self._made: dict[Hashable, tuple[object, jax.Array]] = {}
 
@@ -48,11 +49,17 @@ class Weights:
         self.sources.update(map(id, weights))
         key = (function, tuple(map(_recipe, lines)), is_list, options)
         if (held := self._shared.get(key)) is None:
-            arrays = list(map(read_once, values))
+            self._computed.update(*lines)
+            arrays = [each.constant if each.array is None else each.array for each in values]
             made = function(arrays if is_list else arrays[0], *options)
             held = self._shared[key] = jax.device_put(made)
         self._made[key] = weights, held
         return held
+
+    def forget_contents(self) -> None:
+        """Once all is derived. A copy that stayed in the graph would outlive a freed weight."""
+        while self._computed:
+            forget(self._computed.pop())
 
 
 def _recipe(values: Sequence[Value]) -> Hashable:

@@ -140,12 +140,12 @@ def _takes_rows(node: Node) -> bool:
     )
 
 
-def _look_up(gather: Node, indices: jax.Array, panels: jax.Array) -> jax.Array:
-    count = gather.inputs[0].shape[0]
+def _look_up(node: Node, indices: jax.Array, panels: jax.Array) -> jax.Array:
+    count = node.inputs[0].shape[0]
     indices = indices if indices.ndim else indices.reshape(1, 1)  # That of a dynamic_slice.
     indices = indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
     nearest = jnp.clip(indices, 0, count - 1)
     rows = Int8Weight(panels, count).columns(nearest[..., 0])
-    if gather.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
-        rows = jnp.where(nearest == indices, rows, gather.params["fill_value"])
-    return rows.astype(gather.outputs[0].dtype)
+    if node.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
+        rows = jnp.where(nearest == indices, rows, node.params["fill_value"])
+    return rows.astype(node.outputs[0].dtype)

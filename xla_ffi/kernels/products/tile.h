@@ -56,7 +56,7 @@ struct Rows {
 };
 
 // AVX512-BF16 multiplies a pair of bfloat16 in each float's lane, which doubles the rate of AMD's
-// cores. Intel's take longer over that instruction than over two FMAs.
+// cores. It has been timed on no others, and may lose to two FMAs there.
 #if defined(__AVX512F__)
 inline constexpr bool kMayHavePairs = true;
 inline bool has_fast_pairs() {
