@@ -1,6 +1,7 @@
 """Compiles C++ and CUDA sources into cached shared libraries. Nothing here imports JAX."""
 
 from jax_ops._build.builder import build
+from jax_ops._build.capacity import CpuSizes, cpu_sizes, usable_cores
 from jax_ops._build.cpu import best_variant, cpu_features
 from jax_ops._build.cuda import find_nvcc
 from jax_ops._build.folders import cache_dir, cmake_dir, include_dir, stage
@@ -8,13 +9,16 @@ from jax_ops._build.process import BuildTimeoutError, NoCompilerError
 
 __all__ = [
     "BuildTimeoutError",
+    "CpuSizes",
     "NoCompilerError",
     "best_variant",
     "build",
     "cache_dir",
     "cmake_dir",
     "cpu_features",
+    "cpu_sizes",
     "find_nvcc",
     "include_dir",
     "stage",
+    "usable_cores",
 ]

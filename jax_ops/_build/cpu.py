@@ -1,11 +1,12 @@
 """What this CPU can run, and which build of a shipped library suits it."""
 
-import ctypes
 import functools
 import os
 import platform
 import sys
 from pathlib import Path
+
+from jax_ops._build import sysctl
 
 # The x86-64 psABI levels, in the kernel's spelling: pni is SSE3, and abm stands for LZCNT.
 _V2 = frozenset({"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"})
@@ -28,7 +29,7 @@ def cpu_features() -> frozenset[str]:
     names = info.get("flags", info.get("Features", "")).split()
     if sys.platform == "darwin":
         for group in ("features", "leaf7_features", "extfeatures"):
-            words = _sysctl(f"machdep.cpu.{group}").lower().replace(".", "_").split()
+            words = sysctl.text(f"machdep.cpu.{group}").lower().replace(".", "_").split()
             names += [_DARWIN_NAMES.get(word, word) for word in words]
     if is_arm():
         names += ["fp", "asimd"]
@@ -40,13 +41,13 @@ def cpu_identity() -> list[str]:
     fields = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
     model = [_cpuinfo().get(field, "") for field in fields]
     if sys.platform == "darwin":
-        model = [_sysctl("machdep.cpu.brand_string")]
+        model = [sysctl.text("machdep.cpu.brand_string")]
     return [sys.platform, platform.machine(), *model, *sorted(cpu_features())]
 
 
 def model_name() -> str:
     if sys.platform == "darwin":
-        return _sysctl("machdep.cpu.brand_string")
+        return sysctl.text("machdep.cpu.brand_string")
     return _cpuinfo().get("model name", platform.machine())
 
 
@@ -105,12 +106,3 @@ def _cpuinfo() -> dict[str, str]:
     except OSError:
         return {}
     return info
-
-
-@functools.cache
-def _sysctl(name: str) -> str:
-    value = ctypes.create_string_buffer(4096)
-    size = ctypes.c_size_t(len(value))
-    read = ctypes.CDLL(None).sysctlbyname
-    failed = read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
-    return "" if failed else value.value.decode()

@@ -17,6 +17,7 @@ from typing import IO
 
 from jax_ops._base.errors import BuildError
 from jax_ops._build import diagnostics
+from jax_ops._build.capacity import usable_cores
 
 
 class NoCompilerError(BuildError):
@@ -60,7 +61,7 @@ def run(
     running: dict[int, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
     with ExitStack() as cleanup, _process_group() as group:
         while waiting or running:
-            while waiting and len(running) < _cores():
+            while waiting and len(running) < usable_cores():
                 index, command = waiting.popleft()
                 if verbose:
                     print(shlex.join(command.words), file=sys.stderr, flush=True)
@@ -82,12 +83,6 @@ def run(
                 if verbose:
                     print(outputs[index], end="", file=sys.stderr, flush=True)
     return outputs
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @contextmanager

@@ -84,7 +84,7 @@ def test_time_limit_ends_the_compiler(project):
 
 
 def test_sources_compile_side_by_side(project, monkeypatch):
-    monkeypatch.setattr(process, "_cores", lambda: 2)
+    monkeypatch.setattr(process, "usable_cores", lambda: 2)
     both_started = "[ $(wc -l < runs.log) -ge 2 ]"
     wait = f"for i in $(seq 400); do {both_started} && break; sleep 0.05; done"
     project.wrap_compiler(before=f"{wait}; {both_started} || exit 1")
