@@ -5,12 +5,13 @@ from jax_ops._build.capacity import CpuSizes, cpu_sizes, usable_cores
 from jax_ops._build.cpu import best_variant, cpu_features
 from jax_ops._build.cuda import find_nvcc
 from jax_ops._build.folders import cache_dir, cmake_dir, include_dir, stage
-from jax_ops._build.process import BuildTimeoutError, NoCompilerError
+from jax_ops._build.process import BuildTimeoutError, NoCompilerError, SourceError
 
 __all__ = [
     "BuildTimeoutError",
     "CpuSizes",
     "NoCompilerError",
+    "SourceError",
     "best_variant",
     "build",
     "cache_dir",

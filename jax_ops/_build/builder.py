@@ -42,7 +42,8 @@ def build(
 
     `.cu` files go to nvcc, and with `cuda=True` so do the C++ files. After `timeout` seconds, with
     any wait for another process's build, the compiler is killed and `BuildTimeoutError` is raised.
-    A missing compiler raises `NoCompilerError`. Both are kinds of `BuildError`.
+    A missing compiler raises `NoCompilerError`, and one that rejects a line of the sources raises
+    `SourceError`. Any other failure, such as a full disk, raises their base class, `BuildError`.
     """
     deadline = Deadline(math.inf if timeout is None else timeout)
     recipe = Recipe(sources, cflags, cuda_cflags, ldflags, include_dirs, cuda)

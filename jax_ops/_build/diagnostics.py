@@ -6,6 +6,7 @@ with the user's lines that led to it. It reads the formats of GCC, Clang and nvc
 """
 
 import re
+import signal
 from dataclasses import dataclass, field
 
 _MOST_ERRORS = 8
@@ -47,10 +48,40 @@ _ADVICE = {
     ),
 }
 
+_OUT_OF_MEMORY = "The compiler was killed, or ran out of memory. Free some, and try again."
+# The same for faults of the machine, in the words of C libraries, compilers and zig.
+_MACHINE_ADVICE = {
+    ("No space left", "quota exceeded", "File too large", "NoSpaceLeft", "DiskQuota"): (
+        "The build ran out of disk space. Free some, or set JAX_OPS_CACHE_DIR to another folder."
+    ),
+    ("out of memory", "memory exhausted", "Cannot allocate memory", "Killed", "OutOfMemory"): (
+        _OUT_OF_MEMORY
+    ),
+    ("Permission denied", "Read-only file system", "Input/output error", "AccessDenied"): (
+        "The compiler could not use a file. If that is in the build cache, set JAX_OPS_CACHE_DIR "
+        "to a writable folder."
+    ),
+    ("Too many open files",): "Raise the limit on open files, with `ulimit -n`.",
+}
+
 
 def advice(output: str) -> str:
-    fixes = (fix for signs, fix in _ADVICE.items() if any(sign in output for sign in signs))
-    return next(fixes, "")
+    return _first_fix(_ADVICE, output)
+
+
+def machine_advice(output: str, status: int) -> str:
+    return _OUT_OF_MEMORY if status == -signal.SIGKILL else _first_fix(_MACHINE_ADVICE, output)
+
+
+def blames_source(output: str) -> bool:
+    """Whether there is an error at a source line, and of the source's own making."""
+    # GCC reports a failed write as a fatal error at whichever line it had reached.
+    messages = (error.lines[0].removeprefix(error.place) for error in _errors(output))
+    return any(not ("fatal error" in m and _first_fix(_MACHINE_ADVICE, m)) for m in messages)
+
+
+def _first_fix(table: dict[tuple[str, ...], str], output: str) -> str:
+    return next((fix for signs, fix in table.items() if any(s in output for s in signs)), "")
 
 
 @dataclass

@@ -24,6 +24,10 @@ class NoCompilerError(BuildError):
     """The compiler is missing or does not start, so nothing is known about the sources."""
 
 
+class SourceError(BuildError):
+    """The compiler ran to its end, and found an error at a line of the sources."""
+
+
 class BuildTimeoutError(BuildError):
     """A build ran past its time limit, and was ended."""
 
@@ -122,12 +126,14 @@ def _start(command: Command, log: IO[bytes], group: int) -> subprocess.Popen[byt
 def _failure(command: Command, status: int, output: str, verbose: bool) -> BuildError:
     ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
     short = diagnostics.shorten(output)
+    rejected = status > 0 and diagnostics.blames_source(output)
+    machine_advice = "" if rejected else diagnostics.machine_advice(output, status)
     paragraphs = [
         f"Could not {command.purpose}: {Path(command.words[0]).name} {ending}.",
         (output if verbose else short).strip(),
-        diagnostics.advice(short),
+        machine_advice or diagnostics.advice(short),
         f"Command: {shlex.join(command.words)}"
         if verbose or short == output
         else "verbose=True, or --verbose, shows the command and all that the compiler said.",
     ]
-    return BuildError("\n\n".join(filter(None, paragraphs)))
+    return (SourceError if rejected else BuildError)("\n\n".join(filter(None, paragraphs)))

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jax_ops._base.errors import BuildError
-from jax_ops._build import NoCompilerError, builder
+from jax_ops._build import NoCompilerError, SourceError, builder
 
 LOOPS = """
 void scale(float* y, const float* x, long n) { for (long i = 0; i < n; ++i) y[i] = 2 * x[i]; }
@@ -108,19 +108,41 @@ def test_sanitized_build_may_leave_symbols_to_the_runtime(project):
 
 
 @pytest.mark.parametrize(
-    ("prelude", "ldflags", "message"),
+    ("prelude", "ldflags", "kind", "message"),
     [
-        ("int g(int); int h = missing;", [], r"f\.cc:1:.*missing"),
-        ('#include "absent.h"', [], r"absent\.h.*include_dirs"),
-        ("int g(int);", [], r"g\(int\).*ldflags"),
-        ("int g(int);", ["-labsent"], r"absent.*-L<folder>"),
+        ("int g(int); int h = missing;", [], SourceError, r"f\.cc:1:.*missing"),
+        ('#include "absent.h"', [], SourceError, r"absent\.h.*include_dirs"),
+        ("#error No space left", [], SourceError, "No space left(?!.*JAX_OPS_CACHE_DIR)"),
+        ("int g(int);", [], BuildError, r"g\(int\).*ldflags"),
+        ("int g(int);", ["-labsent"], BuildError, r"absent.*-L<folder>"),
     ],
 )
-def test_errors_quote_the_compiler_and_give_the_fix(project, prelude, ldflags, message):
+def test_errors_quote_the_compiler_and_give_the_fix(project, prelude, ldflags, kind, message):
     with pytest.raises(BuildError, match=f"(?s){message}") as caught:
         project.build([project.source("g(1)", prelude)], ldflags=ldflags)
-    assert caught.type is BuildError
+    assert caught.type is kind
     assert not os.listdir(project.cache / "scratch")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        # GCC then fails to write its assembly, and names a source line as it does on a full disk.
+        ("trap '' XFSZ; ulimit -f 8", "File too large.*disk space"),
+        ("echo 'fatal error: No space left on device'; exit 1", "No space left.*disk space"),
+        ("echo 'f.cc:1:1: fatal error: closing a.d: Disk quota exceeded'; exit 1", "disk space"),
+        ("echo 'f.cc:1:1: fatal error: opening a.d: Permission denied'; exit 1", "writable"),
+        ("echo 'cc1plus: out of memory allocating 9 bytes'; exit 1", "ran out of memory"),
+        ("echo 'g++: fatal error: Killed signal terminated program cc1plus'; exit 1", "memory"),
+        ("echo 'f.cc:1:1: error: cut off'; kill -s KILL $$", "signal 9.*memory"),
+        ("echo 'f.cc:1:1: internal compiler error: Bus error'; exit 4", "status 4"),
+    ],
+)
+def test_a_fault_of_the_machine_is_not_blamed_on_the_source(project, fault, message):
+    project.wrap_compiler(before=fault)
+    with pytest.raises(BuildError, match=f"(?s){message}") as caught:
+        project.build([project.source("text[0]", f'char text[] = "{"x" * 20000}";')])
+    assert caught.type is BuildError
 
 
 def test_missing_compiler(project, monkeypatch):
