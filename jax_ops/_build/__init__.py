@@ -5,6 +5,7 @@ from jax_ops._build.capacity import CpuSizes, cpu_sizes, usable_cores
 from jax_ops._build.cpu import best_variant, cpu_features
 from jax_ops._build.cuda import find_nvcc
 from jax_ops._build.folders import cache_dir, cmake_dir, include_dir, stage
+from jax_ops._build.notices import progress
 from jax_ops._build.process import BuildTimeoutError, NoCompilerError, SourceError
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "cpu_sizes",
     "find_nvcc",
     "include_dir",
+    "progress",
     "stage",
     "usable_cores",
 ]

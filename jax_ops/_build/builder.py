@@ -3,10 +3,7 @@
 import math
 import os
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from jax_ops._base.errors import BuildError
@@ -19,10 +16,10 @@ from jax_ops._build.cache import (
     folder_states,
 )
 from jax_ops._build.folders import plain_name, writing_to_cache
+from jax_ops._build.notices import progress
 from jax_ops._build.process import Deadline
 from jax_ops._build.recipe import Recipe, Words
 
-_QUIET_SECONDS = 3.0
 _ATTEMPTS = 4
 
 
@@ -65,11 +62,13 @@ def build(
             print(f"jax_ops: using the cached {library}", file=sys.stderr)
         return library
 
-    with _notice_if_slow(name), writing_to_cache():
+    with progress(name) as stage, writing_to_cache():
         for _ in range(_ATTEMPTS):
+            stage("waiting for the cache")
             with entry.locked(deadline), entry.scratch() as scratch:
                 if library := entry.find():
                     return library
+                stage("compiling")
                 before = {path: file_state(path) for path in watched} | sources_before
                 started = time.time_ns()
                 built = scratch / f"lib{name}.so"
@@ -116,15 +115,3 @@ def _changed_since(stamp: list[int] | None, started: int) -> bool:
     changed = stamp[-1]
     whole_seconds = changed % 1_000_000_000 == 0
     return changed + (COARSEST_STAMP_NS if whole_seconds else 0) >= started
-
-
-@contextmanager
-def _notice_if_slow(name: str) -> Iterator[None]:
-    message = f"jax_ops: building {name}; later loads will use the cache."
-    timer = threading.Timer(_QUIET_SECONDS, lambda: print(message, file=sys.stderr, flush=True))
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jax_ops._base.errors import BuildError
-from jax_ops._build import NoCompilerError, SourceError, builder
+from jax_ops._build import NoCompilerError, SourceError
 
 LOOPS = """
 void scale(float* y, const float* x, long n) { for (long i = 0; i < n; ++i) y[i] = 2 * x[i]; }
@@ -171,17 +171,10 @@ def test_bad_sources(project):
 
 
 def test_only_verbose_shows_commands_and_warnings(project, capfd, monkeypatch):
-    monkeypatch.setattr(builder, "_QUIET_SECONDS", 600)
+    monkeypatch.setenv("JAX_OPS_PROGRESS", "0")
     project.build([project.source(1, "#warning careful")])
     assert capfd.readouterr() == ("", "")
     project.build([project.source(2, "#warning careful")], verbose=True)
     printed = capfd.readouterr().err
     assert "-std=c++17" in printed
     assert "careful" in printed
-
-
-def test_slow_build_says_so_once(project, capfd, monkeypatch):
-    monkeypatch.setattr(builder, "_QUIET_SECONDS", 0.01)
-    project.wrap_compiler(before="sleep 0.2")
-    project.build([project.source(1)])
-    assert capfd.readouterr().err.count("building f") == 1
