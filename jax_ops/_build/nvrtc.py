@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,16 +65,21 @@ def find_nvrtc() -> Nvrtc | None:
     return Nvrtc(library, str(path), (major.value, minor.value), tuple(archs), headers)
 
 
-def compile_cuda(source: str, name: str) -> tuple[bytes, ...]:
-    """A cubin or PTX for each architecture, the newest first."""
+def compile_cuda(
+    source: str, name: str, *, may_fuse: bool = True, targets: Sequence[str] = ()
+) -> tuple[bytes, ...]:
+    """A cubin or PTX for each target, such as sm_90 or compute_90. The default suits the GPUs.
+
+    Without `may_fuse` every product is rounded, unless the source calls fma.
+    """
     nvrtc = find_nvrtc()
     if nvrtc is None:
         raise BuildError(f"Could not compile {name}: {MISSING}.")
-    return tuple(_cached(nvrtc, source, name, target) for target in _targets(nvrtc))
+    return tuple(_cached(nvrtc, source, name, t, may_fuse) for t in targets or _targets(nvrtc))
 
 
 def _targets(nvrtc: Nvrtc) -> list[str]:
-    """A cubin where NVRTC can write one, since a driver refuses the PTX of a newer NVRTC."""
+    """The newest first. A cubin where NVRTC can write one: a driver refuses a newer NVRTC's PTX."""
     if requested := requested_archs():
         return [f"sm_{arch}" for arch in reversed(requested)]
     targets = []
@@ -84,9 +90,11 @@ def _targets(nvrtc: Nvrtc) -> list[str]:
     return targets or [f"compute_{min(arch for arch in nvrtc.archs if arch >= 70)}"]
 
 
-def _cached(nvrtc: Nvrtc, source: str, name: str, target: str) -> bytes:
+def _cached(nvrtc: Nvrtc, source: str, name: str, target: str, may_fuse: bool) -> bytes:
     options = ["--std=c++17", "--device-as-default-execution-space", f"--gpu-architecture={target}"]
     options += [f"--include-path={folder}" for folder in (include_dir(), *nvrtc.cuda_headers)]
+    if not may_fuse:
+        options.append("--fmad=false")
     if _NEEDS_CCCL.search(source):
         options.append("-DJO_DETAIL_WITH_CCCL")
     if _OWN_HEADER.search(source):

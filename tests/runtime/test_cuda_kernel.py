@@ -240,7 +240,7 @@ def test_without_nvrtc_the_error_says_how_to_get_it(monkeypatch):
 
 
 def test_a_missing_driver_and_code_for_another_gpu(simulator, monkeypatch, tmp_path):
-    monkeypatch.setattr(nvrtc, "compile_cuda", lambda *_: (b"an image for another GPU",))
+    monkeypatch.setattr(nvrtc, "compile_cuda", lambda *_, **__: (b"an image for another GPU",))
     with pytest.raises(jax.errors.JaxRuntimeError, match="axpy: the GPU takes none of the"):
         axpy()(normal(3)).block_until_ready()
     monkeypatch.setattr(device, "DRIVER", str(tmp_path / "libcuda.so.1"))

@@ -44,6 +44,12 @@ def test_a_known_gpu_gets_a_cubin_and_a_newer_one_ptx(header, found_nvrtc, monke
     assert b".target sm_80" in ptx and cubin.startswith(b"\x7fELF")
 
 
+def test_products_are_fused_unless_that_is_forbidden(header):
+    source = 'extern "C" __global__ void f(float* y) { y[0] = y[1] * y[2] + y[3]; }'
+    (fused,), (apart,) = (nvrtc.compile_cuda(source, "f", may_fuse=it) for it in (True, False))
+    assert b"fma.rn.f32" in fused and b"mul.rn.f32" in apart and b"fma." not in apart
+
+
 def test_an_unknown_architecture(header, monkeypatch):
     monkeypatch.setenv("JAX_OPS_CUDA_ARCHS", "11")
     with pytest.raises(jo.BuildError, match=r"This NVRTC knows .*80"):

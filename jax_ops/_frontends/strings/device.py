@@ -67,10 +67,13 @@ def is_wanted() -> bool:
     return _jax.has_cuda_device() and bool(nvrtc.find_nvrtc()) if forced is None else forced
 
 
-def build(name: str, source: str, launches: list[Launch]) -> tuple[str, list[_bridge.Kernel]]:
-    """Returns a hash of the code, and a kernel for each launch."""
+def build(
+    name: str, source: str, launches: list[Launch], *, may_fuse: bool = True
+) -> tuple[str, list[_bridge.Kernel]]:
+    """Returns a hash of the code, and a kernel for each launch. `may_fuse` is NVRTC's --fmad."""
     has_checks = "JO_CHECK" in source
-    images = nvrtc.compile_cuda(source + _ERROR_RECORD if has_checks else source, name)
+    text = source + _ERROR_RECORD if has_checks else source
+    images = nvrtc.compile_cuda(text, name, may_fuse=may_fuse)
     digest = hashlib.sha256(b"".join(images)).hexdigest()[:32]
     return digest, [_kernel(_module(DRIVER, images), launch, has_checks) for launch in launches]
 
