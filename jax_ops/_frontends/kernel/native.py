@@ -142,7 +142,9 @@ class Native:
                 f"on a GPU a kernel takes and gives at most {_MOST_DEVICE_ARRAYS} arrays"
             )
         try:
-            digest, (kernel,) = device.build(self.name, source, [self._launch(chosen)])
+            digest, (kernel,) = device.build(
+                self.name, source, [self._launch(chosen)], may_fuse=False
+            )
         except BuildError as error:
             raise _our_fault(_build.stage(source, ".cu", self.name), error) from None
         return Origin(self.name, digest, registry.IN_NAME), kernel
