@@ -81,7 +81,8 @@ def build(name: str, *, cuda: bool) -> Path:
         [_build.stage(whole, ".cc", f"all_of_{name}"), *([_cuda_source(name)] if cuda else [])],
         name=name,
         cflags=["-DNDEBUG", "-iquote", folder, *cpu.level_flags(), *gcc_flags],
-        cuda_cflags=["-Xcompiler=-O1"],
+        # A norm saves its rounded mean, so ptxas must not subtract the exact one by an FMA.
+        cuda_cflags=["-Xcompiler=-O1", "--fmad=false"],
     )
 
 

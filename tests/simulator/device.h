@@ -25,6 +25,7 @@ struct Device {
   std::recursive_mutex mutex;
   std::string last_fault;
   bool backwards = false, recording_graph = false;
+  bool checks_rounding = false;
   std::string log;  // A line for each event, until Python takes them.
 
   // Runs `work` under the mutex, and turns a fault into a status.

@@ -16,6 +16,7 @@ Status Device::launch(Function& kernel, Dim grid, Dim block, u64 shared_bytes, v
                       shared_bytes <= kernel.most_dynamic_bytes;
     if (!fits || !grid.count() || !block.count()) return kInvalidValue;
     if (parameters.size() != kernel.parameter_bytes) fault("the parameters have the wrong size");
+    if (checks_rounding) require_one_rounding(kernel);
     log += "launch " + kernel.name;
     for (u64 n : {grid.x, grid.y, grid.z, block.x, block.y, block.z})
       log += " " + std::to_string(n);

@@ -78,7 +78,12 @@ struct Function {
   std::vector<Variable> locals;
   u32 registers = kFirstDeclared;
   u64 local_bytes = 0;
+
+  bool rounds_once = false;  // It has passed the check below.
 };
+
+// Faults if ptxas could give one product two values.
+void require_one_rounding(Function& kernel);
 
 struct Symbol {
   Operand address;

@@ -90,6 +90,18 @@ XLA_FFI_Error* free_workspace(XLA_FFI_DeviceMemory_Free_Args* args) {
   return nullptr;
 }
 
+// Whether the kernel is built in or generated, as _native/registry.py writes that in a program.
+// Whether the products of any other may be fused is its author's choice.
+bool is_of_jax_ops(const XLA_FFI_Attrs& attrs) {
+  for (int64_t k = 0; k < attrs.size; ++k) {
+    if (std::string_view(attrs.names[k]->ptr, attrs.names[k]->len) != "hash") continue;
+    const auto* text = static_cast<const XLA_FFI_ByteSpan*>(attrs.attrs[k]);
+    const std::string_view version(text->ptr, text->len);
+    return version.ends_with(":builtin") || version.ends_with(":generated");
+  }
+  return false;
+}
+
 template <bool InGraph>
 XLA_FFI_Handler* wrapped;
 
@@ -100,6 +112,7 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
 
   std::lock_guard lock(device().mutex);
   device().recording_graph = InGraph;
+  device().checks_rounding = is_of_jax_ops(frame->attrs);
   XLA_FFI_Api api = *frame->api;
   api.XLA_FFI_Stream_Get = get_stream;
   api.XLA_FFI_DeviceMemory_Allocate = allocate_workspace;

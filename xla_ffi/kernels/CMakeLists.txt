@@ -15,7 +15,8 @@ foreach(number RANGE 1 ${count})
   separate_arguments(gcc_flags)
   add_library(${name}_options INTERFACE)
   target_compile_options(${name}_options INTERFACE
-    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:${gcc_flags}>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O1>")
+    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:${gcc_flags}>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O1;--fmad=false>")
 
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cc)
   set(cuda "")
