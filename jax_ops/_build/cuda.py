@@ -20,6 +20,7 @@ from pathlib import Path
 from jax_ops._base.errors import BuildError
 from jax_ops._build.process import Command, Deadline, NoCompilerError, run
 
+_DRIVER = "libcuda.so.1"
 _SYSTEM_TOOLKIT = Path("/usr/local/cuda")
 _DEFAULT_ARCHS = ("75", "80", "90")
 _FLAGS = (
@@ -59,11 +60,18 @@ def named_host_compiler(cuda_cflags: Sequence[str]) -> list[str]:
     return []
 
 
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver is for. Ask only where there are `present_archs`."""
+    version = ctypes.c_int()
+    ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
 @functools.cache
 def present_archs() -> tuple[str, ...]:
     """The compute capabilities of the visible GPUs, from the driver."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER)
     except OSError:
         return ()
     count, device, major, minor = (ctypes.c_int() for _ in range(4))
@@ -201,13 +209,14 @@ class Nvcc:
             return []
         real, virtual = list(self.archs), self.archs[-1]
         if self.gpus:
-            # A GPU that is newer than nvcc runs the newest PTX that nvcc can write.
+            # A GPU that is newer than nvcc runs the newest PTX that nvcc can write. One that is
+            # older runs nothing, which lowering finds out; the library must still serve the CPU.
             words = [self.program, "--list-gpu-arch"]
             (listing,) = run([Command("list GPU architectures", words, folder)])
             known = re.findall(r"compute_(\d+)", listing)
-            real = [arch for arch in real if arch in known or int(arch) < min(map(int, known))]
+            real = [arch for arch in real if arch in known]
             older = [arch for arch in known if int(arch) <= int(virtual)]
-            virtual = max(older, key=int, default=virtual)
+            virtual = max(older, key=int, default=min(known, key=int))
         flags = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in real]
         return [*flags, f"-gencode=arch=compute_{virtual},code=compute_{virtual}"]
 

@@ -11,12 +11,14 @@ from pathlib import Path
 
 from jax_ops._base.errors import BuildError
 from jax_ops._build.cache import Entry, file_state
-from jax_ops._build.cuda import present_archs, requested_archs
+from jax_ops._build.cuda import cuda_setting, driver_version, present_archs, requested_archs
 from jax_ops._build.folders import include_dir, plain_name, writing_to_cache
 
 MISSING = (
     "NVRTC was not found. It comes with JAX's CUDA extra, and with `pip install nvidia-cuda-nvrtc`"
 )
+
+_OLDEST_ARCH = 70  # A kernel's arguments stay in place only from this one on.
 
 # NVRTC does not tell which files it read, so a source that names one by its path is never cached.
 _OWN_HEADER = re.compile(r'#\s*include\s*("|<[/.])')
@@ -44,6 +46,10 @@ class Nvrtc:
     archs: tuple[int, ...]
     cuda_headers: tuple[str, ...]  # The folders of cuda_fp16.h, mma.h and what they include.
 
+    @property
+    def oldest_arch(self) -> int:
+        return min(arch for arch in self.archs if arch >= _OLDEST_ARCH)
+
 
 @functools.cache
 def find_nvrtc() -> Nvrtc | None:
@@ -63,6 +69,52 @@ def find_nvrtc() -> Nvrtc | None:
     library.nvrtcGetSupportedArchs(archs)
     headers = tuple(dict.fromkeys(filter(None, folders)))
     return Nvrtc(library, str(path), (major.value, minor.value), tuple(archs), headers)
+
+
+def obstacle() -> str | None:
+    """Why NVRTC's kernels cannot serve this process, and what to do about it. None if they can.
+
+    Where there is no GPU, or with JAX_OPS_CUDA=1, the code may be meant for another machine.
+    """
+    if (forced := cuda_setting()) is False:
+        return "JAX_OPS_CUDA is 0. Unset it to compile CUDA code"
+    if (nvrtc := find_nvrtc()) is None:
+        return MISSING
+    if forced:
+        return None
+    return next(filter(None, (_mismatch(nvrtc, int(arch)) for arch in present_archs())), None)
+
+
+def _mismatch(nvrtc: Nvrtc, arch: int) -> str | None:
+    """Why a GPU of this machine would refuse the code for `_targets`."""
+    version, driver = "{}.{}".format(*nvrtc.version), driver_version()
+    if arch < nvrtc.oldest_arch:
+        return (
+            f"a GPU has the architecture {arch}, and kernels from NVRTC {version} need at least "
+            f"{nvrtc.oldest_arch}. Hide that GPU with CUDA_VISIBLE_DEVICES, or use an NVRTC that "
+            "knows it"
+        )
+    targets = [target for target in _targets(nvrtc) if _runs_on(target, arch)]
+    if not targets:
+        return f"JAX_OPS_CUDA_ARCHS lacks {arch}, the architecture of a GPU. Add it, or unset that"
+    # A driver takes the cubins of any NVRTC of its major version, but no PTX from a newer one.
+    has_cubin = any(target.startswith("sm_") for target in targets)
+    if nvrtc.version[0] > driver[0] or (nvrtc.version > driver and not has_cubin):
+        newest = "{}.{}".format(*driver)
+        return (
+            f"the driver is for CUDA {newest}, and refuses code from NVRTC {version}. Update the "
+            f"driver, or install the NVRTC of CUDA {newest}"
+        )
+    return None
+
+
+def _runs_on(target: str, arch: int) -> bool:
+    """PTX runs on any later GPU, and a cubin on those of its major version, unless it ends in a."""
+    kind, _, name = target.partition("_")
+    built = int(name.rstrip("af"))
+    if name.endswith("a"):
+        return built == arch
+    return built <= arch and (kind == "compute" or built // 10 == arch // 10)
 
 
 def compile_cuda(
@@ -86,8 +138,7 @@ def _targets(nvrtc: Nvrtc) -> list[str]:
     for arch in map(int, reversed(present_archs())):
         older = max((known for known in nvrtc.archs if known <= arch), default=arch)
         targets.append(f"sm_{arch}" if older == arch else f"compute_{older}")
-    # With no GPU in sight, any will do. Arguments stay in place only from compute capability 7.0.
-    return targets or [f"compute_{min(arch for arch in nvrtc.archs if arch >= 70)}"]
+    return targets or [f"compute_{nvrtc.oldest_arch}"]  # With no GPU in sight, any will do.
 
 
 def _cached(nvrtc: Nvrtc, source: str, name: str, target: str, may_fuse: bool) -> bytes:

@@ -104,7 +104,10 @@ def _nvcc() -> str:
 
 def _nvrtc() -> str:
     found = nvrtc.find_nvrtc()
-    return f"{found.version[0]}.{found.version[1]} ({found.path})" if found else "not found"
+    if not found:
+        return "not found"
+    described = f"{found.version[0]}.{found.version[1]} ({found.path})"
+    return f"{described}, not used: {reason}" if (reason := nvrtc.obstacle()) else described
 
 
 def _environment() -> str:

@@ -91,6 +91,8 @@ SomeSource = TypeVar("SomeSource", bound=Source)
 class Definition:
     schema: Schema
     kernels: dict[tuple[str, DTypes], Lowering] = field(default_factory=dict)  # By platform.
+    # By platform, a function that says why this machine cannot run its kernels, or gives None.
+    obstacles: dict[str, Callable[[], str | None]] = field(default_factory=dict)
     # The bounds of int attributes that a kernel takes as a narrower type.
     limits: dict[str, tuple[int, int]] = field(default_factory=dict)
     shape_functions: list[UserFunction] = field(default_factory=list)
@@ -115,6 +117,10 @@ class Definition:
 
     def source(self, kind: type[SomeSource]) -> SomeSource | None:
         return next((source for source in self.sources if isinstance(source, kind)), None)
+
+    def obstacle(self, platform: str) -> str | None:
+        """It may load code on a device, so ask only for a call that is to run there."""
+        return self.obstacles[platform]() if platform in self.obstacles else None
 
     @property
     def platforms(self) -> tuple[str, ...]:

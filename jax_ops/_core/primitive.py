@@ -1,5 +1,6 @@
 """The primitive behind every op: abstract evaluation, lowering and batching."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,8 @@ from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, Definition, Unavailable
 from jax_ops._core.storage import Value
 from jax_ops._schema.checks import MAX_RANK
+
+_warned: set[str] = set()
 
 
 def apply(op: Definition, args: Sequence[Value], attrs: Attrs) -> tuple[Call, list[jax.Array]]:
@@ -31,12 +34,13 @@ def bind(call: Call, operands: Arrays) -> Arrays:
 
 
 def has_kernel(call: Call, platform: str) -> bool:
-    return (platform, call.dtypes) in call.op.kernels
+    return (platform, call.dtypes) in call.op.kernels and not call.op.obstacle(platform)
 
 
 def require_platform(call: Call, platform: str) -> None:
     if has_kernel(call, platform) or call.op.has_reference:
         return
+    _require_no_obstacle(call, platform)
     others = ", ".join(other for other in call.op.platforms if has_kernel(call, other))
     dtypes = "".join(f" at {v}={dtype}" for v, dtype in zip(call.schema.variables, call.dtypes))
     problem = (
@@ -44,6 +48,26 @@ def require_platform(call: Call, platform: str) -> None:
         "or give it a reference with def_reference"
     )
     raise Unavailable(call.schema.explain(problem))
+
+
+def _require_no_obstacle(call: Call, platform: str) -> None:
+    if reason := call.op.obstacle(platform):
+        problem = (
+            f"its {platform} kernel cannot run here: {reason}. Or give it a reference with "
+            "def_reference, which then stands in"
+        )
+        raise Unavailable(call.schema.explain(problem))
+
+
+def warn_of_obstacle(owner: str, platform: str, reason: str) -> None:
+    """Warns once for each reason, which usually holds for many ops."""
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(
+            f"{owner}: XLA's operations stand in for its {platform} kernels, and for any others "
+            f"with this problem: {reason}.",
+            stacklevel=1,
+        )
 
 
 def result_types(*avals: _jax.Aval, call: Call) -> list[_jax.Aval]:
@@ -64,7 +88,10 @@ def _expand(platform: str, devices: int, *operands: jax.Array, call: Call) -> Ar
     for source in call.op.sources:
         with suppress(Unavailable):
             values = source.evaluate(call, operands)
+            if reason := call.op.obstacle(platform):
+                warn_of_obstacle(call.schema.name, platform, reason)
             return [_jax.zeros(aval) if y is None else y for aval, y in zip(avals, values)]
+    _require_no_obstacle(call, platform)
     raise Unavailable(call.schema.explain("it has no reference. Add one with def_reference"))
 
 

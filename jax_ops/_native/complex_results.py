@@ -51,6 +51,7 @@ def gives_parts(schema: Schema, kernel: _bridge.Kernel) -> bool:
 def serve(op: Definition, real_op: Definition) -> None:
     joined = _Joined(real_op)
     op.limits.update(real_op.limits)
+    op.obstacles |= real_op.obstacles
     op.add(joined)
     for platform, dtypes in real_op.kernels:
         op.kernels[platform, dtypes] = joined.kernel_for(platform)

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from jax_ops._native import abi, complex_results, handling, named_rules
 from jax_ops._native.abi import Form, Purpose
 from jax_ops._native.autodiff import Autodiff
 from jax_ops._native.automatic import ElementwiseDerivative
-from jax_ops._native.kernel import BridgeKernel
+from jax_ops._native.kernel import BridgeKernel, cuda_obstacle
 from jax_ops._native.registry import Origin
 from jax_ops._native.signature import Signature, elementwise_dtypes, storage_key
 from jax_ops._schema import Schema, Size, parse, parse_size, storage
@@ -143,9 +143,12 @@ class _Builder:
         slot_dtypes: Sequence[np.dtype],
     ) -> None:
         scratch = self.scratch if kernel.form == Form.EACH else ()
-        op.kernels[abi.PLATFORMS[kernel.platform], dtypes] = BridgeKernel(
+        platform = abi.PLATFORMS[kernel.platform]
+        op.kernels[platform, dtypes] = BridgeKernel(
             self.origin, op.schema, dtypes, kernel, slot_dtypes, scratch
         )
+        if platform == "cuda":
+            op.obstacles[platform] = partial(cuda_obstacle, kernel)
 
     def _add_typed(self, kernels: Sequence[_bridge.Kernel]) -> None:
         autodiff = Autodiff(self.op)
@@ -171,6 +174,7 @@ class _Builder:
         inner._install(inner.op, signature.served(), kernel, signature.slot_dtypes())
         for key, lowering in inner.op.kernels.items():
             self.op.kernels[key] = handling.Handled(inner.op, lowering, ways)
+        self.op.obstacles |= inner.op.obstacles
 
     def _add_elementwise(self, kernels: Sequence[_bridge.Kernel]) -> None:
         in_parts = [k for k in kernels if complex_results.gives_parts(self.schema, k)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_ops import _bridge
 from jax_ops._base import _dtypes
+from jax_ops._build.cuda import cuda_setting
 from jax_ops._core import keys, results
 from jax_ops._core.call import Call
 from jax_ops._core.definition import Arrays, DTypes
@@ -23,6 +24,11 @@ def buffer_dtypes(schema: Schema, dtypes: DTypes) -> list[np.dtype]:
     variables = dict(zip(schema.variables, dtypes))
     pairs = ((spec, spec.dtype.resolve(variables)) for spec in (*schema.args, *schema.outputs))
     return [_dtypes.compute(dtype) if spec.like else dtype for spec, dtype in pairs]
+
+
+def cuda_obstacle(kernel: _bridge.Kernel) -> str | None:
+    """Why a GPU that JAX uses refuses the kernel's code. JAX_OPS_CUDA=1 insists on that code."""
+    return None if cuda_setting() else _bridge.try_loading(kernel)
 
 
 class BridgeKernel:

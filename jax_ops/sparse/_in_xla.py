@@ -1,7 +1,7 @@
-"""The built-in kernels in XLA's own operations, for a GPU where nvcc could not build them.
+"""The built-in kernels in XLA's own operations, for a GPU that has none that it can run.
 
 Each function takes one item. XLA cannot raise an error, so the checks of a matrix end in a small
-kernel that NVRTC compiles, and the results wait for that.
+kernel that NVRTC compiles, or else in a call to the host, and the results wait for that.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,14 @@ from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_ops._build import nvrtc
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, UserFunction
+from jax_ops._core.definition import Arrays, Definition, UserFunction
 from jax_ops._core.derivatives.references import Reference
+from jax_ops._core.op import Op
+from jax_ops._core.primitive import warn_of_obstacle
 from jax_ops._frontends.strings import cuda_kernel
 from jax_ops._native.library import Library
 
@@ -24,7 +28,7 @@ _BAD_SETTINGS = "step counts from 1, and b1 and b2 must be at least 0 and below 
 
 
 def serve_cuda(lib: Library, adam: UserFunction) -> None:
-    """Gives a CUDA kernel to each op that needs one and has none."""
+    """Gives a CUDA kernel to each op that needs one, and has none that can run here."""
     functions: dict[str, UserFunction] = {
         "csr_matmul": _matmul,
         "csr_matmul_transposed": _matmul_transposed,
@@ -37,8 +41,24 @@ def serve_cuda(lib: Library, adam: UserFunction) -> None:
     }
     for name, function in functions.items():
         op = lib[name]._definition
-        for dtypes in list(op.served):
-            op.kernels.setdefault(("cuda", dtypes), partial(_run, function))
+        if reason := op.obstacle("cuda"):
+            warn_of_obstacle("jo.sparse", "cuda", reason)
+            del op.obstacles["cuda"]
+        for dtypes in op.served:
+            if reason or ("cuda", dtypes) not in op.kernels:
+                op.kernels["cuda", dtypes] = partial(_run, function)
+
+
+@cache
+def marking_bad_ids(embedding: Op) -> Op:
+    """The op, but on a GPU it gives the number of rows for a bad id, where an error would wait."""
+    checking = embedding._definition
+    on_gpu = {("cuda", dtypes): partial(_run, _marked_ids) for dtypes in checking.served}
+    return Op(Definition(checking.schema, checking.kernels | on_gpu))
+
+
+def _marked_ids(indices: jax.Array, count: jax.Array, *, m: int) -> jax.Array:
+    return jnp.where((indices >= 0) & (indices < m), indices, m)
 
 
 def _run(function: UserFunction, call: Call, operands: Arrays, _tile_axes: int) -> Arrays:
@@ -54,8 +74,22 @@ def _checker(name: str, problem: str) -> Callable[[jax.Array], jax.Array]:
     return cuda_kernel(f"{name}(sound: bool) -> int32", source, grid=1, block=1)
 
 
+def _check_on_host(message: str, sound: jax.Array) -> jax.Array:
+    def check(sound: jax.Array) -> np.ndarray:
+        if not np.asarray(sound).all():
+            raise ValueError(message)
+        return np.zeros(sound.shape, np.int32)
+
+    zero = jax.ShapeDtypeStruct((), np.int32)
+    return jax.pure_callback(check, zero, sound, vmap_method="expand_dims")
+
+
 def _checked(value: jax.Array, sound: jax.Array, name: str, problem: str) -> jax.Array:
-    return value + _checker(name, problem)(sound.all()).astype(value.dtype)
+    if nvrtc.obstacle():
+        zero = _check_on_host(f"{name}: {problem}", sound.all())
+    else:
+        zero = _checker(name, problem)(sound.all())
+    return value + zero.astype(value.dtype)
 
 
 def _in_range(

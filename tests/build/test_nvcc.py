@@ -86,6 +86,8 @@ def test_missing_nvcc(project, no_toolkit):
         ("", [], (), "sm_75 sm_80 sm_90 compute_90"),
         ("", [], ("80",), "sm_80 compute_80"),
         ("", [], ("80", "120"), "sm_80 compute_90"),
+        ("", [], ("61", "80"), "sm_80 compute_80"),
+        ("", [], ("61",), "compute_75"),
         ("100;8.0", [], ("75",), "sm_80 sm_100 compute_100"),
         ("80", ["-arch=sm_86"], ("75",), "sm_86"),
     ],

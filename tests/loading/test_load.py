@@ -73,7 +73,7 @@ def patched(library, offset, replacement):
         (lambda path: b"", "is not a jax_ops library"),
         (lambda path: b"\x7fELF and no more", "is not a jax_ops library"),
         (lambda path: path.read_bytes()[:-100], "is cut short"),
-        (lambda path: patched(path, 20, b"\x63"), "has ABI version 99, but .* up to version 2"),
+        (lambda path: patched(path, 20, b"\x63"), "has ABI version 99, but .* up to version 3"),
         (lambda path: patched(path, 24, b" avx9000\0"), "needs avx9000, which this CPU lacks"),
         (lambda path: b"text" + path.read_bytes(), "cannot load"),
     ],

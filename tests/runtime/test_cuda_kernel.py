@@ -9,7 +9,6 @@ from support import EXAMPLES, assert_close, inline, lowered, normal
 
 import jax_ops as jo
 from jax_ops._build import nvrtc
-from jax_ops._frontends.strings import device
 
 AXPY = (
     "axpy(x: T[n], y: T[n] | None = None, *, a: float = 1.0) -> T[n]",
@@ -235,17 +234,8 @@ def test_on_a_cpu_it_needs_a_reference(monkeypatch):
 def test_without_nvrtc_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.delenv("JAX_OPS_CUDA", raising=False)
     monkeypatch.setattr(nvrtc, "find_nvrtc", lambda: None)
-    with pytest.raises(jo.BuildError, match="pip install nvidia-cuda-nvrtc"):
+    with pytest.raises(NotImplementedError, match=r"axpy: .*pip install nvidia-cuda-nvrtc"):
         lowered(axpy(), normal(3), platform="cuda")
-
-
-def test_a_missing_driver_and_code_for_another_gpu(simulator, monkeypatch, tmp_path):
-    monkeypatch.setattr(nvrtc, "compile_cuda", lambda *_, **__: (b"an image for another GPU",))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="axpy: the GPU takes none of the"):
-        axpy()(normal(3)).block_until_ready()
-    monkeypatch.setattr(device, "DRIVER", str(tmp_path / "libcuda.so.1"))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="axpy: cannot open the CUDA driver"):
-        axpy()(normal(4)).block_until_ready()
 
 
 def test_sizes_that_cuda_or_the_parameter_cannot_hold(compiles):

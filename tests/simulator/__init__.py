@@ -24,6 +24,8 @@ import pytest
 
 from jax_ops import BuildError, _bridge, _build
 from jax_ops._base import _jax
+from jax_ops._build.cuda import present_archs
+from jax_ops._core import primitive
 from jax_ops._native import targets
 from jax_ops.nn import _rows
 from jax_ops.sparse import _kernels
@@ -82,8 +84,8 @@ class Simulator:
         self._library.simulator_wrap.restype = ctypes.c_void_p
         for target, (tiled, in_graph) in targets.ALL.items():
             handlers = _bridge.handlers(2, in_graph)
-            execute = ctypes.c_void_p(address_in(handlers["execute"], None))
-            wrapped = self._library.simulator_wrap(execute, in_graph)
+            stages = (address_in(handlers.pop(stage), None) for stage in ("initialize", "execute"))
+            wrapped = self._library.simulator_wrap(*map(ctypes.c_void_p, stages), in_graph)
             handlers["execute"] = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(wrapped))
             jax.ffi.register_ffi_target(f"{target}_simulated", handlers, platform="cpu")
             if tiled:
@@ -112,6 +114,30 @@ class Simulator:
             yield
         finally:
             self._library.simulator_run_backwards(False)
+
+    @contextlib.contextmanager
+    def reporting(self, driver, arch):
+        """Inside, JAX has a GPU of an architecture such as 90, whose driver is for a CUDA such as
+        (12, 4), and JAX_OPS_CUDA is unset. Wait for results inside.
+
+        It refuses what such a GPU would, and cubins too: NVRTC writes those for a GPU it knows.
+        """
+
+        def report(version, arch):
+            self._library.simulator_report(version, arch)
+            present_archs.cache_clear()
+            jax.clear_caches()
+
+        report(1000 * driver[0] + 10 * driver[1], arch)
+        try:
+            with (
+                mock.patch.dict(os.environ, JAX_OPS_CUDA=""),
+                mock.patch.object(_jax, "has_cuda_device", lambda: True),
+                mock.patch.object(primitive, "_warned", set()),
+            ):
+                yield
+        finally:
+            report(0, 0)
 
 
 def _toolkit(nvcc, library):

@@ -7,6 +7,19 @@ void Device::require_own(void* stream) const {
   if (stream != this) fault("work was queued on a stream that is not XLA's");
 }
 
+// Modules belong to a context, so a thread must have entered one to use them.
+static thread_local int contexts_entered;
+
+void Device::require_may_load() const {
+  if (is_executing) fault("code is loaded while a program runs, which can hang several GPUs");
+  if (contexts_entered != 1) fault("the thread is not in the stream's context");
+}
+
+void Device::load(Function& kernel) const {
+  if (!kernel.is_loaded) require_may_load();
+  kernel.is_loaded = true;
+}
+
 Status Device::launch(Function& kernel, Dim grid, Dim block, u64 shared_bytes, void* stream,
                       std::vector<char> parameters) {
   return attempt([&] {
@@ -16,6 +29,7 @@ Status Device::launch(Function& kernel, Dim grid, Dim block, u64 shared_bytes, v
                       shared_bytes <= kernel.most_dynamic_bytes;
     if (!fits || !grid.count() || !block.count()) return kInvalidValue;
     if (parameters.size() != kernel.parameter_bytes) fault("the parameters have the wrong size");
+    load(kernel);
     if (checks_rounding) require_one_rounding(kernel);
     log += "launch " + kernel.name;
     for (u64 n : {grid.x, grid.y, grid.z, block.x, block.y, block.z})
@@ -52,44 +66,92 @@ const char* Device::describe(int status) const {
   switch (status) {
     case kLaunchFailed: return last_fault.c_str();
     case kInvalidImage: return "the simulator takes only PTX";
+    case kDriverTooOld: return "CUDA driver version is insufficient for CUDA runtime version";
+    case kNoImageForGpu: return "no kernel image is available for execution on the device";
+    case kPtxTooNew: return "the provided PTX was compiled with an unsupported toolchain";
     case kNotFound: return "named symbol not found";
     default: return "invalid argument";
   }
 }
 
-// Code that looks for GPUs finds none, and so compiles to PTX.
-SIM_EXPORT int cuInit(unsigned) { return kNoDevice; }
+SIM_EXPORT int cuInit(unsigned) { return device().machine->is_visible ? kSuccess : kNoDevice; }
+
+// Where cuInit succeeds, NVRTC looks here for the driver's cache of compiled code.
+SIM_EXPORT int cuGetExportTable(const void** table, const void*) {
+  return *table = nullptr, kNotFound;
+}
+
+SIM_EXPORT int cuDriverGetVersion(int* version) {
+  return *version = device().machine->driver, kSuccess;
+}
+
+SIM_EXPORT int cuDeviceGetCount(int* count) {
+  return device().machine->is_visible ? (*count = 1, kSuccess) : kNotInitialized;
+}
+
+SIM_EXPORT int cuDeviceGet(int* handle, int ordinal) { return *handle = ordinal, kSuccess; }
+
+SIM_EXPORT int cuDeviceComputeCapability(int* major, int* minor, int) {
+  *major = device().machine->arch / 10, *minor = device().machine->arch % 10;
+  return kSuccess;
+}
 
 SIM_EXPORT int cuGetErrorString(int status, const char** text) {
   *text = device().describe(status);
   return kSuccess;
 }
 
-SIM_EXPORT int cuStreamGetCtx(void* stream, void** context) {
-  *context = stream;
-  return kSuccess;
-}
+static int the_context(const void** context) { return *context = device().machine, kSuccess; }
 
-// Modules belong to a context, so a thread must have entered one to use them.
-static thread_local int contexts_entered;
+SIM_EXPORT int cuStreamGetCtx(void*, const void** context) { return the_context(context); }
+SIM_EXPORT int cuCtxGetCurrent(const void** context) { return the_context(context); }
+SIM_EXPORT int cuCtxGetDevice(int* handle) { return *handle = 0, kSuccess; }
+SIM_EXPORT int cuDevicePrimaryCtxRetain(const void** context, int) { return the_context(context); }
+SIM_EXPORT int cuDevicePrimaryCtxRelease_v2(int) { return kSuccess; }
+
+SIM_EXPORT int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* is_active) {
+  return *flags = 0, *is_active = 1, kSuccess;
+}
 
 SIM_EXPORT int cuCtxPushCurrent_v2(void*) { return ++contexts_entered, kSuccess; }
 SIM_EXPORT int cuCtxPopCurrent_v2(void**) { return --contexts_entered, kSuccess; }
 
 SIM_EXPORT int cuModuleLoadData(Module** module, const char* image) {
   return device().attempt([&] {
-    if (contexts_entered != 1) fault("the thread is not in the stream's context");
+    device().require_may_load();
     if (!std::strstr(image, ".version")) return kInvalidImage;
-    *module = new Module(image);
-    return kSuccess;
+    auto read = std::make_unique<Module>(image);
+    const Status status = device().machine->accepts(*read);
+    if (!status) *module = read.release();
+    return status;
   });
+}
+
+SIM_EXPORT int cuFuncLoad(Function* kernel) {
+  return device().attempt([&] { return device().load(*kernel), kSuccess; });
+}
+
+SIM_EXPORT int cuFuncGetModule(Module** module, Function* kernel) {
+  return *module = kernel->module, kSuccess;
+}
+
+SIM_EXPORT int cuModuleGetFunctionCount(unsigned* count, Module* module) {
+  *count = 0;
+  for (const auto& [name, function] : module->functions) *count += function.is_kernel;
+  return kSuccess;
+}
+
+SIM_EXPORT int cuModuleEnumerateFunctions(Function** kernels, unsigned most, Module* module) {
+  for (auto& [name, function] : module->functions) {
+    if (function.is_kernel && most) *kernels++ = &function, --most;
+  }
+  return kSuccess;
 }
 
 SIM_EXPORT int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   const auto found = module->functions.find(name);
   if (found == module->functions.end()) return kNotFound;
-  *function = &found->second;
-  return kSuccess;
+  return cuFuncLoad(*function = &found->second);
 }
 
 SIM_EXPORT int cuModuleGetGlobal_v2(u64* address, size_t* size, Module* module, const char* name) {

@@ -425,7 +425,12 @@ Module::Module(std::string ptx) : text(std::move(ptx)), tokens(tokens_of(text)) 
       const Declaration variable = declaration(in);
       symbols[variable.name] = declare_shared(*this, variable);
       in.expect(";");
-    } else if (word == ".version" || word == ".target" || word == ".address_size") {
+    } else if (word == ".version") {
+      // PTX 9.5 came with CUDA 13.5, and so on, to within a minor version.
+      const Token version = in.next();
+      cuda = 1000 * (atoi(version.data()) + 4) + 10 * atoi(&version[version.find('.') + 1]);
+    } else if (word == ".target" || word == ".address_size") {
+      if (in.peek().starts_with("sm_")) arch = atoi(in.peek().data() + 3);
       do in.next();
       while (in.take(","));
     } else if (word == ".section") {

@@ -79,6 +79,7 @@ struct Function {
   u32 registers = kFirstDeclared;
   u64 local_bytes = 0;
 
+  bool is_loaded = false;
   bool rounds_once = false;  // It has passed the check below.
 };
 
@@ -98,6 +99,7 @@ struct Module {
   void prepare(Function& function);
 
   const std::string text;
+  int cuda = 0, arch = 0;  // What it needs, as a Machine has them.
   std::vector<std::string_view> tokens;
   std::map<std::string, Function, std::less<>> functions;
   std::map<std::string, Symbol, std::less<>> symbols;

@@ -57,6 +57,13 @@ u64 address_of(const void* variable) {
   return unit->module().symbols.at(name).address.constant;
 }
 
+Function& kernel_of(const void* host) {
+  const auto& [unit, name] = registry().at(host);
+  const auto found = unit->module().functions.find(name);
+  if (found == unit->module().functions.end()) fault("the device code lacks " + name);
+  return found->second;
+}
+
 // As fatbinary_section.h and fatbinary.h lay them out.
 struct FatBinary {
   u32 magic;
@@ -107,13 +114,22 @@ SIM_EXPORT int __cudaGetKernel(const void** handle, const void* host) {
   return kSuccess;
 }
 
+// A runtime needs a driver of its own major version at least.
+SIM_EXPORT int cudaGetFuncBySymbol(Function** function, const void* host) {
+  return recorded([&] {
+    Function& kernel = kernel_of(host);
+    const Machine& machine = *device().machine;
+    if (kernel.module->cuda / 1000 > machine.driver / 1000) return kDriverTooOld;
+    if (const Status status = machine.accepts(*kernel.module)) return status;
+    device().load(*(*function = &kernel));
+    return kSuccess;
+  });
+}
+
 SIM_EXPORT int cudaLaunchKernel(const void* host, Dim grid, Dim block, void** arguments,
                                 size_t shared_bytes, void* stream) {
   return recorded([&] {
-    const auto& [unit, name] = registry().at(host);
-    const auto found = unit->module().functions.find(name);
-    if (found == unit->module().functions.end()) fault("the device code lacks " + name);
-    Function& kernel = found->second;
+    Function& kernel = kernel_of(host);
     std::vector<char> parameters(kernel.parameter_bytes);
     for (const Variable& parameter : kernel.parameters) {
       std::memcpy(&parameters[parameter.offset], *arguments++, parameter.size);

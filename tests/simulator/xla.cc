@@ -1,5 +1,7 @@
 // Stands between XLA's CPU back end and the bridge's CUDA handler, to which it gives a stream, an
 // allocator and arrays on the simulated device.
+#include <deque>
+
 #include "device.h"
 #include "xla/ffi/api/c_api.h"
 
@@ -102,13 +104,18 @@ bool is_of_jax_ops(const XLA_FFI_Attrs& attrs) {
   return false;
 }
 
+struct Stages {
+  XLA_FFI_Handler *initialize, *execute;
+};
+
 template <bool InGraph>
-XLA_FFI_Handler* wrapped;
+Stages wrapped;
 
 template <bool InGraph>
 XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   const auto* extension = frame->extension_start;
-  if (extension && extension->type == XLA_FFI_Extension_Metadata) return wrapped<InGraph>(frame);
+  if (extension && extension->type == XLA_FFI_Extension_Metadata)
+    return wrapped<InGraph>.execute(frame);
 
   std::lock_guard lock(device().mutex);
   device().recording_graph = InGraph;
@@ -122,18 +129,32 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   on_device.api = &api;
   on_device.args.args = arrays.operands.data();
   on_device.rets.rets = arrays.results.data();
-  return wrapped<InGraph>(&on_device);
+  // XLA's CPU back end lacks this stage.
+  if (XLA_FFI_Error* error = wrapped<InGraph>.initialize(&on_device)) return error;
+  device().is_executing = true;
+  XLA_FFI_Error* error = wrapped<InGraph>.execute(&on_device);
+  device().is_executing = false;
+  return error;
 }
 
 }  // namespace
 
-// Returns the handler to register for the CPU in place of one for CUDA.
-SIM_EXPORT XLA_FFI_Handler* simulator_wrap(XLA_FFI_Handler* handler, bool in_graph) {
-  (in_graph ? wrapped<true> : wrapped<false>) = handler;
+// Returns the handler to register for the CPU in place of those for CUDA.
+SIM_EXPORT XLA_FFI_Handler* simulator_wrap(XLA_FFI_Handler* initializer, XLA_FFI_Handler* executor,
+                                           bool in_graph) {
+  (in_graph ? wrapped<true> : wrapped<false>) = {initializer, executor};
   return in_graph ? execute<true> : execute<false>;
 }
 
 SIM_EXPORT void simulator_run_backwards(bool backwards) { device().backwards = backwards; }
+
+// Each machine has a context of its own, in which nothing is loaded. A driver of 0 is the usual
+// one.
+SIM_EXPORT void simulator_report(int driver, int arch) {
+  static auto& machines = *new std::deque<Machine>;
+  std::lock_guard lock(device().mutex);
+  device().machine = driver ? &machines.emplace_back(Machine{true, driver, arch}) : &device().usual;
+}
 
 // The text lasts until the next call.
 SIM_EXPORT const char* simulator_take_log() {

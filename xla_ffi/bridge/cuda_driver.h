@@ -1,8 +1,8 @@
-// Loads compiled CUDA code and launches it, through the driver API. The driver is opened at first
-// use, so the bridge builds and imports on machines that have no CUDA. Every failure throws.
+// Loads the code that NVRTC compiled, and launches it. Every failure throws.
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-namespace jo::bridge {
+#include "cuda_api.h"
 
-struct CudaApi;
+namespace jo::bridge {
 
 struct Geometry {
   std::array<unsigned, 3> grid, block;
@@ -23,8 +23,10 @@ struct Geometry {
 class CudaModule {
  public:
   // The first of `images`, each a cubin or PTX, that a GPU takes is the one that it runs.
-  CudaModule(std::string driver, std::vector<std::string> images)
-      : driver_(std::move(driver)), images_(std::move(images)) {}
+  explicit CudaModule(std::vector<std::string> images) : images_(std::move(images)) {}
+
+  // Loads the program and one of its kernels into the thread's current context.
+  void load(const std::string& symbol);
 
  private:
   friend class CudaStream;
@@ -34,30 +36,31 @@ class CudaModule {
     unsigned shared_bytes = 0;  // The most that the driver has been told to allow.
   };
   struct Loaded {
+    // The caller holds `mutex`.
+    Function& function(const std::string& symbol);
+
     void* handle = nullptr;
-    uint64_t error_record = 0;  // Where JO_CHECK writes, if the program has one.
-    std::mutex mutex;           // For the functions.
+    uint64_t error_pointer = 0;  // Holds the address at which JO_CHECK writes, if there is one.
+    std::atomic<uint64_t> error_record{0};  // That address, once it has been read.
+    std::mutex mutex;                       // For the functions.
     std::map<std::string, Function> functions;
   };
 
-  const CudaApi& api();
-  void* load();
+  Loaded& in_current_context();
+  void* load_image() const;
 
-  const std::string driver_;
   const std::vector<std::string> images_;
   // All GPUs share it, so it is never held while the driver works: the driver may wait for a
   // collective, which waits for another GPU's thread.
   std::mutex mutex_;
-  std::shared_ptr<const CudaApi> api_;
   std::map<void*, std::unique_ptr<Loaded>> by_context_;
 };
 
 // A module's work on one stream. While it lives, the stream's context is the thread's current one.
 class CudaStream {
  public:
-  CudaStream(CudaModule& module, void* stream);
-  CudaStream(const CudaStream&) = delete;
-  ~CudaStream();
+  CudaStream(CudaModule& module, void* stream)
+      : stream_(stream), entered_(context_of(stream)), module_(module.in_current_context()) {}
 
   void upload(void* device, const void* host, size_t bytes);
   void launch(const std::string& symbol, const Geometry& geometry, std::vector<char>& parameters);
@@ -66,12 +69,12 @@ class CudaStream {
   void raise_failed_check();
 
  private:
-  CudaModule::Loaded& loaded();
+  void fetch(void* host, uint64_t device, size_t bytes);
 
-  CudaModule& module_;
-  const CudaApi& api_;
+  const CudaApi& api_ = CudaApi::get();
   void* const stream_;
-  void* context_ = nullptr;
+  const InContext entered_;
+  CudaModule::Loaded& module_;
 };
 
 }  // namespace jo::bridge

@@ -173,6 +173,17 @@ int run(const void* functor, const JoCall* call) {
   return run.failed();
 }
 
+const char* load(const void* functor, void (*)(void*)) {
+  const Launcher& launcher = *static_cast<const Launcher*>(functor);
+  try {
+    launcher.module->load(launcher.symbol);
+    return nullptr;
+  } catch (const std::exception& error) {
+    static thread_local std::string reason;
+    return (reason = error.what()).c_str();
+  }
+}
+
 using ParamFields = std::tuple<int32_t, int32_t, int32_t, bool, bool>;
 
 Kernel make_kernel(std::shared_ptr<CudaModule> module, std::string symbol, int32_t purpose,
@@ -192,18 +203,17 @@ Kernel make_kernel(std::shared_ptr<CudaModule> module, std::string symbol, int32
   const bool uploads = std::any_of(attrs.begin(), attrs.end(), [](JoParam p) { return p.is_list; });
   const uint64_t traits = (width ? JO_TRAIT_WIDE_RESULTS : 0) |
                           (has_checks || uploads || item_bytes > 0 ? 0 : JO_TRAIT_ONLY_LAUNCHES);
-  return {JO_PLATFORM_CUDA, form, purpose, 1, dtypes, params, run, launcher, traits};
+  return {JO_PLATFORM_CUDA, form, purpose, 1, dtypes, params, run, launcher, traits, load};
 }
 
 const Extension extension([](nb::module_& m) {
   using namespace nb::literals;
   nb::class_<CudaModule>(m, "CudaModule")
-      .def("__init__",
-           [](CudaModule* self, std::string driver, const std::vector<nb::bytes>& images) {
-             std::vector<std::string> copies;
-             for (const nb::bytes& image : images) copies.emplace_back(image.c_str(), image.size());
-             new (self) CudaModule(std::move(driver), std::move(copies));
-           });
+      .def("__init__", [](CudaModule* self, const std::vector<nb::bytes>& images) {
+        std::vector<std::string> copies;
+        for (const nb::bytes& image : images) copies.emplace_back(image.c_str(), image.size());
+        new (self) CudaModule(std::move(copies));
+      });
   m.def("cuda_kernel", make_kernel, "module"_a, "symbol"_a, "purpose"_a, "dtypes"_a, "params"_a,
         "args"_a, "results"_a, "trailing"_a, "width"_a, "stacks_items"_a, "unfilled"_a,
         "item_bytes"_a.none(), "team"_a, "has_checks"_a);

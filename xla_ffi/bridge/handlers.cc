@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "cuda_loading.h"
 #include "drivers.h"
 #include "elements.h"
 #include "text.h"
@@ -151,14 +152,24 @@ XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) {
   return error;
 }
 
-template <int32_t Platform, bool ForGraphs>
-XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
+// Runs a later stage with the site that `instantiate` made.
+template <int32_t Platform, void (*Stage)(XLA_FFI_CallFrame*, Site&)>
+XLA_FFI_Error* with_site(XLA_FFI_CallFrame* frame) {
   XLA_FFI_State_Get_Args args{
       XLA_FFI_State_Get_Args_STRUCT_SIZE, nullptr, frame->ctx, XLA_FFI_ExecutionStage_INSTANTIATE,
       site_type<Platform>(frame->api),    nullptr};
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Get(&args)) return error;
-  Site& site = *static_cast<Site*>(args.state);
+  Stage(frame, *static_cast<Site*>(args.state));
+  return nullptr;
+}
 
+// On a GPU, XLA runs this for every call of a program before it executes any.
+void initialize(XLA_FFI_CallFrame* frame, Site& site) {
+  load_kernel(site.entry->kernel, Runtime(frame, false).stream());
+}
+
+template <int32_t Platform, bool ForGraphs>
+void execute(XLA_FFI_CallFrame* frame, Site& site) {
   Runtime runtime(frame, ForGraphs);
   Run run(runtime, site.states);
   JoCall call = run.empty_call();
@@ -170,7 +181,6 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   start_results<Platform>(frame, site, call.stream);
   run.guard([&] { drive(site.entry->kernel, run, arrays); });
   if (run.failed()) throw std::runtime_error(run.error());
-  return nullptr;
 }
 
 // XLA first calls a handler to ask for its version. An exception that escaped would crash it.
@@ -195,8 +205,10 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
 }
 
 template <int32_t Platform, bool ForGraphs = false>
-constexpr Handlers kHandlers{handle<instantiate<Platform, ForGraphs>, ForGraphs>,
-                             handle<execute<Platform, ForGraphs>, ForGraphs>};
+constexpr Handlers kHandlers{
+    handle<instantiate<Platform, ForGraphs>, ForGraphs>,
+    Platform == JO_PLATFORM_CPU ? nullptr : handle<with_site<Platform, initialize>, ForGraphs>,
+    handle<with_site<Platform, execute<Platform, ForGraphs>>, ForGraphs>};
 
 }  // namespace
 

@@ -9,6 +9,7 @@ namespace jo::bridge {
 
 struct Handlers {
   XLA_FFI_Handler* instantiate;
+  XLA_FFI_Handler* initialize;  // Null for a CPU.
   XLA_FFI_Handler* execute;
 };
 

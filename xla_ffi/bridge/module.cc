@@ -68,6 +68,9 @@ nb::dict handlers(int32_t platform, bool for_graphs) {
   const Handlers found = handlers_for(platform, for_graphs);
   nb::dict bundle;
   bundle["instantiate"] = nb::capsule(reinterpret_cast<void*>(found.instantiate));
+  if (found.initialize) {
+    bundle["initialize"] = nb::capsule(reinterpret_cast<void*>(found.initialize));
+  }
   bundle["execute"] = nb::capsule(reinterpret_cast<void*>(found.execute));
   return bundle;
 }

@@ -27,6 +27,7 @@ int64_t add_op(const JoRegistry* registry, const char* schema) noexcept {
 
 void add_kernel(const JoRegistry* registry, int64_t op, const JoKernel* k) noexcept {
   const bool has_traits = size_t(k->size) > offsetof(JoKernel, traits);
+  const bool has_load = size_t(k->size) > offsetof(JoKernel, load);
   Collector::of(registry).ops[op].kernels.push_back({k->platform,
                                                      k->form,
                                                      k->purpose,
@@ -35,7 +36,8 @@ void add_kernel(const JoRegistry* registry, int64_t op, const JoKernel* k) noexc
                                                      {k->params, k->params + k->num_params},
                                                      k->run,
                                                      k->functor,
-                                                     has_traits ? k->traits : 0});
+                                                     has_traits ? k->traits : 0,
+                                                     has_load ? k->load : nullptr});
 }
 
 void add_property(const JoRegistry* registry, int64_t op, const char* key,

@@ -17,6 +17,7 @@ struct Kernel {
   int (*run)(const void* functor, const JoCall* call);
   const void* functor;
   uint64_t traits = 0;
+  decltype(JoKernel::load) load = nullptr;
 };
 
 // One `m.op(...)` of a library.

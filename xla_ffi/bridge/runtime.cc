@@ -1,10 +1,10 @@
 #include "runtime.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+
+#include "cuda_api.h"
 
 namespace jo::bridge {
 
@@ -16,12 +16,8 @@ bool succeeded(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
 }
 
 void copy_on_device(void* to, const void* from, int64_t bytes, void* stream) {
-  using Copy = int (*)(void*, const void*, size_t, void*);
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  static const auto copy = driver ? Copy(dlsym(driver, "cuMemcpyDtoDAsync_v2")) : nullptr;
-  if (!copy || copy(to, from, bytes, stream) != 0) {
-    throw std::runtime_error("could not copy a result's starting values on the device");
-  }
+  const CudaApi& api = CudaApi::get();
+  api.check(api.on_device(to, from, bytes, stream), "copying a result's starting values");
 }
 
 Runtime::~Runtime() {

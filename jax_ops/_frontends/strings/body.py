@@ -56,6 +56,11 @@ def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = 
 
     digests, declared = [], list[_bridge.Declaration]()
     on_device = device.is_wanted() and all(attr.kind != "str" for attr in parsed.attrs)
+    if reason := device.obstacle() if on_device else None:
+        on_device = False
+        if not _has_host_compiler():
+            problem = f"its CUDA kernel cannot run here: {reason}. A C++ compiler would also do"
+            raise BuildError(parsed.explain(problem))
     with cxx.pointing_into(parsed, "body", body):
         if not on_device or _has_host_compiler():
             source = _build.stage(_host_source(parsed, functor, listed), ".cc", parsed.name)
@@ -70,7 +75,10 @@ def elementwise(schema: str, body: str, *, dtypes: Sequence[DTypeLike] | None = 
             digests.append(digest)
             declared.append(_bridge.Declaration(str(parsed), kernels))
     origin = registry.Origin("elementwise", registry.digest(*digests), cxx.meaning(body))
-    return Op(declarations.define(origin, declared)[parsed.name])
+    op = declarations.define(origin, declared)[parsed.name]
+    if reason:
+        op.obstacles["cuda"] = lambda: reason
+    return Op(op)
 
 
 def _check(schema: Schema, body: str) -> None:

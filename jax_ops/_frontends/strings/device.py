@@ -11,8 +11,6 @@ from jax_ops._build.cuda import cuda_setting
 from jax_ops._native.abi import Purpose, Role
 from jax_ops._schema import Attribute
 
-DRIVER = "libcuda.so.1"
-
 # The bridge reads JO_CHECK's verdict, at the cost of a wait, only from a program that has this.
 _ERROR_RECORD = """
 extern "C" { __device__ void* jax_ops_error_record = &jo::detail::device_error; }
@@ -64,7 +62,12 @@ def attribute_param(attr: Attribute) -> Param:
 
 def is_wanted() -> bool:
     forced = cuda_setting()
-    return _jax.has_cuda_device() and bool(nvrtc.find_nvrtc()) if forced is None else forced
+    return _jax.has_cuda_device() if forced is None else forced
+
+
+def obstacle() -> str | None:
+    """Why not to compile a user's string. JAX_OPS_CUDA=1 insists, and gets the build's error."""
+    return None if cuda_setting() else nvrtc.obstacle()
 
 
 def build(
@@ -75,13 +78,13 @@ def build(
     text = source + _ERROR_RECORD if has_checks else source
     images = nvrtc.compile_cuda(text, name, may_fuse=may_fuse)
     digest = hashlib.sha256(b"".join(images)).hexdigest()[:32]
-    return digest, [_kernel(_module(DRIVER, images), launch, has_checks) for launch in launches]
+    return digest, [_kernel(_module(images), launch, has_checks) for launch in launches]
 
 
 # The bridge keeps both of these for good, so an op that is defined again reuses them.
 @functools.cache
-def _module(driver: str, images: tuple[bytes, ...]) -> Any:
-    return _bridge.CudaModule(driver, images)
+def _module(images: tuple[bytes, ...]) -> Any:
+    return _bridge.CudaModule(images)
 
 
 @functools.cache

@@ -10,12 +10,9 @@ import jax
 from jax.typing import DTypeLike
 
 from jax_ops._base import _dtypes
-from jax_ops._base.errors import BuildError
-from jax_ops._build import nvrtc
-from jax_ops._build.cuda import cuda_setting
 from jax_ops._core import results
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, Definition, DTypes, Lowering, UserFunction
+from jax_ops._core.definition import Arrays, Definition, DTypes, Lowering, Unavailable, UserFunction
 from jax_ops._core.op import Op
 from jax_ops._core.pickling import picklable
 from jax_ops._frontends.served import combinations
@@ -23,7 +20,7 @@ from jax_ops._frontends.strings import cxx, declaration, device
 from jax_ops._frontends.strings.binding import Binding
 from jax_ops._frontends.strings.geometry import Extent, Extents, Geometry
 from jax_ops._native import gpu_sums
-from jax_ops._native.kernel import BridgeKernel, buffer_dtypes
+from jax_ops._native.kernel import BridgeKernel, buffer_dtypes, cuda_obstacle
 from jax_ops._native.registry import Origin
 from jax_ops._schema import Schema, parse
 
@@ -64,8 +61,9 @@ def cuda_kernel(
     op = Definition(parsed, shape_functions=[_count_elements(parsed)])
     op.limits = {a.name: binding.ranges[a.name] for a in parsed.attrs if a.name in binding.ranges}
     op.deterministic = "atomic" not in source and not any(result.like for result in parsed.results)
-    if cuda_setting() is False or (cuda_setting() is None and not nvrtc.find_nvrtc()):
-        op.kernels = {("cuda", dtypes): _uncompiled for dtypes in served}
+    if reason := device.obstacle():
+        op.obstacles["cuda"] = lambda: reason
+        op.kernels = {("cuda", dtypes): partial(_uncompiled, reason) for dtypes in served}
         return Op(op)
 
     # Items lie along the grid's z, unless the function has a use for it.
@@ -88,6 +86,7 @@ def cuda_kernel(
         slots = buffer_dtypes(parsed, dtypes)
         emit = BridgeKernel(origin, parsed, dtypes, kernel, slots, extras=extras)
         op.kernels["cuda", dtypes] = _within_limits(emit, binding, geometry)
+        op.obstacles["cuda"] = partial(cuda_obstacle, kernel)
     return Op(op)
 
 
@@ -141,6 +140,5 @@ def _within_limits(emit: BridgeKernel, binding: Binding, geometry: Geometry) -> 
     return kernel
 
 
-def _uncompiled(call: Call, operands: Arrays, tile_axes: int) -> NoReturn:
-    reason = nvrtc.MISSING if not nvrtc.find_nvrtc() else "JAX_OPS_CUDA was 0"
-    raise BuildError(call.schema.explain(f"its CUDA kernel was not compiled: {reason}"))
+def _uncompiled(reason: str, call: Call, operands: Arrays, tile_axes: int) -> NoReturn:
+    raise Unavailable(call.schema.explain(f"its CUDA kernel was not compiled: {reason}"))

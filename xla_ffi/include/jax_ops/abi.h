@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define JO_ABI_VERSION 2
+#define JO_ABI_VERSION 3
 
 /* The most leading dimensions of a call, and the most core dimensions of an array. */
 #define JO_MAX_RANK 12
@@ -227,6 +227,10 @@ typedef struct JoKernel {
   int (*run)(const void* functor, const JoCall* call);
   const void* functor; /* Lives as long as the process. */
   uint64_t traits;     /* JoTrait. Since version 2. */
+  /* Since version 3; may be null. Loads a CUDA kernel's code into the thread's current context.
+   * `load_module_of` takes a CUfunction, and loads the others of its module. The result is null,
+   * or else says why the code cannot load, and lives until the thread's next call. */
+  const char* (*load)(const void* functor, void (*load_module_of)(void* function));
 } JoKernel;
 
 typedef struct JoRegistry JoRegistry;

@@ -157,7 +157,8 @@ class OpBuilder {
                           nullptr,
                           run,
                           new F(f),
-                          0};
+                          0,
+                          nullptr};
     registry_.add_kernel(&registry_, op_, &kernel);
     return *this;
   }
@@ -192,11 +193,11 @@ class OpBuilder {
   // Entry describes the parameters and has the kernel's `run`.
   template <class Entry, class... Ts>
   void add(int32_t platform, int32_t form, int32_t purpose, const void* functor, int lanes = 1,
-           uint64_t traits = 0) {
+           uint64_t traits = 0, decltype(JoKernel::load) load = nullptr) {
     const int32_t dtypes[] = {detail::dtype_code<Ts>()..., 0};
     const JoKernel kernel{sizeof(JoKernel), platform, form,        purpose,       lanes,
                           sizeof...(Ts),    dtypes,   Entry::size, Entry::params, Entry::run,
-                          functor,          traits};
+                          functor,          traits,   load};
     registry_.add_kernel(&registry_, op_, &kernel);
   }
 
@@ -206,7 +207,7 @@ class OpBuilder {
     // Reading the verdict of JO_CHECK is a wait.
     const uint64_t traits = Entry::traits & ~uint64_t(check_ ? JO_TRAIT_ONLY_LAUNCHES : 0);
     add<Entry, Ts...>(JO_PLATFORM_CUDA, form, purpose, new detail::Launcher<F>{f, check_}, 1,
-                      traits);
+                      traits, detail::DeviceCode::load_all);
   }
 #endif
 

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <mutex>
+#include <string>
 
 #include "../check.h"
 #include "../detail/elementwise.h"
@@ -42,6 +43,40 @@ inline void upload(const JoCall& call, void* device, const void* host, int64_t b
       "clearing the kernel's checks");
   raise(static_cast<const char*>(error.message));
 }
+
+// The device code of one source file. CUDA would load each kernel at its first launch, and nothing
+// says which ones a `.cuda` function launches. So each file has an empty kernel, by which the
+// bridge finds the rest.
+class __attribute__((visibility("hidden"))) DeviceCode {
+ public:
+  explicit DeviceCode(void (*marker)()) : marker_(marker), next_(first_) { first_ = this; }
+
+  // JoKernel::load. Some files may be meant for other GPUs, so it fails only if all do.
+  static const char* load_all(const void*, void (*load_module_of)(void*)) {
+    bool has_loaded = false;
+    cudaError_t status = cudaSuccess;
+    for (const DeviceCode* file = first_; file; file = file->next_) {
+      cudaFunction_t function;
+      status = cudaGetFuncBySymbol(&function, reinterpret_cast<const void*>(file->marker_));
+      if (status != cudaSuccess) continue;
+      load_module_of(function);
+      has_loaded = true;
+    }
+    if (has_loaded) return nullptr;
+    static thread_local std::string reason;
+    reason = "code from nvcc " + std::to_string(__CUDACC_VER_MAJOR__) + "." +
+             std::to_string(__CUDACC_VER_MINOR__) + " does not load: " + cudaGetErrorString(status);
+    return reason.c_str();
+  }
+
+ private:
+  static inline const DeviceCode* first_ = nullptr;
+  void (*marker_)();
+  const DeviceCode* next_;
+};
+
+static __global__ void mark_file() {}
+static const DeviceCode device_code_of_file(mark_file);
 
 // Calls on one device share the error record, so those that read it take turns.
 inline std::mutex& checks_mutex(int device) {
