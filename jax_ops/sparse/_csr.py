@@ -178,15 +178,15 @@ class CSR(Matrix):
         return each(*self.sum_duplicates()._leaves, rows, columns)
 
 
-def take(array: jax.Array, *indices: jax.Array) -> jax.Array:
-    """`array[indices]`, with zeros for indices past the end."""
+def take(array: jax.Array, *indices: jax.Array, fill: float = 0) -> jax.Array:
+    """`array[indices]`, with `fill` for indices past the end."""
     if 0 in array.shape[: len(indices)]:
-        return jnp.zeros((*indices[0].shape, *array.shape[len(indices) :]), array.dtype)
+        return jnp.full((*indices[0].shape, *array.shape[len(indices) :]), fill, array.dtype)
     # Not by a fill value: JAX's caches take 0j for 0.0, and then reuse a gather of the other dtype.
     values = array.at[indices].get(mode="clip")
     inside = reduce(operator.and_, (index < size for index, size in zip(indices, array.shape)))
     inside = inside.reshape(inside.shape + (1,) * (values.ndim - inside.ndim))
-    return jnp.where(inside, values, jnp.zeros((), array.dtype))
+    return jnp.where(inside, values, jnp.full((), fill, array.dtype))
 
 
 def broadcast_index(index: jax.Array, size: int, actual: int) -> jax.Array:

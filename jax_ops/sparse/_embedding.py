@@ -6,7 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._base import _dtypes
-from jax_ops.sparse import _indices, _kernels
+from jax_ops.sparse import _in_xla, _indices, _kernels
 from jax_ops.sparse._csr import take
 from jax_ops.sparse._matrix import as_dense, compiled
 from jax_ops.sparse._rows import RowSparse
@@ -34,6 +34,9 @@ def embedding(table: Table, ids: ArrayLike) -> jax.Array:
 
         rows = jo.sparse.embedding(table, jnp.array([7, 2, 7]))
 
+    On a GPU, where an error would make every call wait, such an id gives a row of NaN if the table
+    has floats.
+
     A gradient from jax.grad is dense, as the table is. `embedding_grad` gives a sparse one.
     """
     rows, _ = _shape_of("embedding", table)
@@ -42,9 +45,12 @@ def embedding(table: Table, ids: ArrayLike) -> jax.Array:
 
 @compiled
 def _look_up(table: Table, ids: jax.Array) -> jax.Array:
-    count = jnp.full(1, ids.size, ids.dtype)
-    checked = _kernels.ops().embedding(ids.ravel(), count, m=table.shape[0])
-    return take(table[...] if isinstance(table, jax.Ref) else table, checked.reshape(ids.shape))
+    check, fill = _kernels.ops().embedding, 0.0
+    if table.dtype in _dtypes.FLOATS:
+        check, fill = _in_xla.marking_bad_ids(check), np.nan
+    rows = check(ids.ravel(), jnp.full(1, ids.size, ids.dtype), m=table.shape[0])
+    array = table[...] if isinstance(table, jax.Ref) else table
+    return take(array, rows.reshape(ids.shape), fill=fill)
 
 
 def embedding_grad(table: Table, ids: ArrayLike, cotangent: ArrayLike) -> RowSparse:

@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from simulator import fresh_builtins, on_gpu
+from simulator import fresh_builtins, on_gpu, simulated
 from sparse.cases import FAILED, untidy, untidy_rows
 from support import assert_close, needs_nvcc, normal
 
@@ -98,8 +98,24 @@ def test_an_embeddings_updates(dtype, x64):
     with pytest.raises(FAILED, match="step counts from 1"):
         step = jax.jit(lambda step: adam_update(table, zeros, 0 * zeros, grad, step, 0.5))
         jax.block_until_ready(step(0))
+
+
+def test_a_bad_id_gives_nan_or_else_an_error():
+    table, ids = normal(5, 3), np.int32([[3, -1], [5, 0]])
+    rows, pull = jax.vjp(lambda table: embedding(table, ids), table)
+    assert_close(rows, np.array([[table[3], [np.nan] * 3], [[np.nan] * 3, table[0]]]), 0)
+    assert_close(pull(np.ones_like(rows))[0][:, 0], np.float32([1, 0, 0, 1, 0]))
+    with pytest.raises(FAILED, match="out of range"):
+        sgd_update(table, embedding_grad(table, ids, rows), 0.5).block_until_ready()
     with pytest.raises(FAILED, match=r"embedding: .* out of range"):
-        jax.jit(embedding)(table, ids + 2).block_until_ready()
+        embedding(table.astype(np.int32), ids).block_until_ready()
+
+
+def test_a_lookup_does_not_wait():
+    table, ids = normal(5, 3), np.int32([[3, 1], [4, 3]])
+    with simulated() as device:
+        assert_close(jax.jit(jax.vmap(embedding, (None, 0)))(table, ids), table[ids], 0)
+        assert device.activity().waits == 0
 
 
 @pytest.mark.parametrize("csr", [True, False])
