@@ -33,6 +33,19 @@ PLANTED = {
         "tile[t] = x[i]; __syncwarp(); out[i] = tile[t ^ 32];",
         "race .* of shared",
     ),
+    "missing barrier in a warp": ("tile[t] = x[i]; out[i] = tile[t ^ 1];", "race .* of shared"),
+    "a shuffle for a barrier": (
+        "tile[t] = x[i]; out[i] = __shfl_xor_sync(~0u, x[i], 1); out[i] += tile[t ^ 1];",
+        "race .* of shared",
+    ),
+    "half a warp's barrier for the whole": (
+        "tile[t] = x[i]; __syncwarp(0xffffu << (t & 16)); out[i] = tile[t ^ 16];",
+        "race .* of shared",
+    ),
+    "a reader outside the barrier": (
+        "out[i] = tile[t & 32]; __syncwarp(0xffffu << (t & 16)); if (t % 32 == 0) tile[t] = 0;",
+        "race .* which other threads read",
+    ),
     "race of threads": ("out[blockIdx.x] = x[i];", "race .* which thread 0 wrote"),
     "race of blocks": ("if (t == 0) out[0] = x[i];", "race .* which another block wrote"),
     "race with an atomic": ("if (i) atomicAdd(out, 1); else *out = 0;", "race"),
@@ -102,6 +115,46 @@ def test_threads_that_meet_correctly_pass():
     counts = sum((x > 0).reshape(-1, size).sum(1).repeat(size) for size in (64, 32))
     with on_gpu():
         assert_close(kernel(body)(x), (up + 2 * down)[lanes ^ 63] + counts)
+
+
+def test_barriers_of_some_lanes_order_those_and_pass_on_what_they_heard():
+    body = """
+    tile[t] = x[i];
+    __syncwarp(0xffffu << (t & 16));
+    const float first = tile[t & 48];
+    __syncwarp(0x10001u << (t & 15));
+    out[i] = first + tile[t ^ 17];
+    __syncwarp();
+    tile[t] = 0;"""
+    x, lanes = normal(128), np.arange(128)
+    with on_gpu():
+        assert_close(kernel(body)(x), x[lanes & ~15] + x[lanes ^ 17])
+
+
+def test_a_vote_of_the_active_lanes():
+    body = "out[i] = 0; if (t % 4) out[i] = __any_sync(__activemask(), t % 32 < 2) + 1;"
+    x, lanes = normal(128), np.arange(128)
+    with simulated() as device:
+        op = kernel(body)
+        assert_close(op(x), 2.0 * (lanes % 4 > 0))
+        with device.backwards():
+            assert_close(op(x), 1.0 * (lanes % 4 > 0) + (lanes % 32 == 1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_sum_through_a_tile_shuffles_and_atomic_adds(dtype, x64):
+    source = """template <class T> __global__ void f(const T* x, T* out) {
+      __shared__ T tile[32][33];
+      for (int row = 0; row < 32; ++row) tile[row][threadIdx.x] = x[32 * row + threadIdx.x];
+      __syncwarp();
+      T sum = tile[threadIdx.x][blockIdx.x];
+      for (int gap = 16; gap; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+      atomicAdd(out + threadIdx.x % 2, __shfl_sync(~0u, sum, 5));
+    }"""
+    x = normal(32, 32, dtype=dtype)
+    with on_gpu():
+        op = jo.cuda_kernel("f(x: T[32, 32]) -> T[2] = 0", source, grid=3, block=32, dtypes=[dtype])
+        assert_close(op(x), np.full(2, 16 * x[:, :3].sum()), 100 * np.finfo(dtype).eps)
 
 
 def test_the_order_of_threads_can_be_reversed():

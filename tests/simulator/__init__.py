@@ -52,10 +52,30 @@ class Launch(NamedTuple):
     block: tuple
 
 
+class Accesses(NamedTuple):
+    """A launch's accesses of one kind to global memory, before any cache."""
+
+    requests: int  # Executions of an instruction by a warp.
+    sectors: int  # Of 32 bytes. Each request counts those that it touches.
+    bytes: int  # Each request counts those that its lanes name, and a shared one once.
+
+    @property
+    def share_used(self):
+        return self.bytes / (32 * self.sectors) if self.sectors else 1.0
+
+
+class Traffic(NamedTuple):
+    launch: Launch
+    loads: Accesses
+    stores: Accesses
+    atomics: Accesses
+
+
 class Activity(NamedTuple):
     launches: list
     waits: int  # For the stream.
     allocations: int
+    traffic: list  # For each launch inside `Simulator.counting`.
 
 
 class Simulator:
@@ -94,13 +114,16 @@ class Simulator:
     def activity(self):
         """What the device has done since the last call. Wait for a result before asking."""
         events = [line.split() for line in self._library.simulator_take_log().decode().splitlines()]
-        launches = [
-            Launch(words[1], tuple(map(int, words[2:5])), tuple(map(int, words[5:])))
-            for words in events
-            if words[0] == "launch"
-        ]
+        launches, traffic = [], []
+        for kind, *words in events:
+            if kind == "launch":
+                sizes = tuple(map(int, words[1:]))
+                launches.append(Launch(words[0], sizes[:3], sizes[3:]))
+            elif kind == "traffic":
+                kinds = (Accesses(*map(int, words[k : k + 3])) for k in (0, 3, 6))
+                traffic.append(Traffic(launches[-1], *kinds))
         self._registered |= {words[1] for words in events if words[0] == "register"}
-        return Activity(launches, events.count(["wait"]), events.count(["allocate"]))
+        return Activity(launches, events.count(["wait"]), events.count(["allocate"]), traffic)
 
     def kernels(self, part):
         """Those of nvcc's kernels loaded before the last `activity` whose names have this part."""
@@ -108,12 +131,24 @@ class Simulator:
 
     @contextlib.contextmanager
     def backwards(self):
-        """Runs blocks and threads in the opposite order. Wait for results inside."""
+        """Runs blocks and threads in the opposite order, and __activemask() finds each lane alone.
+
+        Wait for results inside.
+        """
         self._library.simulator_run_backwards(True)
         try:
             yield
         finally:
             self._library.simulator_run_backwards(False)
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Launches inside add to the `traffic` of the next `activity`. Wait for results inside."""
+        self._library.simulator_count_traffic(True)
+        try:
+            yield
+        finally:
+            self._library.simulator_count_traffic(False)
 
     @contextlib.contextmanager
     def reporting(self, driver, arch):

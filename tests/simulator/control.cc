@@ -75,8 +75,8 @@ void wait_for_lanes(Thread& t, const Instruction& in) {
 }
 
 void order_warp(Thread& t, const Instruction&) {
-  Clock& clock = t.block->clock;
-  clock.warp_barrier[t.index / kWarp] = ++clock.now;
+  const bool is_first = t.index % kWarp == u32(std::countr_zero(t.block->lanes_met));
+  if (is_first) t.block->clock.meet(t.index / kWarp, t.members);
 }
 
 enum Shuffle { kUp, kDown, kButterfly, kIndex };
@@ -104,10 +104,9 @@ void vote(Thread& t, const Instruction& in) {
   t.set(in.operands[0], results[in.variant]);
 }
 
-// Lanes need not run together, so each may find itself alone.
-void active_mask(Thread& t, const Instruction& in) {
-  t.set(in.operands[0], u32(1) << t.index % kWarp);
-}
+void wait_for_active_lanes(Thread& t, const Instruction&) { t.state = Thread::kAtActiveMask; }
+
+void active_mask(Thread& t, const Instruction& in) { t.set(in.operands[0], t.block->lanes_met); }
 
 // Barriers for part of a block, which have a count of threads, are not known.
 Action decode_barrier(Words& words, Instruction& in) {
@@ -135,6 +134,10 @@ Action decode_control(Words& words, Instruction& in) {
     in.variant = words.take_any({"all", "any", "uni", "ballot"}), in.inner = vote;
     return wait_for_lanes<1>;
   }
+  if (opcode == "activemask") {
+    in.inner = active_mask;
+    return wait_for_active_lanes;
+  }
   if (opcode == "membar" || opcode == "fence") {
     words.take_any({"sc", "acq_rel"}), words.take_any({"cta", "gl", "gpu", "sys"});
     return fence;
@@ -146,7 +149,6 @@ Action decode_control(Words& words, Instruction& in) {
   if (opcode == "ret") return return_to_caller;
   if (opcode == "exit") return exit_thread;
   if (opcode == "trap") return trap;
-  if (opcode == "activemask") return active_mask;
   return nullptr;
 }
 

@@ -40,7 +40,7 @@ struct Machine {
 struct Device {
   std::recursive_mutex mutex;
   std::string last_fault;
-  bool backwards = false, recording_graph = false;
+  bool backwards = false, counts_traffic = false, recording_graph = false;
   bool checks_rounding = false, is_executing = false;
   const Machine usual, *machine = &usual;
   std::string log;  // A line for each event, until Python takes them.

@@ -1,5 +1,6 @@
 // Stands in for the CUDA driver, which the bridge calls to run what NVRTC compiled.
 #include "device.h"
+#include "traffic.h"
 
 namespace sim {
 
@@ -35,7 +36,14 @@ Status Device::launch(Function& kernel, Dim grid, Dim block, u64 shared_bytes, v
     for (u64 n : {grid.x, grid.y, grid.z, block.x, block.y, block.z})
       log += " " + std::to_string(n);
     log += "\n";
-    run_grid(kernel, grid, block, shared_bytes, std::move(parameters), backwards);
+    const auto traffic = counts_traffic ? std::make_unique<Traffic>() : nullptr;
+    run_grid(kernel, grid, block, shared_bytes, std::move(parameters), backwards, traffic.get());
+    if (!traffic) return kSuccess;
+    log += "traffic";
+    for (const auto& [requests, sectors, bytes] : traffic->counts) {
+      for (u64 n : {requests, sectors, bytes}) log += " " + std::to_string(n);
+    }
+    log += "\n";
     return kSuccess;
   });
 }

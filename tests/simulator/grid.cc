@@ -3,6 +3,7 @@
 #include <span>
 
 #include "thread.h"
+#include "traffic.h"
 
 namespace sim {
 namespace {
@@ -53,13 +54,18 @@ class Scheduler {
   void run_warp(std::span<Thread> lanes) {
     do {
       for (size_t k = 0; k < lanes.size(); ++k) run(lanes[in_order(k, lanes.size())]);
-    } while (hold_meeting(lanes));
+    } while (hold_meeting(lanes) || answer_active_mask(lanes));
+    if (block_.traffic) block_.traffic->add_up();
   }
 
-  void run(Thread& thread) {
+  void run(Thread& thread) { block_.traffic ? interpret<true>(thread) : interpret<false>(thread); }
+
+  template <bool Counts>
+  void interpret(Thread& thread) {
     current = &thread;
     while (thread.state == Thread::kRunning) {
       const Instruction& instruction = *thread.next++;
+      if constexpr (Counts) block_.traffic->follow(thread, instruction);
       if (thread.holds(instruction.guard)) instruction.run(thread, instruction);
     }
   }
@@ -84,13 +90,31 @@ class Scheduler {
         block_.offers[lane] = guest.offer;
       }
       if (present != (host.members & alive)) continue;
-      block_.lanes_met = present;
-      for (u32 lane = 0; lane < lanes.size(); ++lane) {
-        if (present >> lane & 1) resume(lanes[lane]);
-      }
+      resume_together(lanes, present);
       return true;
     }
     return false;
+  }
+
+  // A GPU may give any of the lanes that are at one instruction. This gives all of them, the
+  // earliest instruction first so that its lanes can catch up; and running backwards, only one.
+  bool answer_active_mask(std::span<Thread> lanes) {
+    const Instruction* earliest = nullptr;
+    u32 present = 0;
+    for (u32 lane = 0; lane < lanes.size(); ++lane) {
+      if (lanes[lane].state != Thread::kAtActiveMask) continue;
+      if (!earliest || lanes[lane].next < earliest) earliest = lanes[lane].next, present = 0;
+      present |= u32(lanes[lane].next == earliest) << lane;
+    }
+    if (present) resume_together(lanes, backwards_ ? std::bit_floor(present) : present);
+    return present;
+  }
+
+  void resume_together(std::span<Thread> lanes, u32 present) {
+    block_.lanes_met = present;
+    for (u32 lane = 0; lane < lanes.size(); ++lane) {
+      if (present >> lane & 1) resume(lanes[lane]);
+    }
   }
 
   // A thread that has exited is not waited for. Returns false once all have.
@@ -188,13 +212,14 @@ char* Thread::reach(Space space, u64 address, u64 bytes, Access access, const vo
       return shared_region(*block, window_of(address))
           .touch(address & kWindowMask, bytes, access, stored, block->clock, index);
     default:
+      if (block->traffic) block->traffic->record(*this, access, address, bytes);
       return global_region(address).touch(global_offset(address), bytes, access, stored,
                                           block->clock, index);
   }
 }
 
 void run_grid(Function& kernel, Dim grid, Dim size, u64 dynamic_bytes, std::vector<char> parameters,
-              bool backwards) {
+              bool backwards, Traffic* traffic) {
   // The clock outlives a launch, as the stamps on global variables do.
   static Block& block = *new Block();
   static Thread* const threads = new Thread[kMostThreads]();
@@ -202,7 +227,7 @@ void run_grid(Function& kernel, Dim grid, Dim size, u64 dynamic_bytes, std::vect
   kernel.module->prepare(kernel);
   Region parameter_space("the kernel's parameters", parameters.data(), parameters.size(), false);
   block.module = kernel.module, block.parameters = &parameter_space;
-  block.dynamic_bytes = dynamic_bytes;
+  block.dynamic_bytes = dynamic_bytes, block.traffic = traffic;
   Clock& clock = block.clock;
   clock.launch = ++clock.now, clock.fenced = false;
 
@@ -215,6 +240,7 @@ void run_grid(Function& kernel, Dim grid, Dim size, u64 dynamic_bytes, std::vect
     for (u32 t = 0; t < size.count(); ++t) {
       threads[t].index = t, threads[t].block = &block;
       start(threads[t], kernel, index, grid, size);
+      if (traffic) traffic->start(threads[t]);
     }
     try {
       scheduler.run_block();

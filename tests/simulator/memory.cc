@@ -1,5 +1,6 @@
 #include "memory.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace sim {
@@ -11,20 +12,37 @@ Region* regions[kMostRegions];
 u64 number_of(u64 address) { return (address - tag_of(Space::kGlobal)) >> kGlobalShift; }
 
 // One stamp that is concurrent with whatever either access is.
-Stamp merged(Stamp earlier, Stamp next, const Clock& clock) {
-  if (!clock.is_concurrent(earlier, next.who)) return next;
+Stamp merged(Stamp earlier, Stamp next, const Clock& clock, u32 thread) {
+  if (!clock.is_concurrent(earlier, thread)) return next;
   if (earlier.time < clock.block) return earlier;
-  const u32 warp = next.warp();
-  next.who = earlier.warp() == warp ? Stamp::kSeveralOfWarp + warp : Stamp::kSeveralWarps;
+  if (earlier.warp != next.warp) next.warp = Stamp::kSeveralWarps;
+  next.first_lane = std::min<u32>(earlier.first_lane, next.first_lane);
+  next.last_lane = std::max<u32>(earlier.last_lane, next.last_lane);
   return next;
 }
 
 std::string author(Stamp stamp, const Clock& clock) {
   if (stamp.time < clock.block) return "another block";
-  return stamp.who < kMostThreads ? "thread " + std::to_string(stamp.who) : "other threads";
+  const bool is_one = stamp.warp != Stamp::kSeveralWarps && stamp.first_lane == stamp.last_lane;
+  return is_one ? "thread " + std::to_string(stamp.warp * kWarp + stamp.first_lane)
+                : "other threads";
 }
 
 }  // namespace
+
+void Clock::meet(u32 warp, u32 lanes) {
+  ++now;
+  u64 pooled[kWarp] = {};
+  for (int lane = 0; lane < kWarp; ++lane) {
+    if (!(lanes >> lane & 1)) continue;
+    const u64* own = heard[warp * kWarp + lane];
+    for (int other = 0; other < kWarp; ++other) pooled[other] = std::max(pooled[other], own[other]);
+    pooled[lane] = now;
+  }
+  for (int lane = 0; lane < kWarp; ++lane) {
+    if (lanes >> lane & 1) std::memcpy(heard[warp * kWarp + lane], pooled, sizeof(pooled));
+  }
+}
 
 Region::Region(std::string name, u64 size, u64 margin)
     : name_(std::move(name)),
@@ -49,7 +67,8 @@ char* Region::touch(u64 offset, u64 bytes, Access access, const void* stored, co
   if (!history_) history_.reset(static_cast<History*>(calloc(size_, sizeof(History))));
 
   const bool idle = access == Access::kStore && std::memcmp(data, stored, bytes) == 0;
-  const Stamp stamp{clock.now, thread, access == Access::kAtomic};
+  const Stamp stamp{clock.now, thread / kWarp, thread % kWarp, thread % kWarp,
+                    access == Access::kAtomic};
   auto require_order = [&](Stamp earlier, const char* deed) {
     if (!clock.is_concurrent(earlier, thread) || (earlier.atomic && stamp.atomic)) return;
     fault("a race at offset " + std::to_string(offset - margin_) + " of " + name_ + ", which " +
@@ -58,10 +77,10 @@ char* Region::touch(u64 offset, u64 bytes, Access access, const void* stored, co
   for (History *byte = &history_[offset], *end = byte + bytes; byte < end; ++byte) {
     if (!idle) require_order(byte->write, " wrote");
     if (idle || access == Access::kLoad) {
-      byte->read = merged(byte->read, stamp, clock);
+      byte->read = merged(byte->read, stamp, clock, thread);
     } else {
       require_order(byte->read, " read");
-      byte->write = merged(byte->write, stamp, clock);
+      byte->write = merged(byte->write, stamp, clock, thread);
     }
   }
   return data;

@@ -33,25 +33,32 @@ constexpr int kWarp = 32, kMostThreads = 1024;
 // Fills memory that nothing has written. It is a NaN in every float type.
 constexpr int kUnwritten = 0xff;
 
-// Who touched a byte, and when. `who` is a thread of the block, or a group of them.
+// Who touched a byte, and when. Of several lanes of a warp, it keeps the first and the last.
 struct Stamp {
-  static constexpr u32 kSeveralOfWarp = kMostThreads, kSeveralWarps = 2047;
-  u64 time : 52, who : 11, atomic : 1;
-
-  u32 warp() const { return who < kSeveralOfWarp ? who / kWarp : who - kSeveralOfWarp; }
+  static constexpr u32 kSeveralWarps = kMostThreads / kWarp;
+  u64 time : 47, warp : 6, first_lane : 5, last_lane : 5, atomic : 1;
 };
 
-// Time ticks when a launch or a block starts, and when a block or a warp leaves a barrier.
+// Time ticks when a launch or a block starts, and when a block or some lanes leave a barrier.
 struct Clock {
-  u64 now = 0, launch = 0, block = 0, barrier = 0, warp_barrier[kWarp] = {};
+  u64 now = 0, launch = 0, block = 0, barrier = 0;
+  // For a thread and a lane of its warp: what the lane did before this time is in the thread's
+  // past.
+  u64 heard[kMostThreads][kWarp] = {};
   // A fence can order accesses in ways that this does not follow, so it ends the launch's checks.
   bool fenced = false;
+
+  // Passes a barrier of some lanes, which learn all that any of them has heard.
+  void meet(u32 warp, u32 lanes);
 
   // Whether nothing orders an earlier access before what `thread` does now.
   bool is_concurrent(Stamp earlier, u32 thread) const {
     if (earlier.time < barrier) return earlier.time >= launch && earlier.time < block;
-    if (earlier.who == thread) return false;
-    return earlier.warp() != thread / kWarp || earlier.time >= warp_barrier[thread / kWarp];
+    auto is_unheard = [&](u32 lane) {
+      return lane != thread % kWarp && earlier.time >= heard[thread][lane];
+    };
+    return earlier.warp != thread / kWarp || is_unheard(earlier.first_lane) ||
+           is_unheard(earlier.last_lane);
   }
 };
 

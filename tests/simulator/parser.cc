@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "program.h"
+#include "traffic.h"
 
 namespace sim {
 namespace {
@@ -446,6 +447,7 @@ void Module::prepare(Function& function) {
   BodyReader reader(function);
   reader.read();
   function.code = std::move(reader.code);
+  mark_loops(function.code);
   try {
     for (const Instruction& instruction : function.code) {
       if (instruction.callee) prepare(*instruction.callee);

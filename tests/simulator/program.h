@@ -53,6 +53,8 @@ struct Instruction {
   int variant = 0;  // A comparison, a shuffle's mode or the like.
   int rounding = 0;
   bool flushes = false, saturates = false, starts_with_vector = false;
+  bool starts_loop = false;
+  int loops_around = 0;
   Function* callee = nullptr;
   std::string_view name;
 };

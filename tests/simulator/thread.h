@@ -10,6 +10,8 @@
 
 namespace sim {
 
+class Traffic;
+
 struct Dim {
   u32 x, y, z;
 
@@ -21,6 +23,7 @@ struct Block {
   Clock clock;
   const Module* module;
   Region* parameters;
+  Traffic* traffic;  // Null unless it is counted.
   u64 dynamic_bytes;
   std::map<u64, Region> shared;  // Each is made at its first use.
 
@@ -30,7 +33,7 @@ struct Block {
 };
 
 struct Thread {
-  enum State { kRunning, kAtWarpMeeting, kAtBarrier, kDone };
+  enum State { kRunning, kAtWarpMeeting, kAtActiveMask, kAtBarrier, kDone };
 
   struct Frame {
     const Function* function;
@@ -119,6 +122,6 @@ Outcome compare(T a, T b) {
 
 // Runs a kernel to its end, or faults. `backwards` reverses the order of blocks and threads.
 void run_grid(Function& kernel, Dim grid, Dim block, u64 dynamic_bytes,
-              std::vector<char> parameters, bool backwards);
+              std::vector<char> parameters, bool backwards, Traffic* traffic);
 
 }  // namespace sim

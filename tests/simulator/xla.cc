@@ -148,6 +148,8 @@ SIM_EXPORT XLA_FFI_Handler* simulator_wrap(XLA_FFI_Handler* initializer, XLA_FFI
 
 SIM_EXPORT void simulator_run_backwards(bool backwards) { device().backwards = backwards; }
 
+SIM_EXPORT void simulator_count_traffic(bool counts) { device().counts_traffic = counts; }
+
 // Each machine has a context of its own, in which nothing is loaded. A driver of 0 is the usual
 // one.
 SIM_EXPORT void simulator_report(int driver, int arch) {
