@@ -5,12 +5,13 @@ namespace {
 
 template <bool InPairs, class V>
 JO_INLINE V multiply_add(V left, V right, V sum) {
+#if defined(__AVX512F__)  // Clang checks the constraints even where the branch is discarded.
   if constexpr (InPairs) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
     return sum;
-  } else {
-    return jo::fma(left, right, sum);
   }
+#endif
+  return jo::fma(left, right, sum);
 }
 
 template <int Height, bool InPairs, class C>
