@@ -4,10 +4,12 @@
 // threads computes a share().
 #pragma once
 
+#include <jax_ops/detail/long_sum.h>
 #include <jax_ops/sparse/structure.h>
 
 namespace sparse {
 
+using jo::detail::long_sum;
 using jo::detail::Structure;
 using jo::detail::Structures;
 
@@ -43,11 +45,8 @@ struct ProductSums {
     const auto a = matrices[item];
     const auto values = data[item];
     const auto dense = x[item];
-    T sum = 0;
-    for (int64_t e = int64_t(a.ends[row]) + lane, stop = a.ends[row + 1]; e < stop; e += lanes) {
-      sum += values[e] * dense(a.indices[e], column);
-    }
-    return sum;
+    return long_sum<T>(int64_t(a.ends[row]) + lane, a.ends[row + 1], lanes,
+                       [&](int64_t e) { return values[e] * dense(a.indices[e], column); });
   }
   JO_FN void store(int64_t at, T sum) const { y.data()[at] = sum; }
 };
@@ -84,9 +83,7 @@ struct SampledSums {
     const auto a = matrices[item];
     if (e >= a.count()) return 0;
     const auto left = u[item].row(row_of(a, e)), right = v[item].row(a.indices[e]);
-    T sum = 0;
-    for (int64_t j = lane; j < left.size(); j += lanes) sum += left[j] * right[j];
-    return sum;
+    return long_sum<T>(lane, left.size(), lanes, [&](int64_t j) { return left[j] * right[j]; });
   }
   JO_FN void store(int64_t at, T sum) const { out.data()[at] = sum; }
 };

@@ -52,6 +52,14 @@ def test_an_item_that_outgrows_the_tape_runs_again_from_its_first_state():
     assert_close(jax.jit(ours)(*args), jax.jit(plain)(*args), 2e-3)
 
 
+def test_derivatives_that_add_up_many_equal_terms_do_not_drift():
+    x, gain = np.full(200_000, 0.3, np.float32), np.float32(1)
+    loss = lambda x, gain: everything(x, [], gain)[0].sum()  # It is 3 gain / x^2.
+    by_tape, second = jax.jvp(lambda x: jax.grad(loss, (0, 1))(x, gain)[1], (x,), (x,))
+    found = jax.grad(loss, 1)(x, gain), by_tape, second
+    np.testing.assert_allclose(found, np.array([3, 3, -6]) / float(x[0]) ** 2, rtol=3e-6)
+
+
 def test_per_example_gradients_of_one_list_item_in_bfloat16():
     def gradient(f, dtype):
         x, w = (normal(*shape, dtype=jnp.bfloat16).astype(dtype) for shape in [(3, 5), (5,)])

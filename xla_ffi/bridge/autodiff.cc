@@ -50,6 +50,17 @@ struct Node {
   uint32_t from[2];
 };
 
+// An adjoint takes a term for each use of its number, and there may be millions. So adjoints are
+// float64 whatever the body computes in.
+template <class T>
+Plain<double> widened(Plain<T> x) {
+  return {x.value};
+}
+template <class T>
+WithTangent<double> widened(const WithTangent<T>& x) {
+  return {x.value, x.tangent, 0};
+}
+
 template <class T>
 bool is_zero(Plain<T> x) {
   return x.value == 0;
@@ -485,6 +496,7 @@ void push_forward(const Kernel& kernel, const Slots& slots, const Frame& frame) 
 template <class T, class V>
 class Pullback {
   using Number = Taped<V>;
+  using Adjoint = decltype(widened(V()));
   static constexpr bool kSecondOrder = sizeof(V) > sizeof(T);
 
  public:
@@ -602,9 +614,8 @@ class Pullback {
   // Adjoints are zero between items, but for those of shared inputs.
   void clear_adjoints(int64_t end) {
     if (end <= cleared_) return;
-    if (!adjoints.reserve(end * sizeof(V))) throw std::bad_alloc();
-    std::fill(static_cast<V*>(adjoints.data()) + cleared_, static_cast<V*>(adjoints.data()) + end,
-              V{});
+    if (!adjoints.reserve(end * sizeof(Adjoint))) throw std::bad_alloc();
+    std::fill_n(static_cast<Adjoint*>(adjoints.data()) + cleared_, end - cleared_, Adjoint{});
     cleared_ = end;
   }
 
@@ -612,7 +623,7 @@ class Pullback {
   static bool precedes(uint32_t id, int64_t other) { return id - 1u < uint32_t(other - 1); }
 
   void sweep(int64_t item, int64_t end) {
-    V* adjoint = static_cast<V*>(adjoints.data());
+    auto* adjoint = static_cast<Adjoint*>(adjoints.data());
     for (size_t k = 0; k < item_.arrays.size(); ++k) {
       if (!item_.arrays[k].is_output || !item_.arrays[k].is_numbers) continue;
       const T* cotangents = reinterpret_cast<T*>(item_of(seed(k), item));
@@ -623,27 +634,27 @@ class Pullback {
     }
     const auto* tape = static_cast<const Node<V>*>(nodes.data());
     // Most nodes pass something to the one just before them, which is quicker in a register.
-    V passed{};
+    Adjoint passed{};
     for (int64_t id = end - 1, first = first_node_; id >= first; --id) {
-      const V total = plus(adjoint[id], std::exchange(passed, {}));
+      const Adjoint total = plus(adjoint[id], std::exchange(passed, {}));
       adjoint[id] = {};
       // What no result used may have a slope that is not finite.
       if (is_zero(total)) continue;
       const Node<V>& node = tape[id];
       const uint32_t a = node.from[0], b = node.from[1];
       if (b == id - 1) {
-        passed = times(total, node.slope[1]);
+        passed = times(total, widened(node.slope[1]));
       } else if (precedes(b, id)) {
-        adjoint[b] = plus(adjoint[b], times(total, node.slope[1]));
+        adjoint[b] = plus(adjoint[b], times(total, widened(node.slope[1])));
       }
-      if (precedes(a, id)) adjoint[a] = plus(adjoint[a], times(total, node.slope[0]));
+      if (precedes(a, id)) adjoint[a] = plus(adjoint[a], times(total, widened(node.slope[0])));
     }
     adjoint[first_node_ - 1] = plus(adjoint[first_node_ - 1], passed);
   }
 
   void collect(size_t k, int64_t item) {
     T* sums = reinterpret_cast<T*>(item_of(*gradient(k), item));
-    V* adjoint = static_cast<V*>(adjoints.data()) + first_ids_[k];
+    auto* adjoint = static_cast<Adjoint*>(adjoints.data()) + first_ids_[k];
     for (int64_t j = 0, n = count(k); j < n; ++j) sums[j] += highest(adjoint[j]), adjoint[j] = {};
   }
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "config.h"
+#include "detail/long_sum.h"
 #include "half.h"
 #include "simd.h"
 
@@ -112,21 +113,22 @@ JO_FN JO_DETAIL_FLATTEN void for_lanes(int64_t n, F body) {
 template <class T, class F>
 JO_FN JO_DETAIL_FLATTEN Compute<T> sum(int64_t n, F term) {
   using C = Compute<T>;
-  int64_t i = 0;
   if constexpr (detail::has_lanes<C>) {
     constexpr int N = lanes<C>;
     using V = Vec<C, 4 * N>;
-    Vec<C, N> total = 0;
+    detail::LongSum<Vec<C, N>> blocks;
+    int64_t i = 0;
     while (i + V::size <= n) {
       Vec<C, N> a = 0, b = 0, c = 0, d = 0;
-      for (int step = 0; step < 256 && i + V::size <= n; ++step, i += V::size) {
+      for (int k = 0; k < detail::terms_per_block && i + V::size <= n; ++k, i += V::size) {
         a += term(Lanes<N, false>{i, N});
         b += term(Lanes<N, false>{i + N, N});
         c += term(Lanes<N, false>{i + 2 * N, N});
         d += term(Lanes<N, false>{i + 3 * N, N});
       }
-      total += (a + b) + (c + d);
+      blocks.add((a + b) + (c + d));
     }
+    Vec<C, N> total = blocks.total();
     for (; i < n; i += N) {
       int count = n - i < N ? int(n - i) : N;
       Vec<C, N> value = term(Lanes<N, true>{i, count});
@@ -134,13 +136,7 @@ JO_FN JO_DETAIL_FLATTEN Compute<T> sum(int64_t n, F term) {
     }
     return reduce_sum(total);
   } else {
-    C total = 0;
-    while (i < n) {
-      C block = 0;
-      for (int step = 0; step < 256 && i < n; ++step, ++i) block += term(i);
-      total += block;
-    }
-    return total;
+    return detail::long_sum<C>(0, n, 1, term);
   }
 }
 

@@ -141,7 +141,7 @@ class CpuTeam {
 
   template <class F>
   JO_INLINE Two<C> sums(F f) const {
-    Two<Narrow> total{0, 0};
+    jo::detail::LongSum<Narrow> first, second;
     auto plus = [](Narrow a, Narrow b) { return a + b; };
     int64_t i = 0;
     while (i + kStep <= size) {
@@ -151,8 +151,9 @@ class CpuTeam {
         Two<Wide> terms = f(Step{i, kStep});
         block.first += fold(terms.first, plus), block.second += fold(terms.second, plus);
       }
-      total.first += block.first, total.second += block.second;
+      first.add(block.first), second.add(block.second);
     }
+    Two<Narrow> total{first.total(), second.total()};
     for (; i < size; i += kLanes) {
       Two<Narrow> terms = f(tail(i));
       total.first += within(i, terms.first, 0), total.second += within(i, terms.second, 0);

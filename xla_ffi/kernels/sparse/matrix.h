@@ -1,6 +1,8 @@
 // One CSR matrix as the CPU kernels see it, and how its rows are shared among threads.
 #pragma once
 
+#include <jax_ops/detail/long_sum.h>
+#include <jax_ops/simd.h>
 #include <jax_ops/sparse/structure.h>
 
 #include <algorithm>
@@ -13,6 +15,8 @@ namespace sparse {
 
 // How many entries a kernel takes at a time, whatever their rows, and how far ahead it fetches.
 constexpr int64_t kBlock = 1024;
+// A plain loop adds up so many terms. Where they are all equal, that loses 1e-5 in float32.
+constexpr int64_t kMostPlainTerms = 1024;
 
 // Its indptr is sound. Each kernel checks the indices as it reaches them, while they are in cache.
 template <class I>
@@ -105,6 +109,18 @@ T* large_workspace(const jo::Context& ctx, int64_t count) {
   if (end > begin) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
   return data;
+}
+
+// Sets `sum` to the sum over many e in [begin, end) of scale(e) times the `width` elements at
+// row(e).
+template <class T, class Row, class Scale>
+__attribute__((noinline)) void add_many_rows(int64_t begin, int64_t end, int64_t width, Row row,
+                                             Scale scale, T* sum) {
+  using V = jo::Vec<T, 4 * jo::lanes<T>>;
+  for (int64_t j = 0; j < width; j += V::size) {
+    auto term = [&](int64_t e) { return V::load(row(e) + j, width - j) * scale(e); };
+    jo::detail::long_sum<V>(begin, end, 1, term).store(sum + j, width - j);
+  }
 }
 
 // Asks for the cache lines of `count` elements.

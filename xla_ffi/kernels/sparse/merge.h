@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "matrix.h"
+
 namespace sparse {
 
 struct StoredRow {
@@ -49,9 +51,15 @@ int64_t merge_rows(const jo::Context& ctx, jo::In<T, 2> data, jo::In<I, 1> indic
   ctx.parallel_for(count, 1 + 100000 / (n + 16), [=](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       T* __restrict sum = sums + row * n;
-      std::copy_n(data.data() + rows[starts[row]].slot * n, n, sum);
+      auto stored_row = [=](int64_t e) { return data.data() + rows[e].slot * n; };
+      if (starts[row + 1] - starts[row] > kMostPlainTerms) {
+        add_many_rows(
+            starts[row], starts[row + 1], n, stored_row, [](int64_t) { return T(1); }, sum);
+        continue;
+      }
+      std::copy_n(stored_row(starts[row]), n, sum);
       for (int64_t e = starts[row] + 1; e < starts[row + 1]; ++e) {
-        const T* term = data.data() + rows[e].slot * n;
+        const T* term = stored_row(e);
         for (int64_t j = 0; j < n; ++j) sum[j] += term[j];
       }
     }

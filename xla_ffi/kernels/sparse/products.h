@@ -4,6 +4,8 @@
 
 #include <jax_ops/simd.h>
 
+#include <type_traits>
+
 #include "matrix.h"
 #include "transpose.h"
 
@@ -39,12 +41,14 @@ void times_vector(const Pattern<I> a, const T* __restrict data, const T* __restr
                   T* __restrict y, int64_t row, int64_t end_row) {
   alignas(64) T terms[kBlock + 16] = {};
   const I *indices = a.indices, *ends = a.indptr + 1;
-  T carried = 0;
+  double open = 0;  // The sum so far of a row that spans blocks.
   for (int64_t first = a.indptr[row]; row < end_row; first += kBlock) {
     const int64_t size = std::min<int64_t>(kBlock, a.indptr[end_row] - first);
     a.structure.check_indices(first, first + size);
     for (int64_t e = 0; e < size; ++e) terms[e] = data[first + e] * x[indices[first + e]];
+    const int64_t open_row = row;
     int64_t done = 0;
+    T carried = T(open);
     for (int64_t end; row < end_row && (end = ends[row] - first) <= size; ++row, done = end) {
       // This loop leaves the memory idle, so it fetches the next block.
       const int64_t ahead = std::min(first + end + kBlock, a.count);
@@ -52,7 +56,7 @@ void times_vector(const Pattern<I> a, const T* __restrict data, const T* __restr
       y[row] = carried + sum_of(terms + done, end - done);
       carried = 0;
     }
-    carried += sum_of(terms + done, size - done);
+    open = (row == open_row ? open : 0) + sum_of(terms + done, size - done);
   }
 }
 
@@ -82,6 +86,16 @@ void times_matrix(const Pattern<I> a, const T* data, const T* x, int64_t k, T* y
   a.check_rows(begin, end);
   const int64_t last = a.indptr[end] - 1;
   for (int64_t row = begin; row < end; ++row) {
+    if (a.indptr[row + 1] - a.indptr[row] > kMostPlainTerms) {
+      auto row_of_x = [=](int64_t e) {
+        prefetch(x + a.indices[std::min(e + kAhead, last)] * k, std::min<int64_t>(k, 128));
+        return x + a.indices[e] * k;
+      };
+      add_many_rows(
+          a.indptr[row], a.indptr[row + 1], k, row_of_x, [=](int64_t e) { return data[e]; },
+          y + row * k);
+      continue;
+    }
     int64_t j = 0;
     for (; j + 8 * N <= k; j += 8 * N) times_strip<8>(a, data, x + j, k, y + j, row, last, 0);
     if (k & 4 * N) times_strip<4>(a, data, x + j, k, y + j, row, last, 0), j += 4 * N;
@@ -101,8 +115,8 @@ void times(const jo::Context& ctx, const Pattern<I>& a, const T* data, const T* 
   });
 }
 
-template <class T, class I>
-void scatter_rows(const Pattern<I> a, const T* data, const T* x, int64_t k, T* y, int64_t begin,
+template <class T, class I, class Sum>
+void scatter_rows(const Pattern<I> a, const T* data, const T* x, int64_t k, Sum* y, int64_t begin,
                   int64_t end) {
   if (k == 1) {
     auto add = [=](int64_t first, int64_t size, const T* scales) {
@@ -118,6 +132,51 @@ void scatter_rows(const Pattern<I> a, const T* data, const T* x, int64_t k, T* y
   }
 }
 
+// Whether some column has several times kMostPlainTerms entries, as a regression's intercept has.
+// Such a column recurs in a sample, whose places follow no period that the rows might have.
+template <class I>
+bool has_long_column(const jo::Context& ctx, const Pattern<I>& a) {
+  constexpr int64_t kRepeats = 4;
+  const int64_t size = a.count / kMostPlainTerms;
+  I* sample = ctx.workspace<I>(size);
+  for (int64_t i = 0; i < size; ++i) {
+    sample[i] = a.indices[i * kMostPlainTerms + (i * 0x9E3779B97F4A7C15u >> 32) % kMostPlainTerms];
+  }
+  std::sort(sample, sample + size);
+  for (int64_t i = 0; i + kRepeats <= size; ++i) {
+    if (sample[i] == sample[i + kRepeats - 1]) return true;
+  }
+  return false;
+}
+
+// y = a^T x, added up in the type Sum.
+template <class Sum, class T, class I>
+void scatter(const jo::Context& ctx, const Pattern<I>& a, const T* data, const T* x, int64_t k,
+             T* y) {
+  // Each part adds into a y of its own, and together those hold less than twice the entries.
+  const int64_t size = a.columns * k;
+  const int64_t parts =
+      std::clamp<int64_t>(2 * a.count / std::max<int64_t>(size, 32768), 1, ctx.num_threads());
+  constexpr bool kInPlace = std::is_same_v<Sum, T>;
+  Sum* first = kInPlace ? reinterpret_cast<Sum*>(y) : ctx.workspace<Sum>(size);
+  Sum* others = ctx.workspace<Sum>((parts - 1) * size);
+  ctx.parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) {
+      Sum* sum = part == 0 ? first : others + (part - 1) * size;
+      std::fill_n(sum, size, Sum(0));
+      scatter_rows(a, data, x, k, sum, a.first_row_of(part, parts),
+                   a.first_row_of(part + 1, parts));
+    }
+  });
+  if (parts == 1 && kInPlace) return;
+  ctx.parallel_for(size, 32768, [&](int64_t begin, int64_t end) {
+    for (const Sum* sum = others; sum < others + (parts - 1) * size; sum += size) {
+      for (int64_t j = begin; j < end; ++j) first[j] += sum[j];
+    }
+    if (!kInPlace) std::copy(first + begin, first + end, y + begin);
+  });
+}
+
 // y = a^T x
 template <class T, class I>
 void times_transposed(const jo::Context& ctx, const Pattern<I>& a, const T* data, const T* x,
@@ -131,25 +190,10 @@ void times_transposed(const jo::Context& ctx, const Pattern<I>& a, const T* data
     const Pattern<I> flipped({{indices, {sizes, 1}}, {indptr, {sizes + 1, 1}}, true, a.rows, 0});
     return times(ctx, flipped, values, x, k, y);
   }
-  // Each part adds into a y of its own, and together those hold less than twice the entries.
-  const int64_t size = a.columns * k;
-  const int64_t parts =
-      std::clamp<int64_t>(2 * a.count / std::max<int64_t>(size, 32768), 1, ctx.num_threads());
-  T* others = ctx.workspace<T>((parts - 1) * size);
-  ctx.parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t part = begin; part < end; ++part) {
-      T* sum = part == 0 ? y : others + (part - 1) * size;
-      std::fill_n(sum, size, T(0));
-      scatter_rows(a, data, x, k, sum, a.first_row_of(part, parts),
-                   a.first_row_of(part + 1, parts));
-    }
-  });
-  if (parts == 1) return;
-  ctx.parallel_for(size, 32768, [&](int64_t begin, int64_t end) {
-    for (const T* sum = others; sum < others + (parts - 1) * size; sum += size) {
-      for (int64_t j = begin; j < end; ++j) y[j] += sum[j];
-    }
-  });
+  // Sums in float64 take twice the cache, so they are kept for the matrices that need them.
+  if (std::is_same_v<T, float> && has_long_column(ctx, a))
+    return scatter<double>(ctx, a, data, x, k, y);
+  scatter<T>(ctx, a, data, x, k, y);
 }
 
 template <class T>
@@ -160,6 +204,13 @@ JO_INLINE T dot(const T* u, const T* v, int64_t k) {
   for (; j + Pair::size <= k; j += Pair::size) total += Pair::load(u + j) * Pair::load(v + j);
   if (j < k) total += Pair::load(u + j, k - j) * Pair::load(v + j, k - j);
   return jo::reduce_sum(total);
+}
+
+template <class T>
+__attribute__((noinline)) T long_dot(const T* u, const T* v, int64_t k) {
+  return jo::detail::long_sum<T>(0, k, kMostPlainTerms, [=](int64_t j) {
+    return dot(u + j, v + j, std::min(kMostPlainTerms, k - j));
+  });
 }
 
 template <class T, class I>
@@ -176,7 +227,8 @@ void sample_rows(const Pattern<I> a, const T* u, const T* v, int64_t k, T* out, 
   for (int64_t row = begin; row < end; ++row) {
     for (int64_t e = a.indptr[row], stop = a.indptr[row + 1]; e < stop; ++e) {
       prefetch(v + a.indices[std::min(e + kAhead, last)] * k, std::min<int64_t>(k, 128));
-      out[e] = dot(u + row * k, v + a.indices[e] * k, k);
+      const T *left = u + row * k, *right = v + a.indices[e] * k;
+      out[e] = k > kMostPlainTerms ? long_dot(left, right, k) : dot(left, right, k);
     }
   }
 }
