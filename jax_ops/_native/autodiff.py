@@ -39,6 +39,7 @@ _FEW_PASSES = 4
 # Each pass has its own copy of the arrays that vary, so only this many run in one call.
 _PASSES_AT_ONCE = 16
 _ARGUMENT_BIT = np.uint32(1 << 31)  # As in abi.h.
+_LABELS = 30  # The bits of a number's last word that can tell the arguments' elements apart.
 
 
 class Autodiff:
@@ -126,10 +127,11 @@ class Autodiff:
         derived = self._find(Purpose.DERIVATIVE, call.dtypes)
         specs = {spec.name: spec for spec in (*derived.schema.args, *derived.schema.outputs)}
         arrays = []
-        for spec, operand, tangent in zip(call.specs, operands, tangents):
+        labels = _labels(call, tangents)
+        for spec, operand, tangent, label in zip(call.specs, operands, tangents, labels):
             dtype = specs[spec.name].dtype.resolve({})
             if _is_dual(operand.dtype, dtype):
-                arrays.append(_pack(operand, tangent, dtype))
+                arrays.append(_pack(operand, tangent, label, dtype))
             else:
                 arrays.append(_opaque(operand).astype(dtype))
         results = []
@@ -378,11 +380,30 @@ def _refuse(*_: object) -> NoReturn:
     raise Unavailable("forward mode on dual numbers has no derivative of its own")
 
 
-def _pack(value: jax.Array, tangent: jax.Array | None, dtype: np.dtype) -> jax.Array:
+def _labels(call: Call, tangents: Gaps) -> list[np.ndarray]:
+    """For each operand, the last word of those numbers that vary. Its labels show the bridge which
+    of them reach the results. The elements of a small array each have one, and others share one.
+    """
+    share = _LABELS // max(sum(tangent is not None for tangent in tangents), 1)
+    words, used = [], 0
+    for tangent in tangents:
+        core = () if tangent is None else tangent.shape[call.rank :]
+        if not isinstance(prod(core), int) or prod(core) > share:
+            core = ()
+        bits = (used + np.arange(prod(core))).reshape(core) % _LABELS
+        words.append(np.asarray(2 << bits | 1))
+        used += 0 if tangent is None else bits.size
+    return words
+
+
+def _pack(
+    value: jax.Array, tangent: jax.Array | None, label: np.ndarray, dtype: np.dtype
+) -> jax.Array:
     floats = [value, _jax.zeros(jax.typeof(value)) if tangent is None else tangent]
     floats = [_opaque(x).astype(_dtypes.compute(x.dtype)) for x in floats]
     bits = [jax.lax.bitcast_convert_type(x, dtype) for x in floats]
-    return jnp.stack([*bits, (floats[1] != 0).astype(dtype) | _ARGUMENT_BIT], axis=-1)
+    word = np.expand_dims(label.astype(dtype), tuple(range(value.ndim - label.ndim)))
+    return jnp.stack([*bits, (floats[1] != 0).astype(dtype) * word | _ARGUMENT_BIT], axis=-1)
 
 
 def _unpack(packed: jax.Array) -> jax.Array:

@@ -1,49 +1,23 @@
 // A library compiles its body for numbers that carry a derivative, and no more. For reverse mode
 // this file turns an item's arrays into such numbers, runs the body, and sweeps the tape backwards.
 //
-// Either mode differentiates the steps that the body took. That is wrong where a branch hides a
-// dependence, as in a solver whose first guess passes its test. So where the body has reported a
-// doubtful comparison, the item runs again at nearby points, and the call fails if differences
-// clearly contradict the derivative, and do so by a jump and not by a kink or a curve.
+// Either mode differentiates the steps that the body took, which is wrong where a branch hides a
+// dependence. So each mode lists an item's suspects, and extends the Trials that check them.
 #include "autodiff.h"
 
-#include <algorithm>
-#include <cmath>
 #include <cstdlib>
-#include <cstring>
-#include <limits>
-#include <stdexcept>
+#include <optional>
 #include <utility>
 
-#include "arena.h"
-#include "elements.h"
+#include "dual_items.h"
 #include "pages.h"
+#include "trials.h"
 
 namespace jo::bridge {
 namespace {
 
 constexpr int64_t kMostTapeBytes = int64_t{1} << 30, kMostKeptBytes = 64 << 20;
-// Forward mode runs this many items between looks at the report.
-constexpr int64_t kItemsAtOnce = 64;
-// A check moves the inputs by these parts of their scales.
-constexpr double kLong = 0x1p-8, kShort = 0x1p-10;
-constexpr double kNearZero = 0x1p-17;
 
-// The numbers of jax_ops/dual.h, as abi.h lays them out.
-template <class T>
-struct Plain {
-  T value;
-};
-template <class T>
-struct WithTangent {
-  T value, tangent;
-  uint32_t live;
-};
-template <class V>
-struct Taped {
-  V plain;
-  uint32_t live;
-};
 template <class V>
 struct Node {
   V slope[2];
@@ -120,391 +94,150 @@ class Growing {
 
 thread_local Growing nodes, adjoints;
 
-// The body's host. It lends the tape, keeps the body on this thread, and holds back its error.
-struct Host : JoHost {
-  JoTape report{};
-  std::string error;
-
-  explicit Host(const JoHost& base) : JoHost(base) {
-    tape = [](const JoCall* call) { return &of(call).report; };
-    fail = [](const JoCall* call, const char* message) noexcept {
-      Run::of(call).guard([&] {
-        if (of(call).error.empty()) of(call).error = message;
-      });
-    };
-    num_threads = [](const JoCall*) { return int64_t{1}; };
-    parallel_for = [](const JoCall*, int64_t n, int64_t, int (*body)(void*, int64_t, int64_t),
-                      void* arg) { return n > 0 ? body(arg, 0, n) : 0; };
-  }
-  static Host& of(const JoCall* call) {
-    return *static_cast<Host*>(const_cast<JoHost*>(call->host));
-  }
-};
-
-// A kernel's arguments and then its outputs, of which the `mut` arguments are the first.
-struct Slots {
-  struct Slot {
-    bool is_differentiated;
-    int source = -1;  // The argument that a `mut` output is the new value of.
-  };
-  std::vector<Slot> all;
-  int num_args;
-  bool is_single = false;  // Whether the numbers are float32.
-
-  explicit Slots(const Kernel& kernel) {
-    std::vector<Slot> updated, results;
-    for (const JoParam& param : kernel.params) {
-      const int32_t role = param.role;
-      const bool is_sparse = role >= JO_ROLE_CSR_IN && role <= JO_ROLE_ROWS_OUT;
-      if (!is_sparse && role > JO_ROLE_KEY) continue;
-      const bool is_result = role == JO_ROLE_OUT || role == JO_ROLE_ACC ||
-                             role == JO_ROLE_CSR_OUT || role == JO_ROLE_ROWS_OUT;
-      const bool numbers = param.is_differentiated;
-      if (numbers) is_single = size_of(param.dtype) == 4;
-      if (role == JO_ROLE_MUT) updated.push_back({numbers, int(all.size())});
-      auto& side = is_result ? results : all;
-      side.push_back({numbers});
-      side.insert(side.end(), is_sparse ? 3 : 0, Slot{false});
-    }
-    num_args = all.size();
-    all.insert(all.end(), updated.begin(), updated.end());
-    all.insert(all.end(), results.begin(), results.end());
-  }
-
-  bool is_updated(int slot) const {
-    return std::any_of(all.begin(), all.end(), [&](Slot other) { return other.source == slot; });
-  }
-};
-
-int64_t elements_of(const JoArray& array) {
-  int64_t size = 1;
-  for (int axis = 0; axis < array.rank; ++axis) size *= array.shape[axis];
-  return size;
-}
-
-char* item_of(const JoArray& array, int64_t item) {
-  return static_cast<char*>(array.data) + item * array.strides[0];
-}
-
-// Some items as the body takes them.
-class Items {
- public:
-  struct Array {
-    int slot, position;
-    int64_t bytes;  // Of one item.
-    bool is_numbers, is_input, is_output;
-  };
-
-  // `from(slot)` gives the arrays of a slot, and a number takes the room of `width` elements.
-  template <class From>
-  Items(const JoCall& base, Host& host, const Slots& slots, From from, int width) : call_(base) {
-    for (int s = 0; s < int(slots.all.size()); ++s) {
-      const auto [is_numbers, source] = slots.all[s];
-      const bool is_output = s >= slots.num_args;
-      const bool is_input = is_output ? source >= 0 : !slots.is_updated(s);
-      const JoSlot slot = from(s);
-      slots_.push_back({slot.count, nullptr});
-      for (int i = 0; i < slot.count; ++i) {
-        const JoArray& view = views.emplace_back(slot.arrays[i]);
-        const int64_t bytes = elements_of(view) * size_of(view.dtype) * (is_numbers ? width : 1);
-        arrays.push_back({s, i, bytes, is_numbers && (is_input || is_output), is_input, is_output});
-      }
-    }
-    call_.host = &host;
-    call_.num_args = slots.num_args;
-    call_.num_results = slots.all.size() - slots.num_args;
-  }
-
-  // Gives memory of its own to each array that a run or a perturbation changes.
-  void allocate() {
-    for (size_t k = 0; k < arrays.size(); ++k) {
-      if (is_staged(k)) views[k].data = arena::allocate(arrays[k].bytes);
-    }
-  }
-  bool is_staged(size_t k) const { return arrays[k].is_numbers || arrays[k].is_output; }
-
-  void copy(const Items& other) {
-    call_.index = other.call_.index;
-    for (size_t k = 0; k < arrays.size(); ++k) {
-      if (!is_staged(k)) views[k].data = other.views[k].data;
-      if (is_staged(k)) std::memcpy(views[k].data, other.views[k].data, arrays[k].bytes);
-    }
-  }
-
-  void move_to(const JoCall& base, int64_t item) {
-    call_.index = base.index + item * base.index_strides[0];
-  }
-
-  // Calls visit(number, k) for the inputs' numbers, or the outputs'.
-  template <class Number, class Visit>
-  void for_numbers(bool Array::* side, Visit visit) const {
-    for (size_t k = 0; k < arrays.size(); ++k) {
-      if (!arrays[k].is_numbers || !(arrays[k].*side)) continue;
-      auto* numbers = static_cast<Number*>(views[k].data);
-      for (size_t j = 0; j < arrays[k].bytes / sizeof(Number); ++j) visit(numbers[j], k);
-    }
-  }
-
-  bool try_run(const Kernel& kernel, int64_t count = 1) {
-    const JoArray* next = views.data();
-    for (JoSlot& slot : slots_) slot.arrays = next, next += slot.count;
-    call_.args = slots_.data();
-    call_.results = slots_.data() + call_.num_args;
-    call_.batch_shape[0] = count;
-    Host& host = Host::of(&call_);
-    host.error.clear();
-    host.report.is_doubtful = 0, host.report.tolerance = 0;
-    arena::Scope scope;
-    return kernel.run(kernel.functor, &call_) == 0;
-  }
-  void run(const Kernel& kernel, int64_t count = 1) {
-    if (!try_run(kernel, count)) throw std::runtime_error(Host::of(&call_).error);
-  }
-
-  std::vector<Array> arrays;
-  std::vector<JoArray> views;
-
- private:
-  JoCall call_;
-  std::vector<JoSlot> slots_;
-};
-
-// Every kind of number starts with its value, and goes on with its tangent if it has one.
-template <class T, class Number>
-T& part(Number& number, int index) {
-  return reinterpret_cast<T*>(&number)[index];
-}
-
-// For each input, the size of a change that is large for it. Near 0 that is a guess.
-template <class T, class Number>
-std::vector<double> input_scales(const Items& start) {
-  std::vector<double> largest(start.arrays.size()), scales;
-  start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t k) {
-    largest[k] = std::max<double>(largest[k], std::abs(part<T>(x, 0)));
-  });
-  start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t k) {
-    const double size = std::abs(part<T>(x, 0));
-    const double guess = largest[k] > kNearZero ? std::min(largest[k], 1.0) : 1;
-    scales.push_back(size > kNearZero && std::isfinite(size) ? size : guess);
-  });
-  return scales;
-}
-
-// What a derivative says of one output, and what differences have shown.
-struct Claim {
-  double value, slope;
-  double low = INFINITY, high = -INFINITY;
-  int samples = 0;
-  struct Sample {
-    double step, secant;
-  } nearest[2] = {};  // Ahead and behind. The step is 0 where there is none.
-
-  // A kink, one jump or noise spreads the samples, so the slope must be `spreads` away from them.
-  bool is_contradicted(double spreads, double rounding) const {
-    const double margin = spreads * (high - low) + 0.01 * std::max(std::abs(low), std::abs(high)) +
-                          rounding * std::abs(value);
-    return samples >= 2 && low * high > 0 && (slope < low - margin || slope > high + margin);
-  }
-};
-
-// A direction in which the inputs move, and what the derivative says of each output then.
-struct Line {
-  std::vector<double> direction;
-  std::vector<Claim> claims;
-};
-
-// Runs an item at points of a line, and looks at the outputs' part `observed`.
-template <class T, class Number>
-class Probe {
-  static constexpr double kEpsilon = std::numeric_limits<T>::epsilon();
-  static constexpr double kRounding = 32 * kEpsilon / kShort;
-  static constexpr int kMostSuspects = 8;
-
- public:
-  Probe(const Kernel& kernel, const Items& start, Line line, int observed)
-      : kernel_(kernel), start_(start), moved_(start), line_(std::move(line)), observed_(observed) {
-    moved_.allocate();
-  }
-
-  // `is_far` is for the second line, which often has samples on one side only.
-  bool finds_hidden_slope(bool is_far) {
-    auto& claims = line_.claims;
-    auto is_suspect = [](const Claim& claim) { return claim.is_contradicted(0.5, kRounding); };
-    bool all_ran = true;
-    for (double step : {kLong, -kLong, kShort, -kShort}) {
-      if (step == kShort && all_ran && std::none_of(claims.begin(), claims.end(), is_suspect))
-        break;
-      const std::vector<double> slopes = secants(step);
-      for (size_t k = 0; k < claims.size(); ++k) {
-        all_ran &= std::isfinite(slopes[k]);
-        if (!std::isfinite(slopes[k])) continue;
-        Claim& claim = claims[k];
-        claim.low = std::min(claim.low, slopes[k]), claim.high = std::max(claim.high, slopes[k]);
-        claim.nearest[step < 0] = {step, slopes[k]}, ++claim.samples;
-      }
-    }
-    for (size_t k = 0, tried = 0; k < claims.size() && tried < kMostSuspects; ++k) {
-      if (!is_suspect(claims[k])) continue;
-      auto leaps = [&](Claim::Sample side) {
-        return !side.step || departs_at_once(k, side, is_far);
-      };
-      if (leaps(claims[k].nearest[0]) && leaps(claims[k].nearest[1])) return true;
-      ++tried;
-    }
-    return false;
-  }
-
- private:
-  // They are NaN where the body refuses the point, or an input would change its sign.
-  std::vector<double> secants(double step) {
-    std::vector<double> slopes(line_.claims.size(), NAN);
-    moved_.copy(start_);
-    const double* move = line_.direction.data();
-    bool crosses = false;
-    moved_.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
-      const double from = part<T>(x, 0), to = from + step * *move++;
-      crosses |= std::abs(from) > kNearZero && from * to <= 0;
-      part<T>(x, 0) = T(to), x.live = 0;
-    });
-    if (crosses || !moved_.try_run(kernel_)) return slopes;
-    size_t k = 0;
-    moved_.for_numbers<Number>(&Items::Array::is_output, [&](Number& y, size_t) {
-      slopes[k] = (part<T>(y, observed_) - line_.claims[k].value) / step, ++k;
-    });
-    return slopes;
-  }
-
-  // As the step grows, the secant of a continuous function leaves its derivative gradually. That of
-  // a solver leaps, at the step that first fails its test. This finds where it is halfway.
-  bool departs_at_once(size_t k, Claim::Sample side, bool is_far) {
-    const Claim& claim = line_.claims[k];
-    const double whole = side.secant - claim.slope;
-    auto share = [&](double step) {
-      return (secants(std::copysign(step, side.step))[k] - claim.slope) / whole;
-    };
-    // Below this step there is only rounding.
-    double near = 16 * kEpsilon * std::max(1.0, std::abs(claim.value / whole));
-    double far = std::abs(side.step), near_share = near < far ? share(near) : 1, far_share = 1;
-    // It has left at the very start, as it also may where several kinks meet.
-    if (!(near_share <= 0.5))
-      return (!is_far || claim.samples == 4) && claim.is_contradicted(2, kRounding);
-    for (int halving = 0; halving < 10; ++halving) {
-      const double middle = std::sqrt(near * far), found = share(middle);
-      if (found <= 0.5) {
-        near = middle, near_share = found;
-      } else {
-        far = middle, far_share = found;
-      }
-    }
-    return !(far_share - near_share < 0.25);
-  }
-
-  const Kernel& kernel_;
-  const Items& start_;
-  Items moved_;
-  Line line_;
-  int observed_;
-};
-
-// Throws if a branch hides a slope. `line_for(scales, is_far)` moves no input past its scale.
-template <class T, class Number, class LineFor>
-void verify(const Kernel& kernel, const Items& start, double tolerance, int observed,
-            LineFor line_for) {
-  arena::Scope scope;
-  std::vector<double> scales = input_scales<T, Number>(start), wider = scales;
-  // Small moves may all pass the same test, so a second line has ones that outgrow its tolerance.
-  for (double& scale : wider) scale = std::max(scale, 4 * tolerance / kShort);
-  // The runs overwrite the tape that the lines are drawn from.
-  Line lines[] = {line_for(scales, false), line_for(wider, true)};
-  if (lines[1].direction == lines[0].direction) lines[1] = {};
-  for (bool is_far : {false, true}) {
-    if (lines[is_far].claims.empty()) continue;
-    Probe<T, Number> probe(kernel, start, std::move(lines[is_far]), observed);
-    if (!probe.finds_hidden_slope(is_far)) continue;
-    throw std::runtime_error(
-        "its automatic derivative is wrong here, because a branch hides how the result depends on "
-        "an argument, as a solver's test for convergence does, or a shortcut for x == 0. Give that "
-        "part its exact rule with jo::with_slopes, or the op with def_jvp or .jvp. If the result "
-        "is meant to jump, compare jo::value_of(x)");
-  }
-}
-
 template <class T>
-void check_tangents(const Kernel& kernel, Host& host, const Items& start) {
+class Pushforward final : Trials<T, WithTangent<T>> {
   using Number = WithTangent<T>;
-  arena::Scope scope;
-  Items done(start);
-  done.allocate(), done.copy(start), done.run(kernel);
-  if (!host.report.is_doubtful) return;
+  using Base = Trials<T, Number>;
+  using Base::host_, Base::kernel_;
+  using typename Base::Moves;
 
-  verify<T, Number>(
-      kernel, start, host.report.tolerance, 0, [&](const std::vector<double>& scales, bool) {
-        Line line;
-        double length = 0;
-        start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
-          length = std::max(length, std::abs(x.tangent) / scales[line.direction.size()]);
-          line.direction.push_back(x.tangent);
-        });
-        if (length == 0 || !std::isfinite(length)) return line;
-        for (double& move : line.direction) move /= length;
-        done.for_numbers<Number>(&Items::Array::is_output, [&](Number& y, size_t) {
-          line.claims.push_back({y.value, y.tangent / length});
-        });
-        return line;
-      });
-}
-
-template <class T>
-void push_forward(const Kernel& kernel, const Slots& slots, const Frame& frame) {
-  const JoCall& call = frame.call;
-  Host host(*call.host);
-  auto from = [&](int slot) {
-    return slot < slots.num_args ? call.args[slot] : call.results[slot - slots.num_args];
-  };
-  Items items(call, host, slots, from, 1), start(items);
-  // A check needs what the outputs held before the run.
-  std::vector<char*> before(frame.arrays.size());
-  int64_t at_once = kItemsAtOnce;
-  for (size_t k = 0; k < before.size(); ++k) {
-    if (frame.operands[k].use != Use::kInOut) continue;
-    if (items.arrays[k].bytes > 1024) at_once = 1;
-    before[k] = arena::allocate(std::min(at_once, frame.items) * items.arrays[k].bytes);
+ public:
+  Pushforward(const Kernel& kernel, const Slots& slots, const Frame& frame)
+      : Base(kernel, *frame.call.host, 0),
+        frame_(frame),
+        items_(
+            frame.call, host_, slots,
+            [&](int s) {
+              return s < slots.num_args ? frame.call.args[s]
+                                        : frame.call.results[s - slots.num_args];
+            },
+            1),
+        before_(frame.arrays.size()) {
+    for (size_t k = 0; k < before_.size(); ++k) {
+      if (frame.operands[k].use != Use::kInOut) continue;
+      if (items_.arrays[k].bytes > 1024) at_once_ = 1;
+      before_[k] = arena::allocate(std::min(at_once_, frame.items) * items_.arrays[k].bytes);
+    }
   }
 
-  for (int64_t first = 0; first < frame.items; first += at_once) {
-    const int64_t count = std::min(at_once, frame.items - first);
-    items.move_to(call, first);
-    for (size_t k = 0; k < before.size(); ++k) {
-      items.views[k].data = item_of(frame.arrays[k], first);
-      if (before[k]) std::memcpy(before[k], items.views[k].data, count * items.arrays[k].bytes);
-    }
-    items.run(kernel, count);
-    if (!host.report.is_doubtful) continue;
-    for (int64_t i = 0; i < count; ++i) {
-      start.move_to(call, first + i);
-      for (size_t k = 0; k < before.size(); ++k) {
-        start.views[k].data =
-            before[k] ? before[k] + i * items.arrays[k].bytes : item_of(frame.arrays[k], first + i);
+  void run() {
+    for (first_ = 0; first_ < frame_.items; first_ += at_once_) {
+      const int64_t count = std::min(at_once_, frame_.items - first_);
+      items_.move_to(frame_.call, first_);
+      for (size_t k = 0; k < before_.size(); ++k) {
+        items_.views[k].data = item_of(frame_.arrays[k], first_);
+        if (before_[k])
+          std::memcpy(before_[k], items_.views[k].data, count * items_.arrays[k].bytes);
       }
-      check_tangents<T>(kernel, host, start);
+      items_.run(kernel_, count);
+      // A check runs the body again, which overwrites the host's report.
+      JoBranches branches[Host::kMostItems];
+      for (int64_t i = 0; i < count; ++i) branches[i] = host_.branches_of(i);
+      for (int64_t i = 0; i < count; ++i) {
+        item_ = first_ + i;
+        // A program of release 0.1.0 gives no labels, so the bit for a number that varies serves.
+        compared_ = branches[i].compared > 1 ? branches[i].compared & ~1u : branches[i].compared;
+        list_suspects();
+        if (branches[i].is_doubtful || !suspects_.empty()) check(branches[i]);
+      }
     }
   }
-}
+
+ private:
+  // What an array of the item in hand held before the run.
+  char* given(size_t k) const {
+    if (!before_[k]) return item_of(frame_.arrays[k], item_);
+    return before_[k] + (item_ - first_) * items_.arrays[k].bytes;
+  }
+
+  // Those whose labels some comparison has seen, and no output bears.
+  void list_suspects() {
+    uint32_t labels = compared_;
+    suspects_.clear();
+    auto for_numbers = [&](size_t k, const char* data, auto visit) {
+      const auto* numbers = reinterpret_cast<const Number*>(data);
+      for (int64_t j = 0, n = items_.arrays[k].bytes / sizeof(Number); j < n; ++j)
+        visit(numbers[j].live, j);
+    };
+    for (size_t k = 0; labels && k < before_.size(); ++k) {
+      if (!items_.arrays[k].is_numbers || !items_.arrays[k].is_output) continue;
+      for_numbers(k, item_of(frame_.arrays[k], item_),
+                  [&](uint32_t live, int64_t) { labels &= ~live; });
+    }
+    for (size_t k = 0; labels && k < before_.size(); ++k) {
+      if (!items_.arrays[k].is_numbers || !items_.arrays[k].is_input) continue;
+      for_numbers(k, given(k), [&](uint32_t live, int64_t j) {
+        if (live & labels) suspects_.push_back({k, j});
+      });
+    }
+  }
+
+  // The trials take a copy of the item that has no tangents, and give it their own.
+  void check(const JoBranches& branches) {
+    const bool is_fresh = !start_;
+    if (is_fresh) start_.emplace(items_), start_->allocate(), done_.emplace(items_);
+    start_->move_to(frame_.call, item_);
+    for (size_t k = 0; k < before_.size(); ++k) {
+      const Items::Array& array = items_.arrays[k];
+      done_->views[k].data = item_of(frame_.arrays[k], item_);
+      if (!items_.is_staged(k)) start_->views[k].data = given(k);
+      if (!items_.is_staged(k) || (!is_fresh && is_shared(k))) continue;
+      std::memcpy(start_->views[k].data, given(k), array.bytes);
+      if (!array.is_numbers || !array.is_input) continue;
+      auto* numbers = static_cast<Number*>(start_->views[k].data);
+      std::for_each(numbers, numbers + array.bytes / sizeof(Number), drop_tangent);
+    }
+    this->check_item(*start_, *done_, branches, suspects_);
+  }
+  static void drop_tangent(Number& x) { x.tangent = 0, x.live = JO_ARGUMENT_BIT; }
+
+  bool is_shared(size_t k) const {
+    return !items_.arrays[k].is_output && frame_.arrays[k].strides[0] == 0;
+  }
+  bool may_be_compared(Place place) const override {
+    const uint32_t live = reinterpret_cast<const Number*>(given(place.array))[place.index].live;
+    return live & (host_.reports_branches ? compared_ : 1);
+  }
+
+  bool run_moved(Items& moved, Moves moves, uint64_t most_comparisons, bool) override {
+    for (const auto& move : moves) move.number->tangent = move.by, move.number->live |= 1;
+    moved.start_from(*start_);
+    const bool has_run = moved.try_run(kernel_, 1, most_comparisons);
+    for (const auto& move : moves) drop_tangent(*move.number);
+    return has_run;
+  }
+  void read_slopes(const Items& moved, Moves, Sample& sample) override {
+    moved.for_outputs<Number>([&](const Number& y) { sample.slopes.push_back(y.tangent); });
+  }
+
+  const Frame& frame_;
+  Items items_;
+  std::optional<Items> start_, done_;
+  std::vector<Place> suspects_;
+  std::vector<char*> before_;  // Of the outputs that the body also reads.
+  int64_t at_once_ = Host::kMostItems, first_ = 0, item_ = 0;
+  uint32_t compared_ = 0;  // The labels that the comparisons of the item in hand have seen.
+};
 
 // Ids from 1 belong to the inputs, and later ones to the nodes. An input that all items share is
 // staged once, and its adjoints add up over the items.
 template <class T, class V>
-class Pullback {
+class Pullback final : Trials<T, Taped<V>> {
   using Number = Taped<V>;
+  using Base = Trials<T, Number>;
+  using Base::host_, Base::kernel_;
+  using typename Base::Moves;
   using Adjoint = decltype(widened(V()));
   static constexpr bool kSecondOrder = sizeof(V) > sizeof(T);
+  // What a number leads to: a result, or a comparison in which it is the higher or the lower side.
+  enum Mark : uint8_t { kResult = 1, kHigher = 2, kLower = 4, kBothSides = kHigher | kLower };
+  static constexpr uint8_t kMirrored[] = {0, 1, 4, 5, 2, 3, 6, 7};  // With the sides exchanged.
 
  public:
   Pullback(const Kernel& kernel, const Slots& slots, const Frame& frame)
-      : kernel_(kernel),
+      : Base(kernel, *frame.call.host, kSecondOrder),
         slots_(slots),
         call_(frame.call),
-        host_(*call_.host),
         item_(
             call_, host_, slots, [&](int s) { return call_.args[s]; }, sizeof(Number) / sizeof(T)) {
     item_.allocate();
@@ -520,12 +253,15 @@ class Pullback {
     for (int64_t i = 0; i < items; ++i) {
       item_.move_to(call_, i);
       for (size_t k = 0; k < item_.arrays.size(); ++k) {
-        if (i == 0 || !is_shared(k)) stage(k, i);
+        if (i == 0 || !is_shared(k)) stage(item_, k, i);
       }
       const int64_t end = record(i);
       clear_adjoints(end);
       sweep(i, end);
-      if (host_.report.is_doubtful) check(i, end);
+      const JoBranches branches = host_.branches_of(0);
+      suspects_.clear();
+      if (branches.compared) list_suspects(i, end);
+      if (branches.is_doubtful || !suspects_.empty()) check(i, end, branches);
       for (size_t k = 0; k < item_.arrays.size(); ++k) {
         if (gradient(k) && (i == items - 1 || !is_shared(k))) collect(k, i);
       }
@@ -534,13 +270,8 @@ class Pullback {
 
  private:
   int64_t count(size_t k) const { return item_.arrays[k].bytes / sizeof(Number); }
-  Number* numbers(size_t k) const { return static_cast<Number*>(item_.views[k].data); }
 
-  // The argument that an input's values come from.
-  int argument(size_t k) const {
-    const int slot = item_.arrays[k].slot;
-    return item_.arrays[k].is_output ? slots_.all[slot].source : slot;
-  }
+  int argument(size_t k) const { return item_.arrays[k].argument; }
   const JoArray* array_in(const JoSlot& slot, size_t k) const {
     return slot.count ? slot.arrays + item_.arrays[k].position : nullptr;
   }
@@ -562,19 +293,19 @@ class Pullback {
     return stays(&values(k)) && stays(tangents(k)) && stays(gradient(k));
   }
 
-  void stage(size_t k, int64_t item) {
+  void stage(Items& to, size_t k, int64_t item) {
     const Items::Array& array = item_.arrays[k];
     char* from = item_of(values(k), item);
     if (!item_.is_staged(k)) {
-      item_.views[k].data = from;
+      to.views[k].data = from;
     } else if (!array.is_numbers) {
-      std::memcpy(item_.views[k].data, from, array.bytes);
+      std::memcpy(to.views[k].data, from, array.bytes);
     } else if (!array.is_input) {
-      std::memset(item_.views[k].data, 0, array.bytes);
+      std::memset(to.views[k].data, 0, array.bytes);
     } else {
       const T* given = reinterpret_cast<const T*>(from);
       const T* dots = tangents(k) ? reinterpret_cast<T*>(item_of(*tangents(k), item)) : nullptr;
-      Number* staged = numbers(k);
+      auto* staged = static_cast<Number*>(to.views[k].data);
       const uint32_t first = first_ids_[k];
       for (int64_t j = 0, n = count(k); j < n; ++j) {
         V plain{};
@@ -587,27 +318,34 @@ class Pullback {
     }
   }
 
-  void stage_outputs(int64_t item) {
+  void stage_outputs(Items& to, int64_t item) {
     for (size_t k = 0; k < item_.arrays.size(); ++k) {
-      if (item_.arrays[k].is_output) stage(k, item);
+      if (item_.arrays[k].is_output) stage(to, k, item);
     }
+  }
+
+  // Gives the body a tape with room for the ids below `end`, if there is the memory.
+  bool lend_tape(int64_t end) {
+    constexpr int64_t kNodeBytes = sizeof(Node<V>);
+    int64_t capacity = 1 << 12;
+    while (capacity < end || 2 * capacity * kNodeBytes <= nodes.size()) capacity *= 2;
+    if (end * kNodeBytes > kMostTapeBytes || !nodes.reserve(capacity * kNodeBytes)) return false;
+    host_.lent = {nodes.data(), first_node_, capacity - 1, 0, 0};
+    return true;
   }
 
   // Returns the id after the last. A run that outgrows the tape has still counted its nodes.
   int64_t record(int64_t item) {
-    constexpr int64_t kNodeBytes = sizeof(Node<V>);
-    for (int64_t end = first_node_;; stage_outputs(item)) {
-      int64_t capacity = 1 << 12;
-      while (capacity < end || 2 * capacity * kNodeBytes <= nodes.size()) capacity *= 2;
-      if (end * kNodeBytes > kMostTapeBytes || !nodes.reserve(capacity * kNodeBytes)) {
+    for (int64_t end = first_node_;; stage_outputs(item_, item)) {
+      if (!lend_tape(end)) {
         throw std::runtime_error(
             "the tape of one item has outgrown the memory, or its limit of 1 GiB. Split the work "
             "over several calls, as lax.scan does, or add a rule with def_vjp or .vjp");
       }
-      host_.report = {nodes.data(), first_node_, capacity - 1, 0, 0};
       item_.run(kernel_);
-      end = host_.report.next;
-      if (end <= capacity && end * kNodeBytes <= kMostTapeBytes) return end;
+      end = host_.lent.next;
+      if (end <= host_.lent.mask + 1 && end * int64_t(sizeof(Node<V>)) <= kMostTapeBytes)
+        return end;
     }
   }
 
@@ -622,16 +360,22 @@ class Pullback {
   // Also false for what a body read from memory that it never wrote.
   static bool precedes(uint32_t id, int64_t other) { return id - 1u < uint32_t(other - 1); }
 
-  void sweep(int64_t item, int64_t end) {
-    auto* adjoint = static_cast<Adjoint*>(adjoints.data());
+  // Calls visit(id, cotangent) for each number of the outputs.
+  template <class Visit>
+  void for_seeds(int64_t item, Visit visit) const {
     for (size_t k = 0; k < item_.arrays.size(); ++k) {
       if (!item_.arrays[k].is_output || !item_.arrays[k].is_numbers) continue;
       const T* cotangents = reinterpret_cast<T*>(item_of(seed(k), item));
-      const Number* outputs = numbers(k);
-      for (int64_t j = 0, n = count(k); j < n; ++j) {
-        if (precedes(outputs[j].live, end)) adjoint[outputs[j].live].value += cotangents[j];
-      }
+      const auto* outputs = static_cast<const Number*>(item_.views[k].data);
+      for (int64_t j = 0, n = count(k); j < n; ++j) visit(outputs[j].live, cotangents[j]);
     }
+  }
+
+  void sweep(int64_t item, int64_t end) {
+    auto* adjoint = static_cast<Adjoint*>(adjoints.data());
+    for_seeds(item, [&](uint32_t id, T cotangent) {
+      if (precedes(id, end)) adjoint[id].value += cotangent;
+    });
     const auto* tape = static_cast<const Node<V>*>(nodes.data());
     // Most nodes pass something to the one just before them, which is quicker in a register.
     Adjoint passed{};
@@ -658,55 +402,125 @@ class Pullback {
     for (int64_t j = 0, n = count(k); j < n; ++j) sums[j] += highest(adjoint[j]), adjoint[j] = {};
   }
 
-  void check(int64_t item, int64_t end) {
-    arena::Scope scope;
-    Items start(item_);
-    start.allocate(), start.copy(item_);
-    std::swap(start.views, item_.views);
-    stage_outputs(item);
-    std::swap(start.views, item_.views);
-    verify<T, Number>(kernel_, start, host_.report.tolerance, kSecondOrder,
-                      [&](const std::vector<double>& scales, bool is_far) {
-                        return line(start, end, scales, is_far);
-                      });
+  // A hidden slope shows on both sides of a number, so a loser of a search for the largest is no
+  // suspect, and nor is a knot of a table.
+  void list_suspects(int64_t item, int64_t end) {
+    if (int64_t(marks_.size()) < end) marks_.resize(end);
+    while (num_marked_) marks_[marked_inputs_[--num_marked_]] = 0;
+    bool has_weight = false;
+    for_seeds(item, [&](uint32_t id, T cotangent) { has_weight |= cotangent != 0; });
+    if (!has_weight) return;
+    mark_tape(item, end);
+    size_t k = 0;
+    for (size_t i = 0; i < num_marked_; ++i) {
+      const uint32_t id = marked_inputs_[i];
+      if (marks_[id] != kBothSides) continue;
+      while (!first_ids_[k] || id - first_ids_[k] >= uint64_t(count(k)))
+        k = (k + 1) % first_ids_.size();
+      suspects_.push_back({k, id - first_ids_[k]});
+    }
   }
 
-  // Sweeps the tape forwards in an arbitrary direction, which leads away from 0. The two lines
-  // weigh the inputs differently, since errors may cancel along one.
-  Line line(const Items& start, int64_t end, const std::vector<double>& scales, bool is_far) const {
-    arena::Scope scope;
-    V* slopes = reinterpret_cast<V*>(arena::allocate(end * sizeof(V)));
-    std::fill_n(slopes, end, V{});
-    Line line{scales, {}};
-    double* move = line.direction.data();
-    start.for_numbers<Number>(&Items::Array::is_input, [&](Number& x, size_t) {
-      const double chance = (x.live * 0x9E3779B9u) * 0x1p-32;
-      const double share = is_far ? 1 - 0.5 * chance : 0.5 + 0.5 * chance;
-      const bool varies = precedes(x.live, end);
-      *move *= varies ? std::copysign(share, x.plain.value) : 0;
-      if (varies) slopes[x.live].value = *move;
-      ++move;
-    });
+  // Follows the tape backwards from the comparisons, and from the outputs that have weight. This
+  // visits no input that the item did not read, so a shared table costs nothing.
+  void mark_tape(int64_t item, int64_t end) {
+    marked_inputs_.resize(first_node_);
+    uint8_t* const marks = marks_.data();
+    uint32_t* listed = marked_inputs_.data();
+    const uint32_t first = first_node_;
+    auto mark = [&](uint32_t id, uint32_t before, unsigned with) __attribute__((always_inline)) {
+      if (!precedes(id, before)) return;
+      const unsigned had = marks[id];
+      if (id < first) *listed = id, listed += (had == 0) & (with != 0);
+      marks[id] = had | with;
+    };
+    for_seeds(item, [&](uint32_t id, T cotangent) { mark(id, end, cotangent != 0 ? kResult : 0); });
     const auto* tape = static_cast<const Node<V>*>(nodes.data());
-    for (int64_t id = first_node_; id < end; ++id) {
-      for (int side = 0; side < 2; ++side) {
-        const uint32_t from = tape[id].from[side];
-        if (!precedes(from, id) || is_zero(slopes[from])) continue;
-        slopes[id] = plus(slopes[id], times(slopes[from], tape[id].slope[side]));
+    for (uint32_t id = end - 1; id >= first; --id) {
+      const uint32_t a = tape[id].from[0], b = tape[id].from[1];
+      const T x = tape[id].slope[0].value, y = tape[id].slope[1].value;
+      const unsigned own = std::exchange(marks[id], 0);
+      if (a & b & JO_ARGUMENT_BIT) {
+        const unsigned sides = !(x < y) * kHigher | !(x > y) * kLower;
+        mark(a ^ JO_ARGUMENT_BIT, id, sides), mark(b ^ JO_ARGUMENT_BIT, id, kMirrored[sides]);
+      } else if (x == 1 && std::abs(y) == 1) {
+        mark(a, id, own), mark(b, id, y > 0 ? own : kMirrored[own]);
+      } else {
+        // Anything but a sum or a difference may fold two sides into one, as abs does.
+        mark(a, id, own | kMirrored[own]), mark(b, id, own | kMirrored[own]);
       }
     }
-    item_.template for_numbers<Number>(&Items::Array::is_output, [&](Number& y, size_t) {
-      line.claims.push_back(
-          {highest(y.plain), precedes(y.live, end) ? highest(slopes[y.live]) : 0});
-    });
-    return line;
+    num_marked_ = listed - marked_inputs_.data();
   }
 
-  const Kernel& kernel_;
+  // The outputs of item_ are the item's results, so the trials start from others.
+  void check(int64_t item, int64_t end, const JoBranches& branches) {
+    if (!start_) start_.emplace(item_), start_->allocate_outputs();
+    start_->start_from(item_);
+    stage_outputs(*start_, item);
+    end_of_own_tape_ = end;
+    this->check_item(*start_, item_, branches, suspects_);
+  }
+
+  bool may_be_compared(Place place) const override {
+    const int64_t first = first_ids_[place.array];
+    return first && (!host_.reports_branches || marks_[first + place.index] & kBothSides);
+  }
+
+  bool run_moved(Items& moved, Moves, uint64_t most_comparisons, bool for_slopes) override {
+    // Without slopes no tape is needed, and the item's own may yet be.
+    Node<V> spare;
+    host_.lent = {&spare, first_node_, 0, 0, 0};
+    if (for_slopes) end_of_own_tape_ = 0;
+    for (int64_t end = first_node_;;) {
+      moved.start_from(*start_);
+      if (for_slopes && !lend_tape(end)) return false;
+      if (!moved.try_run(kernel_, 1, most_comparisons)) return false;
+      end = host_.lent.next;
+      if (!for_slopes || end <= host_.lent.mask + 1) return true;
+    }
+  }
+
+  void read_slopes(const Items& moved, Moves moves, Sample& sample) override {
+    sweep_forwards(moved, moves, host_.lent.next, sample);
+  }
+
+  bool read_own_slopes(Moves moves, Sample& sample) override {
+    if (!end_of_own_tape_) return false;
+    sweep_forwards(item_, moves, end_of_own_tape_, sample);
+    return true;
+  }
+
+  void sweep_forwards(const Items& done, Moves moves, int64_t end, Sample& sample) {
+    if (int64_t(slopes_.size()) < end) slopes_.resize(end);
+    V* slope = slopes_.data();
+    for (const auto& move : moves) slope[move.number->live].value = move.by;
+    const auto* tape = static_cast<const Node<V>*>(nodes.data());
+    for (int64_t id = first_node_; id < end; ++id) {
+      V total{};
+      for (int side = 0; side < 2; ++side) {
+        const uint32_t from = tape[id].from[side];
+        if (!precedes(from, id) || is_zero(slope[from])) continue;
+        total = plus(total, times(slope[from], tape[id].slope[side]));
+      }
+      slope[id] = total;
+    }
+    done.for_outputs<Number>([&](const Number& y) {
+      sample.slopes.push_back(precedes(y.live, end) ? highest(slope[y.live]) : 0);
+    });
+    for (const auto& move : moves) slope[move.number->live] = {};
+  }
+
   const Slots& slots_;
   const JoCall& call_;
-  Host host_;
   Items item_;
+  std::optional<Items> start_;
+  std::vector<Place> suspects_;
+  std::vector<uint8_t> marks_;  // Of each id. Between items, only marked_inputs_ have any.
+  std::vector<uint32_t> marked_inputs_;
+  size_t num_marked_ = 0;
+  std::vector<V> slopes_;  // Of each id along a trial's line. Those of inputs are 0 between sweeps.
+  int64_t end_of_own_tape_ = 0;     // 0 once a trial has written over the item's tape.
   std::vector<int64_t> first_ids_;  // Of each array, or 0 where its gradient is not wanted.
   int64_t first_node_ = 1, cleared_ = 0;
 };
@@ -716,7 +530,7 @@ void differentiate(const Kernel& kernel, const Slots& slots, const Frame& frame)
   switch (kernel.purpose) {
     case JO_PURPOSE_GRADIENT: return Pullback<T, Plain<T>>(kernel, slots, frame).run();
     case JO_PURPOSE_HESSIAN: return Pullback<T, WithTangent<T>>(kernel, slots, frame).run();
-    default: return push_forward<T>(kernel, slots, frame);
+    default: return Pushforward<T>(kernel, slots, frame).run();
   }
 }
 

@@ -99,18 +99,36 @@ typedef struct JoCall {
 
 /* What the body of an `.autodiff()` kernel writes down. For reverse mode, each number is its value
  * and then a uint32_t id, where 0 marks a constant. Node number `id` is that number's slopes by
- * two earlier ones, each of the value's type, and then their ids. */
+ * two earlier ones, each of the value's type, and then their ids. A comparison may be a node too:
+ * it has the two values in place of slopes, and JO_ARGUMENT_BIT in both ids. */
 typedef struct JoTape {
   void* nodes;
   int64_t next;
   int64_t
       mask; /* Node `id` is at `id & mask`. If they wrap around, the bridge runs the item again. */
-  int32_t is_doubtful; /* A comparison may have hidden a dependence. */
-  float tolerance; /* The largest that a size, such as a residual's, was tested against, or 0. */
+  /* From a library that asks for no JoBranches: whether a comparison may have hidden a dependence,
+   * and the `tolerance` of all the items. */
+  int32_t is_doubtful;
+  float tolerance;
 } JoTape;
 
+/* What the comparisons of one item of such a body did. `lookup` has "function branches", of the
+ * type JoBranches* (const JoCall*), which gives one for each item of the call. */
+typedef struct JoBranches {
+  uint64_t most;       /* From the bridge: the body fails at this many comparisons, unless 0. */
+  uint32_t first_node; /* From the bridge: on a tape, lower ids are those of arguments. */
+  uint32_t compared;   /* The union of the compared numbers' last words, less JO_ARGUMENT_BIT. */
+  uint64_t count;
+  uint64_t digest;     /* Of their outcomes. */
+  int32_t is_doubtful; /* One of them looked like a solver's. */
+  uint32_t passes;     /* How many found a number within a constant tolerance. */
+  float tolerance;     /* The largest of any kind, or 0. */
+} JoBranches;
+
 /* Since version 2. In the last word of a number, this marks an element of an argument. Alone, it
- * marks one that is constant. An argument that has an id is known by that. */
+ * marks one that is constant. An argument that has an id is known by that. In forward mode, bit 0
+ * marks a number that varies. The bits between are labels, which pass from an argument to whatever
+ * is computed from it. */
 #define JO_ARGUMENT_BIT 0x80000000u
 
 /* What the bridge does for a kernel. Any thread of the call may use it. */
@@ -131,7 +149,7 @@ struct JoHost {
   /* The call site's object for `tag`, made on first use. Null if `make` returned null. */
   void* (*state)(const JoCall* call, const void* tag, void* (*make)(void* arg), void* arg,
                  void (*destroy)(void* state));
-  /* At trace time: reads a named value (null if there is none), and hands one back (copied). */
+  /* Reads a named value (null if there is none), and at trace time hands one back (copied). */
   const JoValue* (*lookup)(const JoCall* call, const char* name);
   void (*emit)(const JoCall* call, const char* name, const JoValue* value);
   /* Since version 2. Null unless the kernel differentiates, in one precision. */

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "jax_ops/config.h"
+#include "jax_ops/detail/comparisons.h"
 #include "jax_ops/detail/tape.h"
 #include "jax_ops/math.h"
 #include "jax_ops/simd.h"
@@ -73,10 +74,9 @@ struct DualOperators {
   friend JO_FN D& operator*=(D& a, const D& b) { return a = a * b; }
   friend JO_FN D& operator/=(D& a, const D& b) { return a = a / b; }
 
-#define JO_DUAL_COMPARISON(op, of_equality)               \
-  friend JO_FN Mask operator op(const D& a, const D& b) { \
-    note(a, b, of_equality);                              \
-    return value_of(a) op value_of(b);                    \
+#define JO_DUAL_COMPARISON(op, of_equality)                      \
+  friend JO_FN Mask operator op(const D& a, const D& b) {        \
+    return noted(a, b, of_equality, value_of(a) op value_of(b)); \
   }
   JO_DUAL_COMPARISON(==, true)
   JO_DUAL_COMPARISON(!=, true)
@@ -92,15 +92,24 @@ struct DualOperators {
     return S(value_of(static_cast<const D&>(*this)));
   }
 
- private:
-  // A body can branch on these, unless they are vectors.
-  static JO_FN void note([[maybe_unused]] const D& a, [[maybe_unused]] const D& b,
-                         [[maybe_unused]] bool of_equality) {
+  // Returns the outcome of a comparison. A body can branch on it, unless it is a vector.
+  static JO_FN Mask noted([[maybe_unused]] const D& a, [[maybe_unused]] const D& b,
+                          [[maybe_unused]] bool of_equality, Mask outcome) {
     if constexpr (is_same<Mask, bool>) {
-      Scalar gap_slope = 0;
-      if constexpr (is_same<D, Dual<Scalar, 1>>) gap_slope = a.partial[0] - b.partial[0];
-      note_comparison<Scalar>({value_of(a), a.live}, {value_of(b), b.live}, of_equality, gap_slope);
+      note_comparison(compared(a), compared(b), of_equality, outcome);
+#if !defined(JO_SIMD_DEVICE)
+      if constexpr (is_same<D, Dual<V, taped>>)
+        write_node(a.value, b.value, a.live | JO_ARGUMENT_BIT, b.live | JO_ARGUMENT_BIT);
+#endif
     }
+    return outcome;
+  }
+
+ private:
+  static JO_FN Compared<Scalar> compared(const D& x) {
+    Scalar tangent = 0;
+    if constexpr (is_same<D, Dual<Scalar, 1>>) tangent = x.partial[0];
+    return {value_of(x), tangent, x.live};
   }
 };
 
@@ -137,34 +146,43 @@ struct Dual : detail::DualOperators<Dual<V, K>, V> {
   static JO_FN Dual chain(const V& value, const Dual& x, const V& slope) {
     Dual y(value);
     y.add_partials(x, slope);
+    y.live |= x.live & labels;
     return y;
   }
   static JO_FN Dual chain(const V& value, const Dual& a, const V& slope_a, const Dual& b,
                           const V& slope_b) {
     Dual y = chain(value, a, slope_a);
     y.add_partials(b, slope_b);
+    y.live |= b.live & labels;
     return y;
   }
 
   // What jo::select returns.
   template <class M>
   static JO_FN Dual pick(const M& mask, const Dual& a, const Dual& b) {
-    Dual y(select(mask, a.value, b.value));
-    y.live = a.live | b.live;
-    y.pick_partials(mask, a, b);
-    return y;
+    if constexpr (labels != 0) {
+      return mask ? a : b;
+    } else {
+      Dual y(select(mask, a.value, b.value));
+      y.live = a.live | b.live;
+      y.pick_partials(mask, a, b);
+      return y;
+    }
   }
 
   // The value is a true division, not a product with 1 / b: it must round as it does on V, or
   // floor(a / b) and comparisons would go another way than in the forward kernel.
   static JO_FN Dual quotient(const Dual& a, const Dual& b) {
     Dual y(a.value / b.value);
-    y.live = (a.live | b.live) & (~0u >> (32 - K));
+    y.live = (a.live | b.live) & (~0u >> (32 - K) | labels);
     y.divide_partials(a, b, V(1) / b.value);
     return y;
   }
 
  private:
+  // The bits of `live` that say which arguments a number of `.autodiff()` comes from: see abi.h.
+  static constexpr unsigned labels = detail::is_float<V> && K == 1 ? ~(JO_ARGUMENT_BIT | 1) : 0;
+
   JO_FN bool is_live(int k) const { return live >> k & 1; }
 
   template <int k = 0>
@@ -264,6 +282,14 @@ JO_FN D as_size(const D& x, uint32_t of = 0) {
   return x;
 }
 
+// A sign can steer a solver as a comparison with 0 does. A GPU would refuse too much for that.
+template <class D>
+JO_FN void note_sign([[maybe_unused]] const D& x) {
+#if !defined(JO_SIMD_DEVICE)
+  D::noted(x, D(), false, value_of(x) > 0);
+#endif
+}
+
 template <class S>
 JO_FN void require_plain_order() {
   static_assert(is_scalar<S>,
@@ -350,7 +376,6 @@ JO_DUAL_UNARY(softplus, sigmoid(x))
   JO_FN __VA_ARGS__ name(const Dual<V, K>& x) { \
     return name(x.value);                       \
   }
-JO_DUAL_FLAT(sign, Dual<V, K>)
 JO_DUAL_FLAT(floor, Dual<V, K>)
 JO_DUAL_FLAT(ceil, Dual<V, K>)
 JO_DUAL_FLAT(trunc, Dual<V, K>)
@@ -358,8 +383,19 @@ JO_DUAL_FLAT(round, Dual<V, K>)
 JO_DUAL_FLAT(isnan, typename Dual<V, K>::Mask)
 JO_DUAL_FLAT(isinf, typename Dual<V, K>::Mask)
 JO_DUAL_FLAT(isfinite, typename Dual<V, K>::Mask)
-JO_DUAL_FLAT(signbit, typename Dual<V, K>::Mask)
 #undef JO_DUAL_FLAT
+
+template <class V, int K>
+JO_FN Dual<V, K> sign(const Dual<V, K>& x) {
+  detail::note_sign(x);
+  return sign(x.value);
+}
+
+template <class V, int K>
+JO_FN typename Dual<V, K>::Mask signbit(const Dual<V, K>& x) {
+  detail::note_sign(x);
+  return signbit(value_of(x));
+}
 
 template <class M, class A, class B>
 JO_FN detail::DualOf<A, B> select(const M& mask, const A& a, const B& b) {
@@ -397,6 +433,7 @@ template <class A, class B>
 JO_FN detail::DualOf<A, B> copysign(const A& first, const B& second) {
   const detail::DualOf<A, B> a = first, b = second;
   const auto sign = detail::unit_sign(a.value);
+  detail::note_sign(b);
   return a.chain(copysign(a.value, b.value), a, select(signbit(b.value), -sign, sign));
 }
 

@@ -48,21 +48,25 @@ struct EachImpl<F, Types<Ts...>, Types<Ps...>, Indices<I...>> : Binder<EachParam
   }
 
   static int run(const void* functor, const JoCall* call) {
-    return guard(*call, [&] {
+    const int status = guard(*call, [&] {
       const F& f = *static_cast<const F*>(functor);
       const Bound bound = EachImpl::bind({*call, false});
       constexpr bool allocates = EachImpl::count(JO_ROLE_CONTEXT) > 0;
       const int64_t mark = allocates ? call->host->mark(call) : 0;
+      JoBranches* const reports = is_watched ? branch_reports(*call) : nullptr;
       for (int64_t item = 0, n = call->batch_shape[0]; item < n; ++item) {
-        if constexpr (is_watched) watch() = Watch::fresh();
+        if (is_watched) notes() = {reports ? reports[item] : JoBranches{}, Watch::fresh(), 0};
         if constexpr (sizeof...(Ts) == 0) {
           f(EachParam<Plain<Ps>>::pick(get<I>(bound), item, 0)...);
         } else {
           f.template operator()<Ts...>(EachParam<Plain<Ps>>::pick(get<I>(bound), item, 0)...);
         }
+        if (reports) reports[item] = notes();
         if (allocates) call->host->release(call, mark);
       }
     });
+    if (is_watched) notes().most = 0;  // Other kernels on this thread may compare dual numbers.
+    return status;
   }
 };
 
