@@ -18,8 +18,8 @@ from jax_ops._core.derivatives.rules import TransposeRules
 from jax_ops._core.results import Items
 from jax_ops._native import abi, complex_results, handling, named_rules
 from jax_ops._native.abi import Form, Purpose
-from jax_ops._native.autodiff import Autodiff
-from jax_ops._native.automatic import ElementwiseDerivative
+from jax_ops._native.each_derivatives import Autodiff
+from jax_ops._native.elementwise_derivatives import ElementwiseDerivative
 from jax_ops._native.kernel import BridgeKernel, cuda_obstacle
 from jax_ops._native.registry import Origin
 from jax_ops._native.signature import Signature, elementwise_dtypes, storage_key
