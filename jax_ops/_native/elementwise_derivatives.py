@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jax_ops._base import _dtypes
-from jax_ops._core import expression, primitive
+from jax_ops._core import primitive
 from jax_ops._core.attrs import Attrs
 from jax_ops._core.call import Call
 from jax_ops._core.definition import (
@@ -20,6 +20,7 @@ from jax_ops._core.definition import (
     Unavailable,
 )
 from jax_ops._core.derivatives.references import RecordedBody
+from jax_ops._core.recorded.solvers import require_plain_steps
 from jax_ops._schema import Array, Attribute, Schema
 
 
@@ -27,7 +28,7 @@ def _require(derived: Definition, call: Call) -> None:
     if call.dtypes not in derived.served:
         raise Unavailable("it has no generated derivative kernel for these dtypes")
     if body := call.op.source(RecordedBody):
-        expression.require_plain_steps(body.record(call))
+        require_plain_steps(body.record(call))
 
 
 class ElementwiseDerivative(Source):

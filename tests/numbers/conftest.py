@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_ops._core.expression import evaluate
+from jax_ops._core.recorded.evaluation import evaluate
 
 from . import bodies
 

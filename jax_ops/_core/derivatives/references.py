@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._base import _dtypes
-from jax_ops._core import expression, keys
+from jax_ops._core import keys
 from jax_ops._core.call import Call, map_axis
 from jax_ops._core.definition import Arrays, Gaps, Point, Rank, Source, UserFunction
 from jax_ops._core.derivatives.linear import Way, attempt, differentiate, select, spread
+from jax_ops._core.recorded.body import draw_kinds
+from jax_ops._core.recorded.evaluation import evaluate
 from jax_ops._core.view import View
 
 
@@ -86,8 +88,8 @@ class RecordedBody(InJax):
         draws = []
         for spec, key in zip(call.specs, operands):
             if spec.key:
-                draws = keys.draw(call, key, batch, expression.draw_kinds(text), dtype)
-        values = expression.evaluate(text, [x.astype(dtype) for x in numbers], draws, plain=plain)
+                draws = keys.draw(call, key, batch, draw_kinds(text), dtype)
+        values = evaluate(text, [x.astype(dtype) for x in numbers], draws, plain=plain)
         return _conform(call, operands, [jnp.broadcast_to(value, batch) for value in values])
 
     def _transposable(self, call: Call, operands: Arrays) -> Gaps:

@@ -1,6 +1,6 @@
 // Dual numbers: a value with its partial derivatives, so that running a generic body on them
-// differentiates it. Ties and edge values follow jax.numpy. jax_ops/_core/expression.py holds the
-// same rules for higher orders: change both together.
+// differentiates it. Ties and edge values follow jax.numpy. jax_ops/_core/recorded/slopes.py holds
+// the same rules for higher orders: change both together.
 //
 // Functions of a value are called unqualified, since for a Hessian the value is itself a Dual.
 #pragma once

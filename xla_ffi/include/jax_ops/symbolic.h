@@ -1,6 +1,5 @@
 // jo::Sym, a number that writes down what is done to it. A generic body run on Sym leaves a text
-// from which jax_ops/_core/expression.py rebuilds the body in JAX. Recording happens on the host
-// only.
+// from which jax_ops/_core/recorded rebuilds the body in JAX. Recording happens on the host only.
 //
 // Later releases must read the text of libraries built today, so operations may be added but
 // never changed. The first line is "jo-expression 1". Each later line is an operation and its

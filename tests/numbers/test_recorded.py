@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jax_ops._core.expression import draw_kinds, evaluate
+from jax_ops._core.recorded.body import draw_kinds
+from jax_ops._core.recorded.evaluation import evaluate
 
 HEADER = "jo-expression 1\n"
 

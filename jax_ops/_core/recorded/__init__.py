@@ -1,0 +1,1 @@
+"""Rebuilds in JAX an elementwise body that `jo::Sym` recorded as text."""
