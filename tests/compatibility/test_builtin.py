@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from support import ROOT, assert_close, normal, run_python
 
 import jax_ops as jo
@@ -19,13 +20,43 @@ def declared():
     return {f"{name} {op.schema}" for name in builtin.NAMES for op in builtin.load_builtin(name)}
 
 
-def test_every_released_schema_is_still_declared():
-    assert set((HERE / "builtin1.txt").read_text().splitlines()) - declared() == set()
+def test_the_declared_schemas_are_the_frozen_ones():
+    """A new op adds a line to builtin1.txt. No line of a release may change."""
+    assert declared() == set((HERE / "builtin1.txt").read_text().splitlines())
 
 
-def test_every_library_opens_on_import():
-    folders = {path.parent.name for path in ROOT.glob("xla_ffi/kernels/*/*.cc")}
-    assert folders == set(builtin.NAMES)
+# For each library, a function of W that needs it, and the same in plain JAX.
+USES = {
+    "products": (lambda w: jo.nn.linear(X, w), lambda w: X @ w),
+    "rows": (jo.nn.softmax, jax.nn.softmax),
+    "sparse": (
+        lambda w: jo.sparse.CSR.from_dense(GRAPH, capacity=200) @ w[:32],
+        lambda w: GRAPH @ w[:32],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", sorted({path.parent.name for path in ROOT.glob("xla_ffi/kernels/*/*.cc")})
+)
+def test_every_library_opens_on_import(name, tmp_path):
+    ours, reference = USES[name]
+    program = jo.export(jax.jit(ours))(W)
+    assert f'library = "{name}"' in program.mlir_module()
+    (tmp_path / "program").write_bytes(program.serialize())
+    assert_close(run_after_import(tmp_path / "program", [W], tmp_path), reference(W))
+
+
+def run_after_import(program, args, folder):
+    """The results of a stored program, in a process that only imports the package."""
+    np.savez(folder / "in.npz", *args)
+    code = """
+    import sys, jax, jax_ops, numpy as np
+    program = jax.export.deserialize(open(sys.argv[1], "rb").read())
+    np.savez(sys.argv[3], *jax.tree.leaves(program.call(*np.load(sys.argv[2]).values())))
+    """
+    run_python(code, program, folder / "in.npz", folder / "out.npz", JAX_PLATFORMS="cpu")
+    return list(np.load(folder / "out.npz").values())
 
 
 def fused(x, w):
@@ -45,13 +76,5 @@ def plain(x, w):
 
 
 def test_a_stored_program_runs_in_a_process_that_only_imports_the_package(tmp_path):
-    np.savez(tmp_path / "in.npz", X, W)
-    code = """
-    import sys, jax, jax_ops, numpy as np
-    program = jax.export.deserialize(open(sys.argv[1], "rb").read())
-    np.savez(sys.argv[3], *jax.tree.leaves(program.call(*np.load(sys.argv[2]).values())))
-    """
-    paths = HERE / "builtin1.jaxexport", tmp_path / "in.npz", tmp_path / "out.npz"
-    run_python(code, *paths, JAX_PLATFORMS="cpu")
     expected = jax.jit(jax.value_and_grad(plain, (0, 1)))(X, W)
-    assert_close(list(np.load(paths[2]).values()), expected)
+    assert_close(run_after_import(HERE / "builtin1.jaxexport", [X, W], tmp_path), expected)
