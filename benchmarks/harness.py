@@ -1,11 +1,14 @@
 """Times contenders fairly: they take turns, and no idle pool spins while another works."""
 
+import ctypes
 import multiprocessing
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -62,6 +65,20 @@ def temporary_bytes(function: Callable[..., Any], *args: Any, **options: Any) ->
     """What XLA reserves for a function beyond its arguments and results."""
     compiled = jax.jit(function, **options).lower(*args).compile()
     return compiled.memory_analysis().temp_size_in_bytes
+
+
+def _peak_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def risen_bytes(contender: Callable[[], Any]) -> int:
+    """How far resident memory rises during a call, less its results. It needs Linux and glibc."""
+    # What compiling freed would be used again unseen, and its peak would hide the run's.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _peak_bytes()
+    results = contender()
+    return max(_peak_bytes() - before - sum(x.nbytes for x in jax.tree.leaves(results)), 0)
 
 
 def in_new_process(function: Callable[..., T], *args: Any) -> T:

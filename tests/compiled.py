@@ -9,17 +9,41 @@ import numpy as np
 from support import lowered
 
 import jax_ops as jo
-from jax_ops._codegen.schedule import Schedule
+from jax_ops import _build, _compiler
+from jax_ops._compiler import pipeline
+from jax_ops._compiler.rewrite import schedules
 
 TOLERANCES = {"float16": 2e-2, "bfloat16": 8e-2, "float32": 2e-5, "complex64": 5e-5}
 
 
 @contextmanager
 def lanes_for(what):
-    """Overrules the choice between a lane for each of the "items", and lanes along the "rows"."""
-    time = lambda self, _: (self.across or (self.on_gpu and not self.team)) != (what == "items")
-    with mock.patch.object(Schedule, "time", time):
+    """Overrules the choice between a lane for each of the "items", and lanes along the "rows".
+
+    It fails unless a kernel was planned, and every one came out that way.
+    """
+    found, plan = [], _compiler.plan
+
+    def choose(flow, convention, target, items):
+        if what == "rows":
+            return schedules.along_rows(flow, target, items)
+        return schedules.across_items(flow, convention, target, items)
+
+    def noted(*args):
+        made = plan(*args)
+        found.append(made.lanes)
+        return made
+
+    with (
+        mock.patch.object(pipeline, "choose", choose),
+        mock.patch.object(_compiler, "plan", noted),
+        mock.patch.multiple(_build, recall=lambda key: [], remember=lambda key, paths: None),
+    ):
         yield
+    has_items = [
+        words.startswith(("each item has a lane", "each item has a thread")) for words in found
+    ]
+    assert set(has_items) == {what == "items"}, found
 
 
 def strict(function, **options):

@@ -8,6 +8,7 @@ from pathlib import Path
 os.environ.setdefault("JAX_OPS_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "test-cache"))
 # The tests compile thousands of tiny programs, and optimising those would take most of their time.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_OPS_VERIFY", "1")
 if version("jaxlib").startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 # The first platform is the default. Tests of CUDA kernels name their device.
@@ -31,6 +32,7 @@ def x64():
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=40, help="of loading and compiling, for leaks")
+    parser.addoption("--minutes", type=float, default=0, help="of drawing random programs")
     parser.addoption("--without-nnx", action="store_true", help="skip whatever uses flax.nnx")
 
 

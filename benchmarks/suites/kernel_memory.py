@@ -8,12 +8,9 @@ batch either. The limit for the larger batch is twice the smaller's figure. It n
 glibc.
 """
 
-import ctypes
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import jax
 
@@ -23,22 +20,12 @@ from benchmarks.kernels import races
 from benchmarks.kernels.workloads import LOOPS, lorenz
 
 
-def peak_bytes() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def measure(items: int, steps: int) -> dict[str, float]:
     work = replace(LOOPS["lorenz"], function=partial(lorenz, steps=steps))
     args = jax.block_until_ready(work.arguments(items=items))
     plain = harness.temporary_bytes(races.with_gradient(jax.vmap(work.function), args), *args)
     ours = jax.jit(races.with_gradient(races.compiled(work), args)).lower(*args).compile()
-    # What compiling freed would be used again unseen, and its peak would hide the run's.
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = peak_bytes()
-    results = jax.block_until_ready(ours(*args))
-    risen = peak_bytes() - before - sum(x.nbytes for x in jax.tree.leaves(results))
-    return {OURS: max(risen, 0), "vmap": plain}
+    return {OURS: harness.risen_bytes(lambda: jax.block_until_ready(ours(*args))), "vmap": plain}
 
 
 def row(items: int, steps: int, limit: float | None = None) -> Row:

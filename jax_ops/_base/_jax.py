@@ -1,5 +1,6 @@
 """All that differs between the supported versions of JAX, or is not part of its stable API."""
 
+import functools
 import importlib.util
 import pkgutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -225,7 +226,7 @@ def has_cuda_device() -> bool:
 
 def off_mesh() -> AbstractContextManager[object]:
     """What is traced in here has no mesh, and so can serve inside and outside of any."""
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    return jax.sharding.use_abstract_mesh(_NO_MESH)
 
 
 def call_off_mesh(
@@ -247,3 +248,55 @@ def _lower_off_mesh(
 
 _off_mesh_p = new_primitive("jax_ops_off_mesh", lambda *_, function, types: types)
 mlir.register_lowering(_off_mesh_p, _lower_off_mesh)
+
+
+_cache = private("jax._src.util.cache", "jax_ops.kernel")
+_traces = private("jax._src.core.trace_ctx", "jax_ops.kernel")
+
+
+@functools.cache
+def _generations() -> Callable[[], object]:
+    return (
+        object
+        if isinstance(_cache, _Moved)
+        else _cache(trace_context_in_key=False)(lambda: object())
+    )
+
+
+def generation() -> object:
+    """For the key of a cache that `jax.clear_caches()` must empty."""
+    return _generations()()
+
+
+def is_eager() -> bool:
+    """Whether no transform is being traced."""
+    return isinstance(_traces, _Moved) or _traces.is_top_level()
+
+
+def enclosing_items() -> int | None:
+    """How many items the vmaps around this code have. None if a jit or a loop may hide them all."""
+    trace, items = None if isinstance(_traces, _Moved) else _traces.trace, 1
+    while trace is not None:
+        if hasattr(trace, "frame"):
+            return items if items > 1 else None
+        size = getattr(getattr(trace, "axis_data", None), "size", 1)
+        trace, items = (
+            getattr(trace, "parent_trace", None),
+            items * (size if type(size) is int else 1),
+        )
+    return items
+
+
+def trace_of(value: object) -> object:
+    return getattr(value, "_trace", None)
+
+
+def has_named_axes() -> bool:
+    return not isinstance(_get_axis_env, _Moved) and bool(_get_axis_env().axis_sizes)
+
+
+def is_on_mesh(value: object) -> bool:
+    return not getattr(getattr(jax.typeof(value), "sharding", None), "mesh", _NO_MESH).empty
+
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())

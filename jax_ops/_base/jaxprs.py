@@ -6,32 +6,26 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core, source_info_util
 
-from jax_ops._base._jax import EXPANSIONS, Aval, Jaxpr, equations, private
+from jax_ops._base._jax import EXPANSIONS, Aval, Equation, Jaxpr, equations, private
 
-Equation: TypeAlias = core.JaxprEqn
 Params = Mapping[str, Any]  # Each primitive has its own.
 Shardings = list[jax.sharding.Sharding | None]
+T = TypeVar("T")
 
 _lowerings = private("jax._src.interpreters.mlir._lowerings", "jax_ops.kernel")
 _trace_context = private("jax._src.config.trace_context", "jax_ops.kernel or optimize_for")
+_context_names = private("jax._src.config.jaxpr_eqn_ctx_names", "jax_ops.kernel")
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _BUILTIN_RULES = ("relu", "_softmax", "_logsumexp_impl")
-_BODIES = {
-    "jit": ("jaxpr",),
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "remat2": ("jaxpr",),
-    "custom_jvp_call": ("call_jaxpr",),
-    "custom_vjp_call": ("call_jaxpr",),
-}
+_ONE_BODY = ("jit", "scan", "remat2", "custom_jvp_call", "custom_vjp_call")
 
 
 def trace_context() -> Hashable:
@@ -49,6 +43,40 @@ def unpack(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def as_function(jaxpr: Jaxpr) -> Callable[..., list[jax.Array]]:
+    return functools.partial(jax.core.eval_jaxpr, *unpack(jaxpr))
+
+
+def walk(
+    closed: Jaxpr,
+    operands: Sequence[T],
+    visit: Callable[[Equation, list[T]], Sequence[T]],
+    constant: Callable[[Any, Aval], T] = lambda value, _: value,
+) -> list[T]:
+    """Runs a jaxpr on values of any kind. It skips what no result or effect needs, as XLA does.
+
+    `visit` gives an equation's results from its operands, and `constant` gives what stands for an
+    array that the jaxpr holds.
+    """
+    jaxpr, consts = unpack(closed)
+    known = dict(zip(jaxpr.invars, operands, strict=True))
+    for var, value in zip(jaxpr.constvars, consts, strict=True):
+        known[var] = constant(value, var.aval)
+
+    def read(atom: Any) -> T:
+        return constant(atom.val, atom.aval) if is_literal(atom) else known[atom]
+
+    for equation in live_equations(jaxpr):
+        results = visit(equation, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def body_of(params: Params) -> Jaxpr:
+    """Of a call or a scan."""
+    return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+
+
 def bodies(op: str, params: Params) -> Sequence[Jaxpr]:
     """The bodies of a loop, branch or call, if a rewritten body can take their place."""
     if op == "cond":
@@ -56,7 +84,9 @@ def bodies(op: str, params: Params) -> Sequence[Jaxpr]:
         return () if params.get("branches_platforms") else params["branches"]
     if op == "jit" and not _has_only_shardings(params):
         return ()
-    return [params[key] for key in _BODIES.get(op, ())]
+    if op == "while":
+        return [params["cond_jaxpr"], params["body_jaxpr"]]
+    return [body_of(params)] if op in _ONE_BODY else ()
 
 
 def _has_only_shardings(params: Params) -> bool:
@@ -102,6 +132,19 @@ def bind(
         params = primitive.get_bind_params({**equation.params, **changed})
         results = primitive.bind(*operands, **params)
     return results if primitive.multiple_results else [results]
+
+
+def contexts(equation: Equation) -> dict[str, object]:
+    """The settings that were in force where an equation was made, and that go with it."""
+    context = equation.ctx
+    if hasattr(context, "threefry_partitionable"):  # Older versions give each an attribute.
+        names = set(context.__slots__) - {"configs", "__weakref__"}
+        return {name: getattr(context, name) for name in names}
+    return dict(zip(_context_names(), context.configs))
+
+
+def has_primitive(jaxpr: Jaxpr, *names: str) -> bool:
+    return any(equation.primitive.name in names for equation in equations(jaxpr))
 
 
 def nested(equation: Equation) -> Iterator[Equation]:
@@ -175,6 +218,11 @@ def user_line(equation: Equation) -> tuple[str, int] | None:
     return (match[1], int(match[2])) if match else None
 
 
+def function_name(jaxpr: Jaxpr) -> str:
+    """Of the Python function that it was traced from."""
+    return (unpack(jaxpr)[0].debug_info.func_src_info or "").partition(" ")[0]
+
+
 def is_from_jax(jaxpr: Jaxpr) -> bool:
     """Whether it was traced from one of JAX's own functions."""
     return _JAX_FOLDER in (unpack(jaxpr)[0].debug_info.func_src_info or "")
@@ -194,3 +242,29 @@ def plain_form(primitive: core.Primitive) -> Callable[..., Any]:
     if inspect.isfunction(rule) and rule.__name__ == "f_lowered":  # From mlir.lower_fun.
         return inspect.getclosurevars(rule).nonlocals["fun"]
     return primitive.impl
+
+
+def is_foreign(equation: Equation) -> bool:
+    """Whether its primitive is another library's. Such a one may look across the batch of a vmap,
+    as Equinox's do to keep one counter for all items, and the code around it then relies on
+    that."""
+    impl = equation.primitive.impl
+    module = inspect.getmodule(impl.func if isinstance(impl, functools.partial) else impl)
+    return module is not None and module.__name__.partition(".")[0] not in ("jax", "jax_ops")
+
+
+def has_own_rule(equation: Equation) -> bool:
+    """Whether it is a custom derivative whose rule is not JAX's."""
+    if equation.primitive.name != "custom_jvp_call":
+        return equation.primitive.name == "custom_vjp_call"
+    return _JAX_FOLDER not in (equation.params["jvp_jaxpr_fun"].debug_info.func_src_info or "")
+
+
+def places_arrays(equation: Equation) -> bool:
+    """Whether it says where an array lies."""
+    name, params = equation.primitive.name, equation.params
+    if name == "device_put":
+        return any(device is not None for device in params["devices"])
+    if name == "jit":
+        return inlined_body(name, params) is None
+    return name in ("layout_constraint", "reshard", "sharding_constraint")

@@ -4,7 +4,7 @@ from jax_ops._build.builder import build
 from jax_ops._build.capacity import CpuSizes, cpu_sizes, usable_cores
 from jax_ops._build.cpu import best_variant, cpu_features
 from jax_ops._build.cuda import find_nvcc
-from jax_ops._build.folders import cache_dir, cmake_dir, include_dir, stage
+from jax_ops._build.folders import cache_dir, cmake_dir, include_dir, recall, remember, stage
 from jax_ops._build.notices import progress
 from jax_ops._build.process import BuildTimeoutError, NoCompilerError, SourceError
 
@@ -22,6 +22,8 @@ __all__ = [
     "find_nvcc",
     "include_dir",
     "progress",
+    "recall",
+    "remember",
     "stage",
     "usable_cores",
 ]

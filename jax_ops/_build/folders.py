@@ -1,11 +1,12 @@
 """Where the headers, the CMake package, the cache and inline sources lie."""
 
 import hashlib
+import json
 import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -78,6 +79,36 @@ def writing_to_cache() -> Iterator[None]:
 def plain_name(name: str) -> str:
     """`name` as a short file name that no shell or tool reads as anything else."""
     return re.sub(r"[^A-Za-z0-9_]", "_", name)[:64] or "ops"
+
+
+def _note_path(key: object) -> Path:
+    folder = cache_location() / "inline" / hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
+    space.claim(cache_location(), folder)
+    return folder / "sources.json"
+
+
+def remember(key: object, sources: Sequence[Path]) -> None:
+    """Notes which staged sources were written for a key of plain values."""
+    path = _note_path(key)
+    with writing_to_cache():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(uuid.uuid4().hex)
+        draft.write_text(json.dumps([source.parts[-2:] for source in sources]))
+        draft.replace(path)
+
+
+def recall(key: object) -> list[Path]:
+    """What `remember` noted, if the cache still has all of it."""
+    try:
+        sources = [
+            cache_location().joinpath("inline", *row)
+            for row in json.loads(_note_path(key).read_text())
+        ]
+    except (OSError, ValueError):
+        return []
+    for source in sources:
+        space.claim(cache_location(), source.parent)
+    return sources if all(source.exists() for source in sources) else []
 
 
 def stage(text: str, suffix: str, name: str) -> Path:

@@ -62,6 +62,7 @@ class Source:
     rank: ClassVar[Rank]
     is_differentiable: ClassVar[bool] = True  # Whether it gives both modes, and the next order.
     evaluates: ClassVar[bool] = False
+    is_generated: ClassVar[bool] = False  # Whatever its rank, it is not the author's.
 
     def jvp(self, point: Point, tangents: Gaps) -> Gaps:
         """From a tangent for each operand to one for each result."""
@@ -77,6 +78,10 @@ class Source:
 
     def evaluate(self, call: "Call", operands: Arrays) -> Gaps:
         """With `evaluates`, the results in plain JAX. Saved ones are None."""
+        raise Unavailable
+
+    def primal(self, call: "Call", operands: Arrays, wanted: Sequence[bool]) -> Arrays:
+        """The results under differentiation, if they may differ from the kernel's."""
         raise Unavailable
 
     def instead(self, call: "Call", operands: Arrays, tangents: Gaps) -> tuple[Arrays, Gaps]:

@@ -18,7 +18,8 @@ from jax_ops._native import abi
 
 # The built-in ops never change their meaning.
 BUILTIN = ("builtin",)
-# An op that jo.kernel generated has the digest in its name, whichever library holds it.
+# An op that jo.kernel generated has the digest in its name, whichever library holds it. In a
+# program two more parts follow: its description, and for how many items it was planned.
 IN_NAME = ("generated",)
 
 
@@ -108,7 +109,7 @@ def _resolve(library: str, schema: str, variant: str, version: str, code: int) -
 
 
 def _advice(stored: Origin) -> str:
-    if stored.meaning == IN_NAME:
+    if stored.meaning[:1] == IN_NAME:
         return (
             "Call the jo.kernel function once with these shapes, or open the library that "
             "`jax-ops build` made of it with jo.load,"

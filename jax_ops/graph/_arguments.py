@@ -3,7 +3,9 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -72,6 +74,32 @@ def flatten(
     return leaves, traced, tree
 
 
+class _Flag(int):
+    """Stands for a bool, and notes whether `~` is applied to it."""
+
+    inverted: list[bool]
+
+    def _like(self, value: object) -> object:
+        if not isinstance(value, int):
+            return value
+        flag = _Flag(value)
+        flag.inverted = self.inverted
+        return flag
+
+    def __invert__(self) -> Any:
+        self.inverted.append(True)
+        return self._like(not self)
+
+    def __and__(self, other: Any) -> Any:
+        return self._like(bool(self) & other)
+
+    def __or__(self, other: Any) -> Any:
+        return self._like(bool(self) | other)
+
+    def __xor__(self, other: Any) -> Any:
+        return self._like(bool(self) ^ other)
+
+
 @dataclass(frozen=True)
 class CallTypes:
     """A call's arguments, less the values of those that are traced."""
@@ -86,3 +114,22 @@ class CallTypes:
             self.static[k] if k in self.static else next(given) for k in range(self.tree.num_leaves)
         )
         return self.tree.unflatten(x.value if isinstance(x, _Static) else x for x in leaves)
+
+    def with_flags_for(self, function: Callable[[Arguments], object]) -> "CallTypes":
+        """To Python `~True` is -2, which is true, and under jax.jit it is False. A function that
+        writes that gets NumPy's bools. Any other gets Python's, which it may test with `is`."""
+        flags, inverted = (
+            {k: _Flag(x) for k, x in self.static.items() if type(x) is bool},
+            list[bool](),
+        )
+        for flag in flags.values():
+            flag.inverted = inverted
+        if flags:
+            probe = replace(self, static={**self.static, **flags})
+            with suppress(Exception):  # The real trace reports it.
+                jax.eval_shape(lambda *arrays: function(probe.arguments(arrays)), *self.types)
+        return (
+            replace(self, static={**self.static, **{k: np.bool_(x) for k, x in flags.items()}})
+            if inverted
+            else self
+        )

@@ -184,5 +184,9 @@ class Backend:
     def steps(self, options: Options) -> Sequence[Step]:
         return self._steps
 
+    def _catches_vmap(self, options: Options) -> bool:
+        """Whether, as the first of a chain, it compiles the item of a vmap while that is traced."""
+        return False
+
     def __repr__(self) -> str:
         return f"<jax_ops.graph.Backend {self.name}>"

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+_MOST_LISTED = 8  # Kinds of operation.
+
 
 @dataclass(frozen=True)
 class Replaced:
@@ -12,13 +14,20 @@ class Replaced:
     signature: str
     inside: tuple[str, ...]  # The loops, branches and calls around it, outermost first.
     source: str
+    kernel: str = ""  # If it is generated, its items and what feeds its lanes.
 
     def __str__(self) -> str:
-        ops = ", ".join(op + f" x{n}" * (n > 1) for op, n in Counter(self.ops).items())
+        counts = Counter(self.ops)
+        listed = dict(counts.most_common(_MOST_LISTED)) if len(counts) > _MOST_LISTED else counts
+        ops = ", ".join(op + f" x{n}" * (n > 1) for op, n in listed.items()) + ", ..." * (
+            len(listed) < len(counts)
+        )
         parts = [f"{self.backend}: {self.name} {self.signature}"]
         parts += [f"in {'/'.join(self.inside)}"] if self.inside else []
-        parts += [f"at {self.source}"] if self.source else []
-        return " ".join(parts) + (f", for {ops}" if ops else "")
+        source = [f"at {self.source}"] if self.source else []
+        if self.kernel:
+            return "\n      ".join([" ".join(parts), *source, f"for {ops}", self.kernel])
+        return " ".join([*parts, *source]) + (f", for {ops}" if ops else "")
 
 
 @dataclass(frozen=True)

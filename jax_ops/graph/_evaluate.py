@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NoReturn
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax.interpreters import ad
 
-from jax_ops._base import jaxprs
-from jax_ops._base.jaxprs import Params
-from jax_ops._codegen import loops
+from jax_ops._base import _jax, control_flow, jaxprs
+from jax_ops._compiler import NoReverseMode
 from jax_ops.graph import _policies, _replacements
 from jax_ops.graph._graph import bodies
 from jax_ops.graph._nodes import Body, Node, Replacement, Value, programs, weights_of
@@ -37,15 +38,37 @@ def _run(node: Node, weights: Weights, operands: Arrays) -> Sequence[jax.Array]:
             return _run_replacement(node, node.replacement, weights, operands)
     assert node.equation
     if not any(body.is_changed for body in bodies(node)):
-        return jaxprs.bind(node.equation, operands)
-    # JAX's own functions trace the new bodies, and turn the weights that they read into operands.
-    functions = [partial(evaluate, body, weights) for body in node.bodies]
-    if node.op.startswith("custom_"):  # The call keeps its rules.
-        jaxpr = jax.make_jaxpr(functions[0])(*operands)
-        return jaxprs.bind(node.equation, operands, call_jaxpr=jaxpr)
-    if node.op == "remat2":
-        return _checkpoint(node, operands, *functions)
-    return _CONTROL_FLOW[node.op](node.params, operands, *functions)
+        results = jaxprs.bind(node.equation, operands)
+    else:
+        # JAX's own functions trace the new bodies, and turn the weights that they read into
+        # operands.
+        functions = [partial(evaluate, body, weights) for body in node.bodies]
+        if node.op == "remat2" and (policy := node.params["policy"]):
+            policy = _policies.seeing_products(
+                policy, node, lambda each: partial(evaluate, each, {})
+            )
+            return control_flow.checkpoint(node.params, operands, functions[0], policy)
+        results = control_flow.rebuild(node.equation, operands, functions)
+    return list(map(_after_while, results)) if node.op == "while" else results
+
+
+def _after_while(array: jax.Array) -> jax.Array:
+    """The same array. JAX refuses reverse mode through the loop, and this says so first, with the
+    fix."""
+    return _refusing(array) if jnp.issubdtype(array.dtype, jnp.inexact) else array
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise NoReverseMode
+
+
+_tangent_p = _jax.new_primitive("jax_ops_while_tangent", lambda aval: [aval])
+_jax.lower_as(_tangent_p, lambda _platform, _devices, array: [array])
+_jax.def_batching(_tangent_p, lambda _, arrays, dims: (_tangent_p.bind(*arrays), dims))
+ad.primitive_jvps[_tangent_p] = lambda xs, dots: (_tangent_p.bind(*xs), _tangent_p.bind(*dots))
+ad.primitive_transposes[_tangent_p] = _refuse
+_refusing = jax.custom_jvp(lambda array: array)
+_refusing.defjvp(lambda xs, dots: (_refusing(*xs), _tangent_p.bind(*dots)[0]))
 
 
 def _run_replacement(
@@ -62,32 +85,3 @@ def _run_replacement(
     original = flat(made.original) if made.original else None
     function = _replacements.differentiable(made, flat(made.program), original)
     return function(*operands, *(weights.get(key, array) for key, array in arrays.items()))
-
-
-def _cond(params: Params, operands: Arrays, *branches: Flat) -> Arrays:
-    return lax.switch(operands[0], [partial(branch, *operands[1:]) for branch in branches])
-
-
-def _checkpoint(node: Node, operands: Arrays, body: Flat) -> Arrays:
-    barrier, policy = node.params["prevent_cse"], node.params["policy"]
-    if node.params["differentiated"]:
-        # This is a backward pass's recomputation, which must not merge with the forward pass.
-        operands = lax.optimization_barrier(operands) if barrier else operands
-    if policy:
-        policy = _policies.seeing_products(
-            policy, node, lambda program: partial(evaluate, program, {})
-        )
-    return jax.checkpoint(body, prevent_cse=bool(barrier), policy=policy)(*operands)
-
-
-def _jit(params: Params, operands: Arrays, body: Flat) -> Arrays:
-    arguments, results = jaxprs.jit_shardings(params)
-    return jax.jit(lambda xs: body(*xs), in_shardings=(arguments,), out_shardings=results)(operands)
-
-
-_CONTROL_FLOW: dict[str, Flat] = {
-    "scan": loops.scan,
-    "while": loops.while_loop,
-    "cond": _cond,
-    "jit": _jit,
-}

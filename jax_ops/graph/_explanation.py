@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from jax_ops._base import jaxprs
+from jax_ops._frontends.kernel.explanation import of_equation
 from jax_ops.graph._entries import Miss, Replaced
 from jax_ops.graph._nodes import Body, Node, Value, is_weight, source_of
 
 _HEAVY = {*jaxprs.PRODUCTS, "fft", "sort"}
+_MOST_LISTED = 4  # Arrays of a signature.
 
 
 Edits = Mapping[object, Sequence[Replaced]]  # By graph.
@@ -55,12 +57,26 @@ def _replaced(graph: Body, edits: Edits, inside: tuple[str, ...]) -> Iterator[Re
     for node in graph.nodes:
         if made := node.replacement:
             old = made.original.nodes if made.original else []
-            inputs = ", ".join(map(repr, node.inputs[: len(made.program.inputs)]))
-            signature = f"({inputs}) -> {', '.join(map(repr, node.outputs))}"
+            signature = _signature(node.inputs[: len(made.program.inputs)], node.outputs)
+            kernels = (of_equation(each.equation) for each in made.program.nodes if each.equation)
+            lanes = "; ".join(kernel.summary for kernel in kernels if kernel)
             ops = tuple(n.params["name"] if n.replacement else n.op for n in old)
-            yield Replaced(made.backend, made.name, ops, signature, inside, source_of(old))
+            yield Replaced(made.backend, made.name, ops, signature, inside, source_of(old), lanes)
+        elif node.equation and (kernel := of_equation(node.equation)):
+            signature = _signature(node.inputs, node.outputs)
+            yield Replaced(
+                "default", "loops", ("vmap",), signature, inside, source_of([node]), kernel.summary
+            )
         for body in node.bodies:
             yield from _replaced(body, edits, (*inside, node.op))
+
+
+def _signature(inputs: Sequence[Value], outputs: Sequence[Value]) -> str:
+    def listed(values: Sequence[Value]) -> str:
+        more = [f"and {len(values) - _MOST_LISTED} more"] * (len(values) > _MOST_LISTED)
+        return ", ".join([*map(repr, values[:_MOST_LISTED]), *more])
+
+    return f"({listed(inputs)}) -> {listed(outputs)}"
 
 
 def _heavy(graph: Body) -> Iterator[Miss]:

@@ -12,6 +12,7 @@ from jax.extend.core import Literal, Var
 
 from jax_ops._base import jaxprs
 from jax_ops._base._jax import Aval, Jaxpr
+from jax_ops._frontends.kernel.settings import Settings
 from jax_ops.graph import _schedule
 from jax_ops.graph._entries import Miss, Replaced
 from jax_ops.graph._nodes import (
@@ -34,6 +35,8 @@ class Session:
     """What the graphs of one trace share."""
 
     weights: Weights
+    settings: Settings  # For the kernels that are generated.
+    items: int | None = None  # Of the vmaps around the call, if that is known.
     backend: str = ""
     step: str = ""
     options: Options = field(default_factory=dict)

@@ -6,18 +6,22 @@ import inspect
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType, MethodType
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_ops._base import jaxprs
+from jax_ops._base import _jax, jaxprs
 from jax_ops._base._jax import Jaxpr
+from jax_ops._frontends.kernel import maps
+from jax_ops._frontends.kernel.settings import Settings
+from jax_ops._frontends.kernel.tracing import policy
 from jax_ops.graph import _partition, _registry, _state, _weights
 from jax_ops.graph._arguments import Arguments, CallTypes, Chosen, Names, Numbers, flatten
 from jax_ops.graph._backend import Backend
+from jax_ops.graph._entries import Miss
 from jax_ops.graph._evaluate import evaluate
 from jax_ops.graph._explanation import Explanation
 from jax_ops.graph._graph import Graph, Options, Session
@@ -116,6 +120,7 @@ class Optimized:
         self._fn, self._chain, self._static, self._donated = fn, chain, static, donated
         self._plans: OrderedDict[tuple[object, ...], _Plan] = OrderedDict()
         self._shared = _weights.Shared()
+        self._settings = replace(Settings.of(fn), is_asked_for=False, is_for_jit=True)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         plan, arrays = self._plan((args, kwargs))
@@ -155,8 +160,12 @@ class Optimized:
     def _plan(self, arguments: Arguments) -> tuple[_Plan, list[object]]:
         leaves, traced, tree = flatten(arguments, self._static)
         arrays = [leaf for leaf, on in zip(leaves, traced) if on]
-        types = (jax.typeof(leaf) if on else (type(leaf), leaf) for leaf, on in zip(leaves, traced))
-        key: tuple[object, ...] = (tree, jaxprs.trace_context(), *types)
+        types = [
+            (getattr(leaf, "aval", None) or jax.typeof(leaf)) if on else (type(leaf), leaf)
+            for leaf, on in zip(leaves, traced)
+        ]
+        items = 1 if _jax.is_eager() else _jax.enclosing_items()
+        key: tuple[object, ...] = (tree, jaxprs.trace_context(), items, *types)
         try:
             plan = self._plans.get(key)
         except TypeError as error:
@@ -167,8 +176,9 @@ class Optimized:
         if plan:
             return plan, arrays
         static = {k: leaf for k, (leaf, on) in enumerate(zip(leaves, traced)) if not on}
-        session = Session(_weights.Weights(self._shared))
-        plan = self._make(CallTypes(tree, static, list(map(jax.typeof, arrays))), session)
+        session = Session(_weights.Weights(self._shared), self._settings, items)
+        signature = CallTypes(tree, static, list(map(jax.typeof, arrays)))
+        plan = self._make(signature.with_flags_for(self._call), session)
         # A tracer that the function closes over is good for this call alone.
         if not session.reads_tracers:
             self._plans[key] = plan
@@ -176,23 +186,38 @@ class Optimized:
                 self._plans.popitem(last=False)
         return plan, arrays
 
-    def _trace(self, signature: CallTypes) -> tuple[Jaxpr, tuple[object, dict[int, object]]]:
-        def flat(*arrays: jax.Array) -> object:
-            return _state.call(self._fn, signature.arguments(arrays))
+    def _call(self, arguments: Arguments) -> object:
+        return _state.call(self._fn, arguments)
 
-        flat.__name__ = self.__name__
-        try:
+    def _trace(
+        self, signature: CallTypes, session: Session
+    ) -> tuple[Jaxpr, tuple[object, dict[int, object]]]:
+        def trace() -> tuple[Jaxpr, Any]:
+            def flat(*arrays: jax.Array) -> object:
+                return self._call(signature.arguments(arrays))
+
+            flat.__name__ = self.__name__
             return jax.make_jaxpr(flat, return_shape=True)(*signature.types)
+
+        catch, first = maps.Catch(self._settings), self._chain[:1]
+        try:
+            if not any(backend._catches_vmap(options) for backend, options in first):
+                return trace()
+            traced = maps.traced(catch, trace)
+            session.misses += [Miss(first[0][0].name, "vmap", *miss) for miss in catch.misses]
+            return traced
         except Exception as error:
             for name in _HINTS.keys() & {kind.__name__ for kind in type(error).__mro__}:
                 error.add_note(_HINTS[name])
+            if "Reverse-mode differentiation does not work for lax.while_loop" in str(error):
+                error.add_note("Or wrap the loop's function in jo.kernel, which has that mode.")
             if "has been deleted" in str(error):
                 error.add_note("If free_replaced_weights did that, make such a call before it.")
             raise
 
     def _make(self, signature: CallTypes, session: Session) -> _Plan:
-        jaxpr, (shapes, updates) = self._trace(signature)
-        with jaxprs.outside_traces():
+        jaxpr, (shapes, updates) = self._trace(signature, session)
+        with jaxprs.outside_traces(), policy(None):
             start = time.perf_counter()
             graph = Graph(jaxpr, session)
             snapshot = list(session.weights.read)
@@ -245,10 +270,10 @@ class Optimized:
         if not plans:
             return
         earlier = max(reversed(plans), key=lambda plan: plan.signature.static == signature.static)
-        now = Session(_weights.Weights(self._shared))
+        now = Session(_weights.Weights(self._shared), self._settings)
         # One from inside a shard_map, for example, cannot be traced outside it.
         with contextlib.suppress(Exception):
-            Graph(self._trace(earlier.signature)[0], now)
+            Graph(self._trace(earlier.signature, now)[0], now)
         if (weight := _weights.changed(earlier.snapshot, now.weights.read)) is not None:
             raise RuntimeError(
                 f"optimize_for: a weight of {self.__name__}, of shape {weight.shape}, has changed "

@@ -52,7 +52,8 @@ def _partition(backend: str, strategy: Strategy, graph: Graph) -> None:
             if verdict not in (True, False):
                 raise TypeError(f"it returned {verdict!r:.60}, not True or False")
         if not verdict:
-            graph.note(piece[-1], strategy.name, subgraph.reason)
+            if subgraph.reason:
+                graph.note(piece[-1], strategy.name, subgraph.reason)
             continue
         with _blame(backend, f"{strategy.name}.build", piece):
             original = Program(subgraph.inputs, subgraph.nodes, subgraph.outputs)

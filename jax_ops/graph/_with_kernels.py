@@ -6,9 +6,7 @@ import jax
 
 from jax_ops.graph._backend import Backend, Step
 from jax_ops.graph._graph import Options
-from jax_ops.graph._large_runs import LargeRuns
-from jax_ops.graph._loops import Loops
-from jax_ops.graph._small_runs import SmallRuns
+from jax_ops.graph._regions import LoneLoops, Loops, Runs, Survey
 
 
 class WithKernels(Backend):
@@ -21,15 +19,21 @@ class WithKernels(Backend):
         super().__init__(backend.name, options={**backend.options, "loops": None, "runs": None})
         self._backend = backend
 
+    def _catches_vmap(self, options: Options) -> bool:
+        return (
+            options["loops"] in (True, None)
+            and _is_on(options, "loops", jax.default_backend() == "cpu")
+            and not options["int8"]
+        )
+
     def steps(self, options: Options) -> Sequence[Step]:
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu, survey = jax.default_backend() == "cpu", Survey()
         has_loops = _is_on(options, "loops", on_cpu)
         has_runs = _is_on(options, "runs", on_cpu and has_loops)
         steps = list(self._backend.steps({name: options[name] for name in self._backend.options}))
         if has_runs:
-            # Small products would pass for dense layers. Rows are better off in jax_ops.nn.
-            steps = [SmallRuns(), *steps, LargeRuns()]
-        return [Loops(), *steps] if has_loops else steps
+            steps = [Runs(survey, with_products=True), *steps, Runs(survey, with_products=False)]
+        return [Loops(survey), LoneLoops(survey), *steps] if has_loops else steps
 
 
 def _is_on(options: Options, name: str, default: bool) -> bool:

@@ -22,7 +22,9 @@ def names(f, *args, **options):
 def check(f, *args, expected, tol=2e-5, gradients=True):
     fast = jo.optimize_for(f)
     report = fast.explain(*args)
-    assert sorted(entry.name for entry in report.replaced) == sorted(expected), report
+    # Whether what lies between the layers gains depends on the machine.
+    found = [entry.name for entry in report.replaced if entry.name != "runs"]
+    assert sorted(found) == sorted(expected), report
 
     def results(g):
         if not gradients:

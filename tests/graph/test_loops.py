@@ -36,7 +36,7 @@ def test_a_loop_is_compiled_wherever_vmap_is(is_outside):
 def test_a_batched_while_loop_stops_for_each_item():
     halve = jax.vmap(lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x))
     fast, x = jo.optimize_for(halve), np.arange(500, dtype=np.float32)
-    assert taken(fast, x) == [("while",)]
+    assert taken(fast, x) == [("vmap",)]
     assert_same(fast(x), halve(x))
 
 
@@ -44,8 +44,8 @@ def test_a_custom_derivative_in_a_batched_loop_is_kept():
     rounded = jax.custom_jvp(lambda x: jnp.round(x))
     rounded.defjvp(lambda xs, dots: (rounded(*xs), dots[0]))
     plain = jax.vmap(lambda ys: smooth(0.5, ys, rounded))
-    fast, args = jo.optimize_for(plain), (normal(9, 40),)
-    assert taken(fast, *args) == [("scan",)]
+    fast, args = jo.optimize_for(plain), (normal(900, 40),)
+    assert taken(fast, *args) == [("vmap",)]
     assert_same(with_gradient(fast, args), with_gradient(plain, args))
 
 
@@ -57,11 +57,9 @@ def printing(x):
 @pytest.mark.parametrize(
     ("shape", "activation", "reason"),
     [
-        ((5, 3), jnp.tanh, "5 steps would not repay a build"),
-        ((40, 64), lambda x: x @ jnp.outer(x, x), "too large|no axis"),
-        ((40, 999), lambda x: x - x.mean(), r"shape \[999\], and no axis"),
-        ((40, 3), lambda x: jnp.fft.fft(x).real, "primitive fft"),
-        ((40, 5000), jnp.abs, "one cheap pass"),
+        ((5, 3), jnp.tanh, "too little work to repay"),
+        ((40, 512), lambda x: x @ jnp.outer(x, x), r"XLA is faster at its product of \[512\]"),
+        ((40, 3), lambda x: jnp.fft.fft(x, 999)[:3].real, "fft only of"),
         ((40, 3), printing, "side effect"),
     ],
 )
@@ -72,8 +70,8 @@ def test_a_loop_that_is_left_has_its_reason(shape, activation, reason):
 
 
 def test_it_is_off_by_option_and_with_no_compiler(monkeypatch):
-    args = 0.5, normal(40)
-    assert taken(jo.optimize_for(smooth), *args) == [("scan",)]
+    args = 0.5, normal(4000, 100)
+    assert "scan" in taken(jo.optimize_for(smooth), *args)[0]
     assert not taken(jo.optimize_for(smooth, loops=False), *args)
     with pytest.raises(jo.graph.BackendError, match="loops must be True, False or None"):
         jo.optimize_for(smooth, loops="yes")(*args)

@@ -96,7 +96,7 @@ def test_values_and_gradients_are_unchanged(seed):
 def test_any_grouping_gets_an_order_that_can_run():
     rng = random.Random(0)
     jaxpr = jax.make_jaxpr(random_function(rng, 40, 0))(W, W)
-    nodes = _graph.Graph(jaxpr, _graph.Session(_weights.Weights(_weights.Shared()))).nodes
+    nodes = _graph.Graph(jaxpr, _graph.Session(_weights.Weights(_weights.Shared()), None)).nodes
     for _ in range(200):
         count = rng.randrange(1, 40)
         group_of = {node: rng.randrange(count) for node in nodes if rng.random() < 0.7}

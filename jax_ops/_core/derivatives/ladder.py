@@ -198,7 +198,7 @@ def _derivative(
     """Equal calls share one Linear, so that its rules are traced and lowered once."""
     cache, key = (
         call.op.derivatives,
-        (call, avals, wanted, _chain.get(), _jax.option("jax_enable_x64")),
+        (call, avals, wanted, _chain.get(), _jax.option("jax_enable_x64"), _jax.generation()),
     )
     found = cache.get(key)
     if found is None:
@@ -208,6 +208,13 @@ def _derivative(
     return found
 
 
+def _primal(call: Call, operands: Arrays, wanted: Sequence[bool]) -> Arrays:
+    for source in call.op.sources if any(wanted) else ():
+        with suppress(Unavailable):
+            return source.primal(call, operands, wanted)
+    return call_p.bind(*operands, call=call)
+
+
 def _jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arrays]:
     dots = without_zeros(tangents)
     wanted = tuple(dot is not None for dot in dots)
@@ -215,7 +222,7 @@ def _jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arr
         with suppress(Unavailable):
             results, pushed = source.instead(call, operands, dots)
             return results, with_zeros(pushed, results)
-    results = call_p.bind(*operands, call=call)
+    results = _primal(call, operands, wanted)
     inexact = [_dtypes.is_inexact(result.dtype) for result in call.results]
     if not any(wanted) or not any(inexact):
         return results, with_zeros([None] * len(results), results)

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_ops._core.definition import UserFunction
 from jax_ops._core.pickling import Remake
+from jax_ops._frontends.kernel import checks, stored  # noqa: F401
 from jax_ops._frontends.kernel.function import KernelFunction
 from jax_ops._frontends.kernel.settings import Settings
 from jax_ops._frontends.kernel.with_schema import KernelOp

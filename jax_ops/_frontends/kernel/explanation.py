@@ -1,13 +1,15 @@
 """What `.explain` reports."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from jax_ops._base import _jax
-from jax_ops._codegen.graph import Unsupported
-from jax_ops._codegen.schedule import Schedule
-from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays
-from jax_ops._frontends.kernel.emit import Emitter, plan_batch
+from jax_ops._base import _jax, jaxprs
+from jax_ops._compiler import Unsupported
+from jax_ops._core.primitive import call_p
+from jax_ops._frontends.kernel.item import ItemFunction
+from jax_ops._frontends.kernel.lowering import Batch
+from jax_ops._frontends.kernel.source import Compiled
+from jax_ops._frontends.kernel.targets import default_platform, target_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,43 +18,53 @@ class Explanation:
 
     name: str
     items: int
-    refused: str | None = None  # Why it runs as plain JAX, if it does.
+    refused: str | None = None  # Why it is not one kernel, if it is not.
     lanes: str = ""  # What feeds them.
-    memory: int = 0  # Bytes of workspace for one item.
+    memory: int = 0  # Bytes of workspace for one thread.
     source: str = ""
+    notes: tuple[str, ...] = ()  # On its parts, and on other ways to call it.
+
+    @property
+    def summary(self) -> str:
+        how = f"plain JAX, since {self.refused}" if self.refused else f"lanes: {self.lanes}"
+        return f"{self.items:,} item{'s' * (self.items != 1)}; {how}"
 
     def __repr__(self) -> str:
         if self.refused:
-            return f"{self.name} runs as plain JAX: {self.refused}"
-        return (
-            f"{self.name}, on {self.items:,} item{'s' * (self.items != 1)}, is one kernel.\n"
-            f"  lanes:  {self.lanes}\n"
-            f"  memory: {self.memory:,} bytes for an item, beyond its arguments and results\n"
-            f"  source: {len(self.source.splitlines()):,} lines, in .source"
-        )
+            how = "is not one kernel" if self.notes else "runs as plain JAX"
+            return "\n  ".join([f"{self.name} {how}: {self.refused}", *self.notes])
+        lines = [
+            f"{self.name}, on {self.items:,} item{'s' * (self.items != 1)}, is one kernel.",
+            f"lanes:  {self.lanes}",
+            f"memory: {self.memory:,} bytes for each thread, beyond its arguments and results",
+            f"source: {len(self.source.splitlines()):,} lines, in .source",
+        ]
+        return "\n  ".join([*lines, *self.notes])
 
 
-def explain(name: str, emitter: Emitter, call: Call, operands: Arrays) -> Explanation:
-    platform = "cuda" if _jax.has_cuda_device() or _jax.simulating_cuda.value else "cpu"
-    batch = plan_batch(call, operands, platform, 0)
+def explain(item: ItemFunction, batch: Batch) -> Explanation:
+    name, platform, items = item.settings.name, default_platform(), batch.items * batch.groups
     try:
-        if reason := emitter.left_to_xla(platform):
-            return Explanation(name, batch.items, reason)
-        chosen, source = emitter.native(platform, batch.convention).plan(batch.items)
+        if reason := "it has no items" if not items else item.emitter.objection(platform, batch):
+            return Explanation(name, items, reason)
+        plan, source = item.emitter.native(platform, batch.convention).source(
+            target_of(platform), batch.items
+        )
     except Unsupported as error:
-        return Explanation(name, batch.items, str(error))
-    memory = chosen.narrow.size + chosen.wide.size
-    return Explanation(name, batch.items, None, _lanes(chosen), memory, source)
+        return Explanation(name, items, str(error))
+    return Explanation(name, items, None, plan.lanes, plan.memory.size, source.text)
 
 
-def _lanes(chosen: Schedule) -> str:
-    if chosen.team:
-        return f"each item has a block of {chosen.team} threads of the GPU, along its rows"
-    if chosen.on_gpu:
-        return "each item has a thread of the GPU"
-    if chosen.across:
-        count = chosen.registers
-        return f"each item has a lane, in {count} register{'s side by side' * (count > 1)}"
-    if any(getattr(s, "folds", None) is not None for s in chosen.function.body.walk()):
-        return "the elements along an item's rows"
-    return "none, since one item has nothing to fill them with"
+def of_equation(equation: jaxprs.Equation) -> Explanation | None:
+    """If it is the call of a generated kernel."""
+    call = equation.params["call"] if equation.primitive is call_p else None
+    if not call or not (source := call.op.source(Compiled)):
+        return None
+    return explain(*source.planned(call, [x.aval for x in equation.invars], default_platform()))
+
+
+def parts_of(jaxpr: _jax.Jaxpr) -> Iterator[tuple[Explanation, str]]:
+    """Of each kernel that it calls, with the call's source."""
+    for equation in _jax.equations(jaxpr):
+        if found := of_equation(equation):
+            yield found, jaxprs.source(equation)

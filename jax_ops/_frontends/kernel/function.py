@@ -3,110 +3,45 @@
 import functools
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jax_ops import _build
+from jax_ops import _compiler
 from jax_ops._base import _jax, jaxprs
-from jax_ops._build.host import find_compiler
-from jax_ops._codegen.graph import Unsupported
-from jax_ops._codegen.writer import Writer, is_key
-from jax_ops._core import arguments
-from jax_ops._core.attrs import Attrs
+from jax_ops._compiler import Unsupported
 from jax_ops._core.definition import Arrays, UserFunction
 from jax_ops._core.op import Op
 from jax_ops._core.pickling import Remake
-from jax_ops._frontends.kernel.explanation import Explanation, explain
-from jax_ops._frontends.kernel.gradient import Keeping
-from jax_ops._frontends.kernel.program import Program, item_type
+from jax_ops._frontends.kernel import maps, regions
+from jax_ops._frontends.kernel.around import Around
+from jax_ops._frontends.kernel.binding import Bound, bind, check_rules
+from jax_ops._frontends.kernel.explanation import Explanation, explain, parts_of
+from jax_ops._frontends.kernel.native import MANY
 from jax_ops._frontends.kernel.settings import Settings
-from jax_ops._native import library
-from jax_ops._schema.checks import MAX_RANK
+from jax_ops._frontends.kernel.targets import default_platform, require_compiler
+from jax_ops._frontends.kernel.tracing import item_type, plainly, policy
 
-_EXPLAINED_ITEMS = 1024
-_MOST_HELD = 64  # Elements of a closed-over array that is not made an operand.
+_MOST_PARTS = 12  # That an explanation lists.
+_OF_MAPS = "most of its work is in a vmap, which is a kernel of its own"
 
 
 @dataclass
-class Specialised:
-    """A function for arguments of given types. A key crosses into the program as its data."""
+class _Traced:
+    """The user's function, for the arguments of one call."""
 
-    program: Program
-    operands: list[jax.Array]  # The arguments' arrays, then those that it closes over.
-    arguments: int
-    rebuild: Callable[[Arrays], Any]
+    jaxpr: _jax.Jaxpr
+    arrays: list[Any]
+    labels: list[str]
+    structure: jax.tree_util.PyTreeDef  # Of its results.
 
-
-def _data(array: jax.Array) -> jax.Array:
-    return jax.random.key_data(array) if is_key(array.dtype) else array
-
-
-def _like(data: jax.Array, aval: _jax.Aval) -> jax.Array:
-    if is_key(aval.dtype):
-        return jax.random.wrap_key_data(data, dtype=aval.dtype)
-    return jaxprs.like(data, aval)
-
-
-def specialise(settings: Settings, function: Callable[[Any], Any], tree: Any) -> Specialised:
-    """Traces a function of one pytree. Raises Unsupported if an op cannot hold its arrays."""
-    paths, structure = jax.tree.flatten_with_path(tree)
-    avals = [jax.typeof(leaf) for _, leaf in paths]
-    for aval in avals:
-        Writer().parts(aval)
-    with _jax.off_mesh():
-        types = jax.tree.unflatten(structure, map(item_type, avals))
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(types)
-    jaxpr, consts = jaxprs.unpack(closed)
-    passed = [
-        k
-        for k, x in enumerate(consts)
-        if jaxprs.is_tracer(x) or jnp.size(x) > _MOST_HELD or _jax.is_ref(x)
-    ]
-    avals += [jaxpr.constvars[k].aval for k in passed]
-    for aval in (*avals, *closed.out_avals):
-        Writer().parts(aval)
-        if aval.ndim >= MAX_RANK or aval.dtype == jax.dtypes.float0:
-            raise Unsupported(f"an op cannot take or give an array of type {aval.str_short()}")
-    operands = [
-        _data(jnp.asarray(x)) for x in (*(leaf for _, leaf in paths), *(consts[k] for k in passed))
-    ]
-
-    def on_data(*data: jax.Array) -> list[jax.Array]:
-        arrays = list(map(_like, data, avals))
-        given = dict(zip(passed, arrays[len(paths) :]))
-        held = [given.get(k, const) for k, const in enumerate(consts)]
-        return [
-            _data(jnp.asarray(y)) for y in jax.core.eval_jaxpr(jaxpr, held, *arrays[: len(paths)])
-        ]
-
-    flat = closed
-    if passed or any(is_key(aval.dtype) for aval in (*avals, *closed.out_avals)):
-        with _jax.off_mesh():
-            flat = jax.make_jaxpr(on_data)(*(item_type(jax.typeof(x)) for x in operands))
-    labels = [jax.tree_util.keystr(path) for path, _ in paths] + ["closure"] * len(passed)
-    program = Program(settings, settings.identifier, flat, labels, [None] * len(closed.out_avals))
-    if len(program.outputs) > 1:
-        program.definition.reach = functools.cache(program.reach)
-    if sum(program.smooth) > 1:
-        program.definition.perturbs = functools.cache(program.perturbs)
-    program.definition.add(Keeping())
-
-    def rebuild(results: Arrays) -> Any:
-        return jax.tree.unflatten(jax.tree.structure(shapes), map(_like, results, closed.out_avals))
-
-    return Specialised(program, operands, len(paths), rebuild)
-
-
-def _can_build() -> bool:
-    try:
-        return bool(library.GENERATED or _jax.has_cuda_device() or find_compiler())
-    except _build.NoCompilerError as error:
-        raise Unsupported(str(error)) from None
+    @property
+    def is_on_mesh(self) -> bool:
+        return any(map(_jax.is_on_mesh, (*self.arrays, *self.jaxpr.consts)))
 
 
 class KernelFunction:
@@ -125,17 +60,20 @@ class KernelFunction:
         )
         functools.update_wrapper(self, function, updated=())
 
-        @functools.wraps(function, updated=())
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            return self._apply(args, kwargs)
+        def jitted(settings: Settings) -> Callable[..., Any]:
+            @functools.wraps(function, updated=())
+            def traced(*args: Any, **kwargs: Any) -> Any:
+                return self._apply(settings, args, kwargs)
 
-        # jit keeps a program for each type of arguments, and makes an eager call fast.
-        self._jitted = jax.jit(traced, static_argnames=static, inline=True)
+            # jit keeps a program for each type of arguments, and makes an eager call fast.
+            return jax.jit(traced, static_argnames=static, inline=True)
+
+        self._alone, self._within = jitted(replace(settings, is_alone=True)), jitted(settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _jax.option("jax_disable_jit"):
             return self._function(*args, **kwargs)
-        return self._jitted(*args, **kwargs)
+        return (self._alone if _jax.is_eager() else self._within)(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -151,69 +89,168 @@ class KernelFunction:
         return self._remake.__reduce__()
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        """How a batch of such items would run, with `jax.vmap` over every argument.
+        """How a call with these arguments would run, and how a batch of such calls would.
 
         `print(kernel.explain(x))` gives the report, and its `.source` the C++ or CUDA.
         """
+        settings = replace(self._settings, is_alone=True)
         try:
-            found = self._specialise(args, kwargs)
+            traced = self._trace(settings, args, kwargs)
         except Unsupported as error:
-            return Explanation(self._settings.name, _EXPLAINED_ITEMS, str(error))
-        op, calls = found.program.definition, []
-
-        def prepare(*arrays: jax.Array) -> Arrays:
-            call, operands, _ = arguments.prepare(op, arrays, Attrs(op, {}))
-            calls.append(call)
-            return operands
-
-        types = [
-            jax.ShapeDtypeStruct((_EXPLAINED_ITEMS,) * (k < found.arguments) + x.shape, x.dtype)
-            for k, x in enumerate(found.operands)
-        ]
-        operands = jax.eval_shape(prepare, *types)
-        return explain(self._settings.name, found.program.emitter, calls[0], operands)
+            return Explanation(settings.name, 1, str(error))
+        whole, reason = _whole(settings, traced)
+        if not whole:
+            with plainly():
+                parts = jax.make_jaxpr(_in_parts(settings, traced)[0])(*traced.jaxpr.in_avals)
+            found = list(parts_of(parts))
+            lines = Counter(f"{part.summary}, at {source}" for part, source in found)
+            notes = tuple(f"{n} x {line}" for line, n in lines.most_common(_MOST_PARTS))
+            if str(reason) == _OF_MAPS and found:
+                return replace(
+                    max(found, key=lambda pair: len(pair[0].source))[0],
+                    notes=notes * (len(found) > 1),
+                )
+            return Explanation(settings.name, 1, str(reason), notes=notes)
+        item, count = whole.item, len(traced.arrays)
+        mapped = [k < count for k in range(len(item.inputs))]
+        alone, many = (explain(item, item.emitter.batch_of(mapped, n)) for n in (1, MANY))
+        if alone.refused:
+            return alone if many.refused else replace(alone, notes=(f"under vmap: {many.summary}",))
+        is_tiny = not settings.strict and item.emitter.estimate(
+            default_platform(), item.emitter.batch_of(mapped, 1)
+        ).objection(True)
+        within = ["within another program: plain JAX, since one item does not repay a call"] * bool(
+            is_tiny
+        )
+        return replace(alone, notes=(*within, f"under vmap: {many.summary}"))
 
     def _as_op(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Op, list[jax.Array]]:
         """The op that these arguments run, and its own arguments."""
-        found = self._specialise(args, kwargs)
-        return Op(found.program.definition), found.operands
+        settings = replace(self._settings, strict=True)
+        traced = self._trace(settings, args, kwargs)
+        bound = bind(settings, traced.jaxpr, traced.labels)
+        return Op(bound.item.definition), bound.operands(traced.arrays)
 
-    def _specialise(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Specialised:
+    def _named(self, count: int, kwargs: dict[str, Any]) -> list[str]:
+        """A name for each positional argument that no keyword has."""
         try:
-            names = [
-                p.name
-                for p in inspect.signature(self._function).parameters.values()
-                if p.kind < p.VAR_POSITIONAL
-            ]
+            parameters = inspect.signature(self._function).parameters.values()
+            names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
         except (TypeError, ValueError):
             names = []
-        keys = [*names[: len(args)], *(f"{k:04}" for k in range(len(names), len(args)))]
+        return [
+            names[k] if k < len(names) and names[k] not in kwargs else f"{k:04}"
+            for k in range(count)
+        ]
+
+    def _trace(self, settings: Settings, args: Sequence[Any], kwargs: dict[str, Any]) -> _Traced:
+        """Raises Unsupported if an op cannot take the arguments."""
+        keys = self._named(len(args), kwargs)
         given = {**dict(zip(keys, args)), **kwargs}
-
-        def run(arrays: dict[str, Any]) -> Any:
-            values = given | arrays
-            return self._function(
-                *(values[key] for key in keys), **{key: values[key] for key in kwargs}
-            )
-
-        return specialise(
-            self._settings, run, {k: v for k, v in given.items() if k not in self._static}
+        paths, structure = jax.tree.flatten_with_path(
+            {k: v for k, v in given.items() if k not in self._static}
         )
+        avals = [jax.typeof(leaf) for _, leaf in paths]
+        for aval in avals:
+            _compiler.check_type(aval)
 
-    def _apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def trace() -> tuple[_jax.Jaxpr, Any]:
+            def run(*arrays: jax.Array) -> Any:
+                values = given | jax.tree.unflatten(structure, arrays)
+                return self._function(
+                    *(values[key] for key in keys), **{key: values[key] for key in kwargs}
+                )
+
+            # JAX's errors name the function that is traced, and its line.
+            functools.update_wrapper(run, self._function, updated=())
+            rest = inspect.Parameter("arrays", inspect.Parameter.VAR_POSITIONAL)
+            vars(run)["__signature__"] = inspect.Signature([rest])
+            return jax.make_jaxpr(run, return_shape=True)(*map(item_type, avals))
+
+        with _jax.off_mesh():
+            jaxpr, shapes = maps.traced(maps.Catch(settings), trace)
+        labels = [jax.tree_util.keystr(path) for path, _ in paths]
+        return _Traced(jaxpr, [leaf for _, leaf in paths], labels, jax.tree.structure(shapes))
+
+    def _apply(self, settings: Settings, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            found = self._specialise(args, kwargs)
-            program = found.program
-            # Only as an op does a while loop have reverse mode, so that stays one whatever runs it.
-            must_be_op = program.has_while and not program.jaxpr.effects
-            if found.operands and (must_be_op or _is_worth_it(program)):
-                return found.rebuild(program(*found.operands))
-        except Unsupported as reason:
-            self._settings.refuse(str(reason))
-        return self._function(*args, **kwargs)
+            traced = self._trace(settings, args, kwargs)
+        except Unsupported as error:
+            settings.refuse(str(error))
+            return self._function(*args, **kwargs)
+        whole, reason = _whole(settings, traced)
+        if whole and not (traced.is_on_mesh and any(map(regions.is_kernel, whole.item.equations))):
+            return traced.structure.unflatten(whole(*traced.arrays))
+        if traced.is_on_mesh and (whole or not jaxprs.has_primitive(traced.jaxpr, "while")):
+            # Each vmap is a kernel of its own, so that its batch stays sharded.
+            result = maps.traced(maps.Catch(settings), lambda: self._function(*args, **kwargs))
+            has_kernels = False
+        else:
+            function, around = _in_parts(settings, traced)
+            result, has_kernels = (
+                traced.structure.unflatten(function(*traced.arrays)),
+                bool(around.kernels),
+            )
+        if isinstance(reason, Unsupported):
+            settings.refuse(str(reason), has_kernels)
+        return result
 
 
-def _is_worth_it(program: Program) -> bool:
+def _whole(settings: Settings, traced: _Traced) -> tuple[Bound | None, Unsupported | str]:
+    """The function as one kernel, or else what keeps it from being one, or speaks against that."""
+    platform, jaxpr = default_platform(), traced.jaxpr
+    try:
+        bound = bind(settings, jaxpr, traced.labels)
+        check_rules(bound.item)
+        if not bound.item.inputs:
+            return None, "it has no array among its arguments"
+        is_of_maps = _is_of_maps(jaxpr)
+        if settings.strict or not is_of_maps:
+            bound.item.emitter.flattened(platform)
+        require_compiler(platform)
+    except Unsupported as reason:
+        return None, reason
+    products = (
+        () if settings.strict else filter(None, map(_compiler.large_product, bound.item.equations))
+    )
+    objection = _OF_MAPS if is_of_maps else next(iter(products), None)
+    return (None, objection) if objection else (bound, "")
+
+
+def _is_of_maps(jaxpr: _jax.Jaxpr) -> bool:
     """Raises Unsupported."""
-    program.emitter.flat("cpu")
-    return _can_build() and not program.emitter.left_to_xla("cpu")
+
+    def calls(body: _jax.Jaxpr) -> list[jaxprs.Equation]:
+        inner = (jaxprs.inlined_body(e.primitive.name, e.params) for e in body.eqns)
+        return [
+            *filter(regions.is_kernel, body.eqns),
+            *(e for each in inner if each is not None for e in calls(each)),
+        ]
+
+    found = calls(jaxpr)
+    has_batch = any(each.params["call"].rank for each in found if "call" in each.params)
+    return has_batch and 2 * sum(map(regions.time_of, found)) > regions.time_in_xla(jaxpr)
+
+
+def _in_parts(settings: Settings, traced: _Traced) -> tuple[Callable[..., Arrays], Around]:
+    """The function with a kernel for each region that gains."""
+    around, jaxpr = Around(settings), traced.jaxpr
+    is_left = traced.is_on_mesh or any(map(jaxprs.is_foreign, _jax.equations(jaxpr)))
+
+    def function(*arrays: jax.Array) -> Arrays:
+        with policy(None):
+            return jaxprs.as_function(jaxpr)(*arrays) if is_left else around(jaxpr, *arrays)
+
+    if not jaxprs.has_primitive(jaxpr, "while") or jaxpr.effects or not traced.arrays:
+        return function, around
+    with plainly():
+        parts = jaxpr if is_left else jax.make_jaxpr(function)(*jaxpr.in_avals)
+    try:
+        if jaxprs.has_primitive(parts, "while"):
+            # Only as an op does a while loop have reverse mode.
+            bound = bind(replace(settings, is_plain=True), parts, traced.labels)
+            check_rules(bound.item)
+            return bound, around
+    except Unsupported:
+        pass
+    return jaxprs.as_function(parts), around

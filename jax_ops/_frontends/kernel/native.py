@@ -1,36 +1,35 @@
-"""Builds and loads the kernels of one program, for one platform and convention."""
+"""Builds and loads the kernels of one description, for one platform."""
 
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from jax_ops import _bridge, _build
-from jax_ops._base import _dtypes, _jax
+from jax_ops import _bridge, _build, _compiler
+from jax_ops._base import _dtypes
 from jax_ops._base.errors import BuildError
-from jax_ops._build import nvrtc
-from jax_ops._build.folders import cache_location
-from jax_ops._codegen import schedule, sources
-from jax_ops._codegen.flatten import Flat
-from jax_ops._codegen.graph import Unsupported
-from jax_ops._codegen.schedule import Convention, Schedule
+from jax_ops._compiler import Description, Plan, Signature, Target, Unsupported
 from jax_ops._core.definition import Lowering
+from jax_ops._frontends.kernel.targets import built, require_compiler, target_of
 from jax_ops._frontends.strings import device
 from jax_ops._native import library, registry
 from jax_ops._native.abi import Role
-from jax_ops._native.kernel import BridgeKernel
+from jax_ops._native.kernel import BridgeKernel, cuda_obstacle
 from jax_ops._native.registry import Origin
 from jax_ops._schema import Schema, Size
 from jax_ops._schema.model import Array, Attribute, DTypeSpec
 
-MOST_SECONDS = 120  # That a build may take.
-_MOST_DEVICE_ARRAYS = 128  # They must fit among a CUDA kernel's parameters.
+Loaded = tuple[Origin, _bridge.Kernel]
 
-# While it is not None, every kernel for a CPU is generated, and its source is put here by its name.
-recorded: dict[str, str] | None = None
-_built: set[str] = set()  # The names of the kernels that this process has built, and not loaded.
+MANY = 1024  # Items, where their number is not known.
+
+# While it is not None, each kernel for a CPU is put here by its name, with its number of items.
+recorded: dict[str, tuple["Native", int]] | None = None
 
 
 def schema_of(
@@ -51,126 +50,137 @@ def schema_of(
     return Schema(name, args, (), tuple(results), named=False)
 
 
+@functools.cache
+def _compiler_state() -> list[tuple[str, int, int]]:
+    """Changes whenever the source that a description gives may."""
+    files = sorted(Path(_compiler.__file__).parent.rglob("*.py"))
+    return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
 class Native:
-    """Its name ends in a digest of what it computes. Kernels of one name differ only in speed."""
+    """Kernels of one name compute the same, and differ only in speed."""
 
-    def __init__(
-        self,
-        name: str,
-        jaxpr: _jax.Jaxpr,
-        flat: Flat,
-        labels: Sequence[str],
-        platform: str,
-        convention: Convention,
-    ) -> None:
-        self._graph, self._platform = flat.graph, platform
-        tables = (platform == "cpu" and any(convention.shared),) * len(flat.tables)
-        pairs = zip(convention.widened, jaxpr.out_avals)
-        widened = tuple(is_it and y.dtype in _dtypes.HALVES for is_it, y in pairs)
-        self._convention = Convention(convention.shared + tables, convention.summed, widened)
-        self._labels = [*labels, *["table"] * len(flat.tables)]
-        outputs = [
-            jax.ShapeDtypeStruct(y.shape, _dtypes.compute(y.dtype) if is_it else y.dtype)
-            for y, is_it in zip(jaxpr.out_avals, widened)
-        ]
-        constants = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in flat.tables]
-        schema = schema_of(name, [*jaxpr.in_avals, *constants], outputs)
-        digest = registry.digest(flat.graph.digest(), repr(self._convention), str(schema))
-        self.name = f"{name}_{digest[:20]}"
-        self.schema = replace(schema, name=self.name, attrs=(Attribute("group", "int"),))
-        self._dtypes = [spec.dtype.resolve({}) for spec in (*schema.args, *schema.results)]
-        self._planner = schedule.Planner(self._graph, self._convention, platform)
-        self._kernels: dict[str, Lowering] = {}  # By source.
+    def __init__(self, description: Description, platform: str, labels: Sequence[str] = ()) -> None:
+        self.description, self.name = description, description.name
+        self._platform, self._labels = platform, labels
+        arguments, results = (
+            [jax.ShapeDtypeStruct(*pair) for pair in row]
+            for row in (description.arguments, description.results)
+        )
+        schema = schema_of(self.name, arguments, results)
+        self.schema = replace(schema, attrs=(Attribute("group", "int"),))
+        self._dtypes = [dtype for _, dtype in (*description.arguments, *description.results)]
+        self._kernels: dict[int, Lowering] = {}  # By the number of items.
 
-    def plan(self, items: int) -> tuple[Schedule, str]:
-        """The schedule for so many items, and its source."""
-        chosen = self._planner.choose(items)
-        params = self._params()
+    def source(self, target: Target, items: int) -> tuple[Plan, _compiler.Source]:
+        """Raises Unsupported."""
+        with blaming_us():
+            plan, params = _compiler.plan(self.description, target, items), self._params()
         initialisers = [f"{{JO_ROLE_{Role(p.role).name}, {p.dtype}, {p.rank}}}" for p in params]
-        signature = sources.Signature(self.name, str(self.schema), initialisers, self._labels)
-        if self._platform == "cpu":
-            return chosen, sources.for_cpu(chosen, signature)
-        return chosen, sources.for_cuda(chosen, signature, self._launch(chosen).header())
+        signature = Signature(self.name, str(self.schema), initialisers, self._labels)
+        if target.is_gpu:
+            return plan, plan.for_cuda(signature, self._launch(plan).header())
+        return plan, plan.for_cpu(signature)
 
     def _params(self) -> list[device.Param]:
-        specs = [*self.schema.args, *self.schema.results]
+        specs, count = [*self.schema.args, *self.schema.results], len(self.schema.args)
         params = [
             device.Param(
-                Role.IN if k < len(self.schema.args) else Role.OUT,
-                _dtypes.CODES[dtype],
-                len(spec.dims or ()),
+                Role.IN if k < count else Role.OUT, _dtypes.CODES[dtype], len(spec.dims or ())
             )
             for k, (spec, dtype) in enumerate(zip(specs, self._dtypes))
         ]
-        params.insert(len(self.schema.args), device.attribute_param(self.schema.attrs[0]))
+        params.insert(count, device.attribute_param(self.schema.attrs[0]))
         return params
 
-    def _launch(self, chosen: Schedule) -> device.Launch:
+    def _launch(self, plan: Plan) -> device.Launch:
         counts = len(self.schema.args), len(self.schema.results)
         return device.Launch(
             self.name,
             tuple(self._params()),
             *counts,
             0,
-            item_bytes=chosen.workspace,
-            team=chosen.team,
+            item_bytes=plan.memory.size,
+            team=plan.team,
         )
 
     def kernel(self, items: int) -> Lowering:
         """Raises Unsupported."""
-        is_shipped = self.name in library.GENERATED and self.name not in _built
-        if self._platform == "cpu" and is_shipped and recorded is None:
-            return self._bridged(*library.GENERATED[self.name])
-        chosen, source = self.plan(items)
         if self._platform == "cpu" and recorded is not None:
-            recorded.setdefault(self.name, source)
-        if source not in self._kernels:
-            found = (
-                _load(self.name, source) if self._platform == "cpu" else self._nvrtc(chosen, source)
+            recorded.setdefault(self.name, (self, items))
+        if items not in self._kernels:
+            origin, kernel = self.loaded(items)
+            described = replace(
+                origin, meaning=(*registry.IN_NAME, self.description.text, str(items))
             )
-            self._kernels[source] = self._bridged(*found)
-        return self._kernels[source]
+            self._kernels[items] = self.bridged(described, kernel)
+        return self._kernels[items]
 
-    def _bridged(self, origin: Origin, kernel: _bridge.Kernel) -> Lowering:
-        return BridgeKernel(origin, self.schema, (), kernel, self._dtypes)
+    def loaded(self, items: int) -> Loaded:
+        with _build.progress(self.description.function) as stage:
+            stage("planning")
+            return self._for_cpu(items) if self._platform == "cpu" else self._for_cuda(items)
 
-    def _nvrtc(self, chosen: Schedule, source: str) -> tuple[Origin, _bridge.Kernel]:
-        if not nvrtc.find_nvrtc():
-            raise Unsupported(nvrtc.MISSING)
-        if len(self._dtypes) > _MOST_DEVICE_ARRAYS:
+    def bridged(
+        self, origin: Origin, kernel: _bridge.Kernel, schema: Schema | None = None
+    ) -> Lowering:
+        return BridgeKernel(origin, schema or self.schema, (), kernel, self._dtypes)
+
+    def _for_cpu(self, items: int) -> Loaded:
+        if self.name in library.GENERATED and self.name not in built:
+            return library.GENERATED[self.name]
+        target, paths = target_of("cpu"), list[Path]()
+        # The user's lines are no part of the key, so an edit that only moves them builds nothing.
+        key = (self.name, repr(target), items, _compiler_state())
+        try:
+            if os.environ.get("JAX_OPS_DUMP") or not (paths := _build.recall(key)):
+                texts = self.source(target, items)[1].files(target.threads)
+                paths = [_build.stage(text, ".cc", self.name) for text in texts]
+                _build.remember(key, paths)
+            return build_and_open(self.name, paths)
+        except _build.SourceError as error:
+            raise _our_fault(paths[0], error) from None
+        except BuildError as error:
+            raise Unsupported(str(error)) from None
+
+    def _for_cuda(self, items: int) -> Loaded:
+        require_compiler("cuda")
+        target = target_of("cuda")
+        if len(self._dtypes) > target.most_arrays:
             raise Unsupported(
-                f"on a GPU a kernel takes and gives at most {_MOST_DEVICE_ARRAYS} arrays"
+                f"on a GPU a kernel takes and gives at most {target.most_arrays} arrays"
             )
+        plan, source = self.source(target, items)
         try:
             digest, (kernel,) = device.build(
-                self.name, source, [self._launch(chosen)], may_fuse=False
+                self.name, source.text, [self._launch(plan)], may_fuse=False
             )
+        except _build.SourceError as error:
+            raise _our_fault(_build.stage(source.text, ".cu", self.name), error) from None
         except BuildError as error:
-            raise _our_fault(_build.stage(source, ".cu", self.name), error) from None
+            raise Unsupported(str(error)) from None
+        if reason := cuda_obstacle(kernel):
+            raise Unsupported(reason)
         return Origin(self.name, digest, registry.IN_NAME), kernel
 
 
-def _load(name: str, source: str) -> tuple[Origin, _bridge.Kernel]:
-    try:
-        path = _build.stage(source, ".cc", name)
-    except BuildError as error:  # The cache cannot be written.
-        raise Unsupported(str(error)) from None
-    try:
-        return _build_and_open(name, path)
-    except _build.NoCompilerError as error:
-        raise Unsupported(str(error)) from None
-    except _build.BuildTimeoutError:
-        advice = "Write its Python loops with lax.scan or lax.fori_loop"
-        raise Unsupported(f"building it took more than {MOST_SECONDS} s. {advice}") from None
-    except BuildError as error:
-        raise _our_fault(path, error) from None
-
-
-def _build_and_open(name: str, path: Path) -> tuple[Origin, _bridge.Kernel]:
-    built = _build.build([path], name=name, timeout=MOST_SECONDS)
-    _built.add(name)
-    library.open_library(built, name, immutable=True, meaning=())
+def build_and_open(name: str, paths: Sequence[Path]) -> Loaded:
+    path = _build.build(paths, name=name)
+    built.add(name)
+    library.open_library(path, name, immutable=True, meaning=())
     return library.GENERATED[name]
+
+
+@contextmanager
+def blaming_us() -> Iterator[None]:
+    """A fault of the compiler must not cost a program that JAX can run."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        problem = f"the compiler failed. That is a bug in jax_ops, please report it: {error!r:.300}"
+        raise Unsupported(problem) from error
 
 
 def _our_fault(path: Path, error: BuildError) -> Unsupported:
@@ -178,13 +188,3 @@ def _our_fault(path: Path, error: BuildError) -> Unsupported:
         f"the compiler refused the source that jax_ops wrote for it. That is a bug in jax_ops: "
         f"please report it, with the file {path}.\n{str(error)[:2000]}"
     )
-
-
-def _find_in_cache(wanted: registry.Wanted) -> None:
-    """Serves a stored program from a source that an earlier process left in the build cache."""
-    is_ours = wanted.meaning == registry.IN_NAME and wanted.op.isidentifier()
-    if is_ours and (paths := list(cache_location().glob(f"inline/*/{wanted.op}.cc"))):
-        _build_and_open(wanted.op, max(paths, key=lambda path: path.stat().st_mtime))
-
-
-registry.FINDERS.append(_find_in_cache)

@@ -7,6 +7,15 @@ from pathlib import Path
 import jax
 
 from jax_ops._frontends.kernel import native
+from jax_ops._frontends.kernel.targets import target_of
+
+# A wheel's library is compiled for several kinds of CPU. The bytes of a register on each:
+_REGISTERS = {"#if defined(__AVX512VL__)": 64, "#elif defined(__AVX2__)": 32, "#else": 16}
+
+
+def _for_any_cpu(kernel: native.Native, items: int) -> str:
+    sources = (kernel.source(target_of("cpu", size), items)[1].text for size in _REGISTERS.values())
+    return "".join(f"{test}\n{source}" for test, source in zip(_REGISTERS, sources)) + "#endif\n"
 
 
 def kernels_of(scripts: list[Path]) -> dict[str, str]:
@@ -29,4 +38,4 @@ def kernels_of(scripts: list[Path]) -> dict[str, str]:
             f"{', '.join(map(str, scripts))} used no jax_ops.kernel on a CPU. Call each kernel "
             "there at the shapes to ship, or lower it with jax.jit(f).lower(...)"
         )
-    return found
+    return {name: _for_any_cpu(*pair) for name, pair in found.items()}

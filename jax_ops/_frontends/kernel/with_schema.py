@@ -19,10 +19,15 @@ from jax_ops._core.definition import Arrays, Definition, UserFunction
 from jax_ops._core.derivatives.references import Reference
 from jax_ops._core.op import Op, positional
 from jax_ops._core.view import View
+from jax_ops._frontends.kernel import maps
 from jax_ops._frontends.kernel.explanation import Explanation, explain
 from jax_ops._frontends.kernel.gradient import Keeping
-from jax_ops._frontends.kernel.program import Program, define
+from jax_ops._frontends.kernel.item import ItemFunction
+from jax_ops._frontends.kernel.lowering import plan_batch
 from jax_ops._frontends.kernel.settings import Settings
+from jax_ops._frontends.kernel.source import as_op, define
+from jax_ops._frontends.kernel.targets import default_platform
+from jax_ops._frontends.kernel.tracing import plainly
 from jax_ops._frontends.python.decorator import check_signature
 from jax_ops._frontends.served import combinations
 from jax_ops._schema import parse
@@ -45,9 +50,11 @@ class KernelOp(Op):
         if saved := [result.name for result in schema.results if result.saved]:
             problem = f"{saved[0]} is saved, but a kernel's backward pass needs no saved result"
             raise SchemaError(schema.explain(f"{problem}. Leave it out"))
-        settings.name = schema.name
-        self._settings, self._function = settings, function
-        self._programs: dict[Hashable, Program] = {}
+        self._settings, self._function = (
+            replace(settings, name=schema.name, is_alone=True),
+            function,
+        )
+        self._items: dict[Hashable, ItemFunction] = {}
         served = combinations(schema, dtypes, _dtypes.FLOATS)
         definition = define(
             Definition(schema, doc=inspect.getdoc(function) or ""), served, self._specialise
@@ -64,16 +71,15 @@ class KernelOp(Op):
         op, found = self._definition, []
         args, attrs = positional(op.schema, args, kwargs)
 
-        def prepare(*arrays: Any) -> Arrays:
+        def prepare(*arrays: Any) -> None:
             call, operands, _ = arguments.prepare(op, arrays, Attrs(op, attrs))
-            program, taken = self._specialise(call, operands)
-            found.append((program.emitter, call))
-            return taken
+            item, taken = self._specialise(call, operands)
+            found.append((item, plan_batch(call, taken, default_platform())))
 
-        operands = jax.eval_shape(prepare, *args)
-        return explain(self.name, *found[0], operands)
+        jax.eval_shape(prepare, *args)
+        return explain(*found[0])
 
-    def _specialise(self, call: Call, operands: Arrays) -> tuple[Program, Arrays]:
+    def _specialise(self, call: Call, operands: Arrays) -> tuple[ItemFunction, Arrays]:
         batch = call.batch_shape(operands)
         arrays = [_with_place(call, x, batch) if s.key else x for s, x in zip(call.specs, operands)]
         types = tuple(jax.ShapeDtypeStruct(x.shape[call.rank :], x.dtype) for x in arrays)
@@ -81,19 +87,22 @@ class KernelOp(Op):
         variables = dict(zip(call.schema.variables, call.dtypes))
         results = tuple(replace(r, dtype=r.spec.dtype.resolve(variables)) for r in call.results)
         call = replace(call, results=results)
-        with _jax.off_mesh():
-            key = (call.attrs, call.arg_counts, call.results, types, jaxprs.trace_context())
-        if key not in self._programs:
+        with plainly():
+            context = jaxprs.trace_context(), _jax.generation()
+        if (key := (call.attrs, call.arg_counts, call.results, types, *context)) not in self._items:
             with _jax.off_mesh():
-                jaxpr = jax.make_jaxpr(lambda *xs: self._item(call, xs))(*types)
+                catch = maps.Catch(self._settings)
+                jaxpr = maps.traced(
+                    catch, lambda: jax.make_jaxpr(lambda *xs: self._item(call, xs))(*types)
+                )
             if any(map(jaxprs.is_tracer, jaxpr.consts)):
                 problem = "its function closes over a traced value. Make that an argument"
                 raise TypeError(call.schema.explain(problem))
             labels = [spec.name for spec in call.specs]
             likes = [result.source if result.spec.like else None for result in call.results]
             name = self._settings.identifier
-            self._programs[key] = Program(self._settings, name, jaxpr, labels, likes)
-        return self._programs[key], arrays
+            self._items[key] = ItemFunction(self._settings, name, jaxpr, labels, likes, as_op)
+        return self._items[key], arrays
 
     def _item(self, call: Call, arrays: Arrays) -> list[jax.Array]:
         given = [_own_key(x) if spec.key else x for spec, x in zip(call.specs, arrays)]

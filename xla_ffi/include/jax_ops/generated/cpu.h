@@ -6,7 +6,7 @@
 // totals are added in order, so a sum does not depend on which thread ran what.
 #pragma once
 
-// The generator has chosen which products to fuse with a sum; rewrites.py says why it must.
+// The generator has chosen which products to fuse with a sum; rewrite/products.py says why.
 #if defined(__clang__)
 #pragma STDC FP_CONTRACT OFF
 #else
@@ -14,7 +14,7 @@
 #endif
 
 #include "../detail/manifest.h"
-#include "lanes.h"
+#include "places.h"
 
 namespace jo::generated {
 
@@ -31,6 +31,11 @@ JO_APART inline int64_t offset_of(const JoCall& call, const JoArray& array, int6
     item /= call.batch_shape[axis];
   }
   return offset + item * array.strides[0];
+}
+
+template <class T>
+JO_FN T* in(char* workspace, int64_t offset) {
+  return reinterpret_cast<T*>(workspace + offset);
 }
 
 struct Task {

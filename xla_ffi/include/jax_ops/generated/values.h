@@ -19,6 +19,11 @@
   using U##bits [[maybe_unused]] = jo::Vec<uint##bits##_t, N>
 #define JO_UNIFORM_TYPES() JO_GENERATED_TYPES(f, i, u, b, float, 1)
 #define JO_VARYING_TYPES(Lane, N) JO_GENERATED_TYPES(F, I, U, B, Lane, N)
+// Declares the width of what follows.
+#define JO_LANES(T, count)                  \
+  using Lane [[maybe_unused]] = T;          \
+  [[maybe_unused]] constexpr int N = count; \
+  JO_VARYING_TYPES(T, count)
 
 #if defined(__CUDACC__)
 #define JO_APART __device__ __noinline__
@@ -51,6 +56,53 @@ JO_FN Vec<float, N> round_to(const Vec<float, N>& x) {
   } else {
     return from_bits<Half>(to_bits<Half>(x));
   }
+}
+
+// As XLA's: a NaN wins, and -0 is less than 0. Of the two orders in which an instruction can take
+// its operands, each gives the other's answer where they are equal or unordered.
+template <class T, int N>
+JO_FN Vec<T, N> minimum(const Vec<T, N>& a, const Vec<T, N>& b) {
+  if constexpr (detail::is_float<T>) {
+    using Bits = detail::UnsignedOf<T>;
+    return bit_cast<T>(bit_cast<Bits>(at_most(a, b)) | bit_cast<Bits>(at_most(b, a)));
+  } else {
+    return min(a, b);
+  }
+}
+template <class T, int N>
+JO_FN Vec<T, N> maximum(const Vec<T, N>& a, const Vec<T, N>& b) {
+  if constexpr (detail::is_float<T>) {
+    using Bits = detail::UnsignedOf<T>;
+    const auto x = bit_cast<Bits>(at_least(a, b)), y = bit_cast<Bits>(at_least(b, a));
+    return bit_cast<T>((x | y) ^ ((x ^ y) & bit_cast<Bits>(Vec<T, N>(T(-0.0)))));
+  } else {
+    return max(a, b);
+  }
+}
+
+#define JO_GENERATED_FOLD(Name, expression)            \
+  struct Name {                                        \
+    template <class V>                                 \
+    JO_FN V operator()(const V& a, const V& b) const { \
+      return expression;                               \
+    }                                                  \
+  }
+JO_GENERATED_FOLD(By_add, a + b);
+JO_GENERATED_FOLD(By_mul, (a * b));
+JO_GENERATED_FOLD(By_max, maximum(a, b));
+JO_GENERATED_FOLD(By_min, minimum(a, b));
+JO_GENERATED_FOLD(By_and, (a & b));
+JO_GENERATED_FOLD(By_or, a | b);
+JO_GENERATED_FOLD(By_xor, a ^ b);
+#undef JO_GENERATED_FOLD
+
+template <class T, class Lane, int N>
+JO_FN Vec<T, N> mask_bits(const Mask<Lane, N>& mask) {
+  return Mask<T, N>(mask).bits;
+}
+template <class T, int N>
+JO_FN Mask<T, N> mask_from_bits(const Vec<T, N>& bits) {
+  return Mask<T, N>(bits);
 }
 
 template <class Complex, class V>

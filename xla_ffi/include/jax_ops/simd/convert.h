@@ -13,6 +13,10 @@ JO_FN Vec<U, N> cast(const Vec<T, N>& v) {
     return v;
   } else if constexpr (N == 1) {
     return Vec<U, 1>(v.raw);
+  } else if constexpr (is_integer<T> && is_integer<U> && sizeof(T) + sizeof(U) < 12 &&
+                       (sizeof(T) == 8 || sizeof(U) == 8)) {
+    // Between 8 bytes and under 4, GCC 12 would take one lane at a time.
+    return cast<U>(cast<int32_t>(v));
   } else if constexpr (is_pair<T, N> || is_pair<U, N>) {
     return concat(cast<U>(low(v)), cast<U>(high(v)));
   } else if constexpr (is_float<U> && sizeof(T) < 4) {
@@ -24,7 +28,7 @@ JO_FN Vec<U, N> cast(const Vec<T, N>& v) {
     if constexpr (sizeof(v) >= 16 && is_same<T, float> && is_same<U, double>) {
       __asm__("vcvtps2pd %1, %0" : "=x"(r.raw) : "x"(v.raw));
       return r;
-    } else if constexpr (sizeof(r) >= 16 && is_integer<T> && is_integer<U> && sizeof(U) <= 4 &&
+    } else if constexpr (sizeof(r) >= 16 && is_integer<T> && is_integer<U> &&
                          sizeof(T) < sizeof(U)) {
       // Bytes it widens one at a time. Less than a register of them travels as a float.
       const auto from =
@@ -35,7 +39,9 @@ JO_FN Vec<U, N> cast(const Vec<T, N>& v) {
   } else {                                                        \
     __asm__("vpmovzx" sizes " %1, %0" : "=x"(r.raw) : "x"(from)); \
   }
-      if constexpr (sizeof(T) == 2) {
+      if constexpr (sizeof(T) == 4) {
+        JO_WIDEN("dq")
+      } else if constexpr (sizeof(T) == 2) {
         JO_WIDEN("wd")
       } else if constexpr (sizeof(U) == 2) {
         JO_WIDEN("bw")

@@ -1,1 +1,0 @@
-"""Compiles a JAX function of one item into a kernel's source. docs/compiler.md has the stages."""

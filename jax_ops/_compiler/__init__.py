@@ -1,0 +1,64 @@
+"""Compiles a jaxpr of one item into the source of a kernel. docs/compiler.md has the stages.
+
+Code outside this package uses only what is named here.
+"""
+
+from jax_ops._compiler.derivatives.replay import Replay
+from jax_ops._compiler.derivatives.reversible import NoReverseMode
+from jax_ops._compiler.emit.source import Signature, Source
+from jax_ops._compiler.flatten.flattener import Flattened, flatten
+from jax_ops._compiler.flatten.own import anywhere_p, check_p, map_p
+from jax_ops._compiler.flatten.primitives import is_simple, is_slow_in_batches, picks_signs
+from jax_ops._compiler.flatten.writer import check_type, is_key
+from jax_ops._compiler.format2 import names as format2
+from jax_ops._compiler.pipeline import Plan, plan
+from jax_ops._compiler.profit.estimate import (
+    Estimate,
+    estimate,
+    is_layer,
+    is_worth_a_look,
+    large_product,
+)
+from jax_ops._compiler.profit.regions import in_order
+from jax_ops._compiler.profit.xla import xla_time
+from jax_ops._compiler.refusals import Line, Unsupported
+from jax_ops._compiler.target import GPU, Target, cpu
+from jax_ops._compiler.tensor.description import Description, read
+from jax_ops._compiler.tensor.flow import Convention
+from jax_ops._compiler.tensor.verify import Malformed
+
+__all__ = [
+    "GPU",
+    "Convention",
+    "Description",
+    "Estimate",
+    "Flattened",
+    "Line",
+    "Malformed",
+    "NoReverseMode",
+    "Plan",
+    "Replay",
+    "Signature",
+    "Source",
+    "Target",
+    "Unsupported",
+    "anywhere_p",
+    "check_p",
+    "check_type",
+    "cpu",
+    "estimate",
+    "flatten",
+    "format2",
+    "in_order",
+    "is_key",
+    "is_layer",
+    "is_simple",
+    "is_slow_in_batches",
+    "is_worth_a_look",
+    "large_product",
+    "map_p",
+    "picks_signs",
+    "plan",
+    "read",
+    "xla_time",
+]

@@ -1,0 +1,1 @@
+"""Puts a jaxpr in the form that suits a derivative, which JAX then takes."""

@@ -1,0 +1,1 @@
+"""Spells a vectorised nest as C++ or CUDA."""

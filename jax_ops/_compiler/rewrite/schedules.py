@@ -1,0 +1,93 @@
+"""Chooses what fills the lanes of a kernel: the call's items, or the arrays of one item."""
+
+from dataclasses import dataclass
+from itertools import compress
+from math import inf, prod
+
+import numpy as np
+
+from jax_ops._compiler import thresholds
+from jax_ops._compiler.rewrite import costs
+from jax_ops._compiler.rewrite.maps import form_maps
+from jax_ops._compiler.target import WARP, Target
+from jax_ops._compiler.tensor import work
+from jax_ops._compiler.tensor.flow import Convention, Flow
+
+
+@dataclass(frozen=True)
+class Schedule:
+    time: float  # For all the items, as a cost.
+    has_rows: bool  # Whether an item's own arrays fill the lanes, or a GPU's block.
+    has_maps: bool = False  # Whether its work is first gathered into maps.
+    lane: np.dtype | None = (
+        None  # If items have a CPU's lanes, the type whose lanes fill a register.
+    )
+    threads: int = 1  # That one item may use.
+
+
+def choose(flow: Flow, convention: Convention, target: Target, items: int) -> Schedule:
+    if items == 1 and not target.is_gpu:
+        return along_rows(flow, target, items)
+    across = across_items(flow, convention, target, items)
+    # No schedule beats full vectors with nothing else to do, and forming maps takes time.
+    least = (
+        _in_parallel(items, work.work(*flow.instructions) / target.lanes(across.lane), target)
+        if across.lane
+        else 0
+    )
+    if across.time < least * thresholds.OTHER_AXIS_GAIN or (
+        across.time < inf and not _has_rows(flow)
+    ):
+        return across
+    return min(across, along_rows(flow, target, items), key=lambda option: option.time)
+
+
+def across_items(flow: Flow, convention: Convention, target: Target, items: int) -> Schedule:
+    own = [x for x, is_shared in zip(flow.inputs, convention.shared) if not is_shared]
+    results = compress(flow.outputs, (not adds for adds in convention.summed))
+    moved = sum(x.size for x in (*own, *results) if x.size > 1)
+    if target.is_gpu:
+        # A thread to itself reads its item's elements from sectors that its warp does not share.
+        each = 1 + work.work(*flow.instructions) + thresholds.SECTOR * moved
+        return Schedule(each * -(-items // target.threads), False)
+    found = costs.Across(flow, own, target)
+    each = found.cost + thresholds.TRANSPOSING * moved
+    fits = found.footprint * min(found.lanes, 2 * items) <= target.workspace
+    return Schedule(
+        _in_parallel(-(-items // found.lanes), each, target) if fits else inf,
+        False,
+        lane=found.lane,
+    )
+
+
+def along_rows(flow: Flow, target: Target, items: int) -> Schedule:
+    if target.is_gpu:
+        each = 1 + sum(
+            times * _in_a_team(work.space(i)) * work.cost_each(i) for i, times in work.counted(flow)
+        )
+        return Schedule(each * -(-items * WARP // target.threads), True)
+    threads = target.threads if items < target.threads else 1
+    each = 1 + costs.alone(form_maps(flow, target), target, threads // items or 1)
+    return Schedule(_in_parallel(items, each, target), True, True, threads=threads)
+
+
+def _has_rows(flow: Flow) -> bool:
+    sizes = (size for each in flow.walk() for size in work.space(each))
+    has_maps = any(each.kind == "map" for each in flow.walk())
+    return has_maps or max(sizes, default=0) >= thresholds.SHORTEST_ROW
+
+
+def _in_parallel(count: int, each: float, target: Target) -> float:
+    threads = min(target.threads, max(int(count * each / thresholds.WORTH_A_THREAD), 1))
+    return -(-count // threads) * each
+
+
+def _in_a_team(space: tuple[int, ...]) -> float:
+    points, longest = prod(space), max(space, default=1)
+    if longest < thresholds.SHORTEST_ROW or not points:
+        return points
+    return (
+        points
+        / longest
+        * (-(-longest // min(max(WARP, longest // 4), thresholds.LARGEST_TEAM)) + 1)
+    )

@@ -1,0 +1,106 @@
+"""Lets updates of an array happen in place."""
+
+from collections import Counter
+from collections.abc import Mapping, Set
+
+import numpy as np
+
+from jax_ops._compiler.rewrite.share import zeros_of
+from jax_ops._compiler.tensor.flow import UPDATES, Flow, Instruction, Tensor
+
+Makers = Mapping[Tensor, Instruction]
+
+
+def sole_makers(flow: Flow) -> Makers:
+    """What makes each tensor that has one reader."""
+    uses = Counter(flow.uses())
+    return {y: each for each in flow.instructions for y in each.outputs if uses[y] == 1}
+
+
+def add_in_place(flow: Flow) -> Flow:
+    """Adding an array that is zero but for some updates becomes those updates.
+
+    The gradient of x[i] has this form, and in a loop would cost all of x at each step.
+    """
+    zeros = zeros_of(flow)
+
+    def rewritten(body: Flow) -> Flow:
+        sole, instructions = dict(sole_makers(body)), list[Instruction]()
+        for old in body.instructions:
+            made = as_updates(old, sole, zeros) or [old.with_bodies(rewritten)]
+            sole.update((y, made[-1]) for y in old.outputs if y in sole)
+            instructions += made
+        return body.with_instructions(instructions)
+
+    return rewritten(flow)
+
+
+def as_updates(add: Instruction, sole: Makers, zeros: Set[Tensor]) -> list[Instruction]:
+    if add.kind != "add" or not add.outputs[0].is_float:
+        return []
+    for total, sparse in (add.inputs, add.inputs[::-1]):
+        if total.shape != sparse.shape or not (chain := updates_of_zeros(sparse, sole, zeros)):
+            continue
+        made: list[Instruction] = []
+        for update in chain:
+            result = add.outputs[0] if update is chain[-1] else Tensor(total.shape, total.dtype)
+            inputs = [total, *operands_of(update, made)]
+            if update.kind == "scatter":
+                params = update.params | {"combine": "add"}
+                made.append(Instruction("scatter", inputs, [result], params, line=update.line))
+            else:
+                params = {"combine": "add"}
+                made.append(Instruction("update_at", inputs, [result], params, line=update.line))
+            total = result
+        return made
+    return []
+
+
+def operands_of(update: Instruction, instructions: list[Instruction]) -> list[Tensor]:
+    """What an update writes and where. A pad's starts are appended to the instructions."""
+    if update.kind != "pad":
+        return update.inputs[1:]
+    starts = [Tensor((), np.dtype(np.int32)) for _ in update.params["low"]]
+    for start, low in zip(starts, update.params["low"]):
+        instructions.append(Instruction("constant", [], [start], {"value": np.asarray(low, "i")}))
+    return [update.inputs[0], *starts]
+
+
+def updates_of_zeros(tensor: Tensor, sole: Makers, zeros: Set[Tensor]) -> list[Instruction]:
+    """The updates that make a tensor out of zeros, in order, if adding them all gives the same."""
+    chain: list[Instruction] = []
+    while maker := sole.get(tensor):
+        if maker.kind == "pad" and maker.inputs[1] in zeros and set(maker.params["step"]) == {1}:
+            return [maker, *chain]
+        if maker.kind not in UPDATES:
+            break
+        tensor, combine = maker.inputs[0], maker.params["combine"]
+        if tensor in zeros and (combine == "add" or maker.kind == "update_at"):
+            return [maker, *chain]
+        if combine != "add":
+            break
+        chain.insert(0, maker)
+    return []
+
+
+def update_last(flow: Flow) -> Flow:
+    """Delays each update until it is needed, since a later reader of its input forces a copy."""
+    instructions = [each.with_bodies(update_last) for each in flow.instructions]
+    return flow.with_instructions(delayed(instructions, flow.outputs))
+
+
+def delayed(instructions: list[Instruction], outputs: list[Tensor]) -> list[Instruction]:
+    waiting: dict[Tensor, Instruction] = {}
+    ordered: list[Instruction] = []
+
+    def release(tensors: list[Tensor]) -> None:
+        ordered.extend(waiting.pop(x) for x in tensors if x in waiting)
+
+    for instruction in instructions:
+        release(instruction.reads)
+        if instruction.kind in UPDATES:
+            waiting[instruction.outputs[0]] = instruction
+        else:
+            ordered.append(instruction)
+    release(outputs)
+    return ordered

@@ -1,0 +1,1 @@
+"""The compiler's second form, loops over single values, and the passes on it."""

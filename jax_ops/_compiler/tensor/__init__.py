@@ -1,0 +1,1 @@
+"""The compiler's first form: a flow of instructions on whole arrays."""

@@ -1,0 +1,130 @@
+"""Every number by which the compiler chooses between two ways to compute the same thing.
+
+A *cost* is in simple vector instructions, of which a core issues about two in a cycle. Beside each
+number stands the fact or the measurement that it follows from, and above each group the suite of
+`benchmarks/` that a change to it shows in.
+"""
+
+# ---- What hardware takes, as costs. ----
+
+LATENCY = 8  # Until a product or a sum can be read: four cycles.
+GATHERED_LANE = 2  # A load and an insertion.
+FOLDING = 12  # Of a vector's lanes: three shuffles and sums, each waiting for the last.
+TRANSPOSING = 6  # For each vector of a square: its load, its store and its share of the shuffles.
+MISS_PENALTIES = (0, 1, 4, 9)  # For a vector from each level of the cache, and from memory.
+SECTOR = 8  # Elements of float32 that a GPU fetches to give one thread one.
+WORTH_A_THREAD = 60_000  # About 10 us, in which a sleeping thread of XLA's pool starts.
+ASSUMED_STEPS = (
+    64  # Of a while loop. It is a guess, and only weighs a loop against what is around it.
+)
+
+# ---- Accuracy. ----
+
+# Terms that one running total takes. 256 roundings in turn lose at most 8 of a float32's 24 bits,
+# and 4 on average. tests/compiler/test_rounding.py holds the result to XLA's accuracy.
+SUMMED_IN_TURN = 256
+
+# ---- Derivatives. Suites: kernel_loops, kernel_memory. ----
+
+KEPT_BY_A_SCAN = 2**16  # Elements for one item, before the scan is cut into chunks.
+KEPT_SUM = 8  # Terms of a sum that is dearer to repeat than to keep.
+
+# ---- Flattening. ----
+
+INLINED_CONSTANT = 64  # Elements of a table of integers that are written into the source.
+UNROLLED_WINDOW = 32  # Elements of a convolution's window.
+UNROLLED_ON_REQUEST = (
+    64  # Steps of a scan that says `unroll`. More cost build time, and gain nothing.
+)
+WRITTEN_OUT_ROWS = 8  # Of a factorisation that has no loop. Suite: programs.
+LARGEST_SPECTRUM = 32  # Columns. Jacobi's method does several times LAPACK's arithmetic.
+LONGEST_FFT = 256  # Points. A transform by products does several times the least arithmetic.
+SORTED_SHARE = 4  # top_k sorts a row that is no more than so many times k.
+
+# ---- Rewriting. Suite: programs. ----
+
+HOISTED = 8  # The least cost of an operation that is worth a store and a load outside its loop.
+MOST_SEEDS = 40  # Instructions of one body from which a map is sought. It bounds the search's time.
+LEAST_MAPPED_WORK = 32  # Less fits in a few vectors, and is better written out.
+REPEATED_SHARE = 0.25  # Of a loop's work that each vector of a map's items may do again.
+STORED_PENALTY = 2  # For each element that leaves a map: a store and a load.
+TILED_REUSE = 4  # Reads of each element that repay a tile of registers, or a transposed copy.
+SUMMED_IN_REGISTERS = 8  # Elements of a map's total. Half of AVX2's registers.
+BYTE_SHARE = 0.6  # Of the work that must be on bytes for the lanes to be bytes.
+DOUBLE_SHARE = 0.25  # Likewise for 8 bytes. Wider values than the lanes take two registers each.
+
+# ---- Lowering. Suites: kernel_loops, kernel_rows, kernel_one_item. ----
+
+IN_REGISTERS = 16  # Elements of an array that has no buffer. AVX2 has so many registers.
+SHORTEST_ROW = 8  # Elements that get lanes: a register of float32 under AVX2.
+SHORTEST_PIECE = 4  # Likewise, for a part of a joined row: the narrowest register.
+OTHER_AXIS_GAIN = 1.25  # That an earlier axis must bring to take the lanes from a later one.
+RECOMPUTED = 4  # The most that an element may cost and be computed by each of its readers.
+SELECTED_AMONG = 8  # Registers among which selects choose. More go through memory.
+UNROLLED = 256  # The most that a short loop's steps may cost in all and be written out.
+UNROLLED_INSTRUCTIONS = 48  # The same for a scan or a map, in instructions of its body.
+JOINED_LAZILY = 256  # Elements of a concatenation whose reader loops over each piece by itself,
+MOST_PIECES = 4  # if there are at most so many,
+CODE_IN_PIECES = 160  # and while the copies of the reader's code cost no more than this.
+PART_OVERHEAD = 16  # For each element of a part's own totals: clearing, storing and joining it.
+INDEPENDENT_CHAINS = 4  # That hide LATENCY for the most part, and still fit in the registers.
+SIDE_BY_SIDE = 8  # Totals of a product that hide it wholly.
+
+# ---- Fusing loops. Suite: kernel_rows. ----
+
+FUSION_REACH = 256  # Statements that a loop may move up. It bounds the search's time.
+FUSED_STATEMENTS = 160  # In one body. A longer one spills what fusing would keep in registers.
+
+# ---- Vectorising. Suites: kernel_loops, kernel_rows. ----
+
+WIDEST = 64  # Lanes: four registers of AVX-512's float32.
+INTERLEAVED_BLOCK = 200  # Statements of a hot block, over all registers side by side. More spill.
+INTERLEAVED_STATEMENTS = 2000  # The same for a whole kernel. More take too long to build.
+SHORT_FOLD = 12  # The cost of a step that mostly waits for its total.
+SHORT_DRAW = 128  # That of a step that mostly waits for a random generator's rounds.
+PAIRED_STEP = 64  # That of a step whose loop's own instructions are worth halving.
+WASTED_SHARE = 0.125  # Of a row that its last, partial vector may add.
+STAGED_PER_ACCESS = 8  # Elements that are transposed for the price of one gather.
+STEPS_OF_A_THREAD = 4  # Along a row on a GPU, so that loads overlap.
+LARGEST_TEAM = 256  # Threads of a GPU's block.
+LOCAL_BYTES = 256  # Of a buffer that a GPU's thread may keep in registers.
+
+# ---- Building. Suite: kernel_builds. ----
+
+# GCC 12 takes 17 s for MJX's hopper as one function of 13,000 statements, and about 3 s for 10,000
+# statements in functions of 250.
+LONGEST_FUNCTION = 1200  # Statements of a kernel that stays in one piece.
+FUNCTION_STATEMENTS = 400  # Of each piece.
+FILE_STATEMENTS = 2500  # That repay reading the headers once more, on another core.
+LONG_MATH = 16  # The cost from which a function's code is long,
+MOST_INLINED = 40  # and how many calls of such are inlined.
+
+# ---- Profit. `python -m benchmarks.estimates NAME` sets these estimates beside measured times.
+# ----
+
+MARGIN = 1.25  # By which a kernel that nobody asked for must be expected to win.
+LEAST_GAIN = 30_000  # That repays its build: about what Python takes to make a call.
+CALL = 1_000  # Of a kernel, beyond the dispatch of any thunk.
+CALL_PER_ARRAY = 100
+LARGE_PRODUCT = 2**21  # Multiplications, from which a library's blocking and threads win,
+LARGE_MATRIX = 2**16  # or elements of a matrix,
+LARGE_SIDE = 32  # if each element is used so often.
+LARGE_FACTORISATION = 200  # Rows.
+BESIDE_A_PRODUCT = 2  # The margin for a kernel that has such a product, whose cost is in doubt.
+STREAMED_MATRIX = 2**17  # Elements that pass a core's own cache, however they are multiplied.
+XLA_DISPATCH = 300  # Of a thunk on a CPU.
+XLA_LAUNCH = 1_000  # And on a GPU, in instructions of one thread.
+XLA_WORTH_A_THREAD = 200_000
+XLA_SMALL_LOOP = 1024  # Bytes: the default of xla_cpu_small_while_loop_byte_threshold.
+XLA_LOOP_THUNKS = 2  # For a loop's counter and test.
+XLA_SLOWEST_ITEM = 1.5  # By which the longest item of a batched while loop exceeds the mean.
+XLA_RESULT_SHARE = 1.0  # Of a body's results that take a thunk of their own.
+XLA_REUSED_SHARE = 0.3  # Likewise, of the cheap values that have several readers.
+XLA_SHORT_ROW_LANES = 1.5  # That are in use where the last axis is shorter than a register.
+XLA_LOOPS = 2  # By which its elementwise loops exceed their instructions: they use half of AVX-512.
+XLA_PRODUCT = 1.3  # For each vector of multiplications.
+XLA_THIN_PRODUCT = 5  # More, where each element is used once.
+XLA_SMALL_PRODUCT = 2  # For each multiplication, where all sides are short.
+XLA_PRODUCT_CALL = 50
+LAPACK_CALL = 600  # For each matrix.
+LAPACK_RAMP = 40  # The side at which a factorisation does one multiplication for a cost of 1.
