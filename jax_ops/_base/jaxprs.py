@@ -24,6 +24,8 @@ _context_names = private("jax._src.config.jaxpr_eqn_ctx_names", "jax_ops.kernel"
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+# So that an equation's source is a line of the user's, in our reports and in JAX's.
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _BUILTIN_RULES = ("relu", "_softmax", "_logsumexp_impl")
 _ONE_BODY = ("jit", "scan", "remat2", "custom_jvp_call", "custom_vjp_call")
 
@@ -165,8 +167,15 @@ def live_equations(jaxpr: Jaxpr) -> list[Equation]:
 
 
 def source(equation: Equation) -> str:
-    """The innermost line outside JAX that made an equation."""
+    """The innermost line outside JAX and this package that made an equation."""
     return source_info_util.summarize(equation.source_info)
+
+
+def effect(equation: Equation) -> str:
+    """What to tell of an equation that has effects."""
+    is_collective = all(type(each).__name__ == "NamedAxisEffect" for each in equation.effects)
+    what = "reads across a named axis" if is_collective else "has a side effect"
+    return f"{equation.primitive.name} {what}"
 
 
 def builtin_rule(op: str, params: Params) -> str | None:

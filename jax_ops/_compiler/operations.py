@@ -33,6 +33,7 @@ _INFIX = {
     "ge": ">=",
 }
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
+PREDICATES = COMPARISONS | {"isfinite"}  # They give a bool.
 COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne", "min", "max"))
 FOLDS = ("add", "mul", "max", "min", "and", "or", "xor")  # What a reduction may combine by.
 

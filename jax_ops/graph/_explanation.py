@@ -58,17 +58,21 @@ def _replaced(graph: Body, edits: Edits, inside: tuple[str, ...]) -> Iterator[Re
         if made := node.replacement:
             old = made.original.nodes if made.original else []
             signature = _signature(node.inputs[: len(made.program.inputs)], node.outputs)
-            kernels = (of_equation(each.equation) for each in made.program.nodes if each.equation)
-            lanes = "; ".join(kernel.summary for kernel in kernels if kernel)
+            lanes = _lanes(made.program.nodes)
             ops = tuple(n.params["name"] if n.replacement else n.op for n in old)
             yield Replaced(made.backend, made.name, ops, signature, inside, source_of(old), lanes)
-        elif node.equation and (kernel := of_equation(node.equation)):
+        elif lanes := _lanes([node]):
             signature = _signature(node.inputs, node.outputs)
             yield Replaced(
-                "default", "loops", ("vmap",), signature, inside, source_of([node]), kernel.summary
+                "default", "loops", ("vmap",), signature, inside, source_of([node]), lanes
             )
         for body in node.bodies:
             yield from _replaced(body, edits, (*inside, node.op))
+
+
+def _lanes(nodes: Sequence[Node]) -> str:
+    kernels = (each for node in nodes if node.equation for each in of_equation(node.equation))
+    return "; ".join(kernel.summary for kernel in kernels)
 
 
 def _signature(inputs: Sequence[Value], outputs: Sequence[Value]) -> str:

@@ -66,7 +66,12 @@ def follow(route, folder):
         if route.endswith("call"):
             assert_close(jax.jit(compiled[name][0])(*args), due, 1e-3)
         stored = jax.export.deserialize(bytearray((folder / f"{name}.jaxexport").read_bytes()))
-        assert_close(stored.call(*args), due, 1e-3)
+        if route == "call" and name in ("loop", "inner_vmap"):
+            # optimize_for now cuts a function into other kernels.
+            with pytest.raises(jax.errors.JaxRuntimeError, match="jax-ops build"):
+                jax.block_until_ready(stored.call(*args))
+        else:
+            assert_close(stored.call(*args), due, 1e-3)
 
 
 @needs_x86_linux

@@ -156,6 +156,29 @@ def test_a_bool_argument_is_negated_by_a_tilde_and_may_be_branched_on():
     assert jo.optimize_for(lambda x, flag: x + (flag is True))(1.0, True) == 2
 
 
+@both_wrappers
+def test_a_vmap_with_a_name_keeps_its_items(wrap):
+    named = jax.vmap(smooth, (None, 0), axis_name="series")
+    (item,) = sizes(wrap(named), RATE, YS)
+    assert "float32[60]" in item and "512" not in item
+
+
+def test_items_that_meet_are_left_to_jax():
+    job = jax.vmap(lambda ys: smooth(lax.pmean(ys[0], "series"), ys), axis_name="series")
+    fast = jo.optimize_for(job)
+    assert "psum reads across a named axis" in str(fast.explain(YS))
+    assert_same(with_gradient(fast, (YS,)), with_gradient(job, (YS,)), 2e-4)
+
+
+def test_explain_finds_a_backward_kernel_and_the_users_line():
+    job = jax.grad(lambda rate, ys: jnp.square(batched(rate, ys)).sum())
+    fast = jo.optimize_for(job)
+    entries = [each for each in fast.explain(RATE, YS).replaced if "512 items" in str(each)]
+    assert len(entries) == 2 and all(__file__ in each.source for each in entries)
+    only_backward = jo.kernel(jax.grad(lambda rate, ys: batched(rate, ys).sum()))
+    assert only_backward.explain(RATE, YS).refused is None
+
+
 def test_explain_describes_the_call_in_short_lines():
     (entry,) = jo.optimize_for(batched).explain(RATE, YS).replaced
     assert "512 items; lanes: each item has a lane" in str(entry)

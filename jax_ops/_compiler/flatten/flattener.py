@@ -141,7 +141,7 @@ class Flattener(Writer):
         if name in _WITH_BODIES:
             return _WITH_BODIES[name](self, equation, xs)
         if equation.effects:
-            raise Unsupported(f"{name} has a side effect", self.line)
+            raise Unsupported(jaxprs.effect(equation), self.line)
         outs = [self.parts(var.aval) for var in equation.outvars]
         if name == "jax_ops_check":
             return self._check(equation, xs, outs)

@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_ops._base.jaxprs import Params
 from jax_ops._compiler.flatten.writer import Writer
-from jax_ops._compiler.operations import COMPARISONS
+from jax_ops._compiler.operations import PREDICATES
 from jax_ops._compiler.tensor.flow import Flow, Reading, Shape, Tensor, Window
 
 Tensors = Sequence[Tensor]
@@ -23,7 +23,7 @@ def elementwise(
     name: str, w: Writer, xs: Tensors, outs: Tensors, _: Params | None = None
 ) -> Tensors:
     shape, dtype = outs[0].shape, outs[0].dtype
-    if name not in (*COMPARISONS, "isfinite", "select", "bitcast"):
+    if name not in (*PREDICATES, "select", "bitcast"):
         xs = [w.convert(x, dtype) for x in xs]
     w.add(name, [w.broadcast(x, shape) if x.shape else x for x in xs], outs)
     return outs

@@ -11,13 +11,13 @@ import numpy as np
 from jax_ops._base import _dtypes
 from jax_ops._compiler.lowering.arrays import Array, Lazy, Position, cuts_of, reads_of, strided_of
 from jax_ops._compiler.lowering.scope import Scope
-from jax_ops._compiler.operations import COMPARISONS, OPERATIONS
+from jax_ops._compiler.operations import COMPARISONS, OPERATIONS, PREDICATES
 from jax_ops._compiler.scalar.builder import Builder
 from jax_ops._compiler.scalar.ir import BOOL, INDEX, Register
 from jax_ops._compiler.tensor.flow import Instruction
 
-_DISCONTINUOUS = COMPARISONS | {"convert", "bitcast", "floor", "ceil", "trunc", "round", "fmod"}
-_DISCONTINUOUS |= {"sign", "isfinite", "barrier"}
+_DISCONTINUOUS = PREDICATES | {"convert", "bitcast", "floor", "ceil", "trunc", "round", "fmod"}
+_DISCONTINUOUS |= {"sign", "barrier"}
 ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "ne": "xor"}
 _BITS = np.dtype(np.uint16)
 

@@ -15,7 +15,7 @@ from math import frexp
 
 import numpy as np
 
-from jax_ops._compiler.operations import COMMUTATIVE, COMPARISONS, OPERATIONS
+from jax_ops._compiler.operations import COMMUTATIVE, COMPARISONS, OPERATIONS, PREDICATES
 from jax_ops._compiler.refusals import Line, TooLarge
 from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.scalar.ir import BOOL, INDEX, Affine, Block, Buffer, Index, Order, Register
@@ -68,7 +68,7 @@ class Builder:
 
     def op(self, name: str, *args: Register, dtype: np.dtype | None = None) -> Register:
         if dtype is None:
-            dtype = BOOL if name in COMPARISONS or name == "isfinite" else args[-1].dtype
+            dtype = BOOL if name in PREDICATES else args[-1].dtype
         if name in COMMUTATIVE and args[0].constant is not None:
             args = args[::-1]
         return self._simplified(name, args, dtype) or self.ops(name, args, dtype)[0]

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from jax_ops._compiler.operations import COMPARISONS, OPERATIONS
+from jax_ops._compiler.operations import PREDICATES, OPERATIONS
 from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.tensor.verify import Malformed
 
-_CHANGING_TYPE = (*COMPARISONS, "any", "bitcast", "convert", "first_lanes", "indices", "isfinite")
+_CHANGING_TYPE = (*PREDICATES, "any", "bitcast", "convert", "first_lanes", "indices")
 
 
 def verify_nest(nest: ir.Nest) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jax_ops._base import _dtypes
-from jax_ops._compiler.operations import COMPARISONS, FOLDS, OPERATIONS
+from jax_ops._compiler.operations import FOLDS, OPERATIONS, PREDICATES
 from jax_ops._compiler.tensor.flow import Flow, Instruction, Shape, Tensor, Window
 
 MOST_ELEMENTS = 2**31 - 1  # An index has 32 bits.
@@ -69,7 +69,7 @@ def _without(shape: Shape, axes: Sequence[int | None]) -> Shape:
 def _elementwise(each: Instruction) -> bool:
     operation, y = OPERATIONS[each.kind], each.outputs[0]
     dtypes = {x.dtype for x in each.inputs[1 if each.kind == "select" else 0 :]}
-    if each.kind in (*COMPARISONS, "isfinite"):
+    if each.kind in PREDICATES:
         has_types = len(dtypes) == 1 and y.dtype == _BOOL
     else:
         has_types = each.kind in ("convert", "bitcast") or dtypes == {y.dtype}

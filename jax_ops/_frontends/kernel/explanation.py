@@ -1,10 +1,13 @@
 """What `.explain` reports."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from jax_ops._base import _jax, jaxprs
 from jax_ops._compiler import Unsupported
+from jax_ops._core.definition import Unavailable
+from jax_ops._core.derivatives.linear import derivative_p
 from jax_ops._core.primitive import call_p
 from jax_ops._frontends.kernel.item import ItemFunction
 from jax_ops._frontends.kernel.lowering import Batch
@@ -55,16 +58,20 @@ def explain(item: ItemFunction, batch: Batch) -> Explanation:
     return Explanation(name, items, None, plan.lanes, plan.memory.size, source.text)
 
 
-def of_equation(equation: jaxprs.Equation) -> Explanation | None:
-    """If it is the call of a generated kernel."""
+def of_equation(equation: jaxprs.Equation) -> list[Explanation]:
+    """Of each generated kernel that it calls, bodies apart."""
+    avals, platform = [x.aval for x in equation.invars], default_platform()
+    if equation.primitive is derivative_p:
+        with suppress(Unavailable):
+            jaxpr = equation.params["linear"].resolve(avals, platform).jaxpr
+            return [found for found, _ in parts_of(jaxpr)]
     call = equation.params["call"] if equation.primitive is call_p else None
     if not call or not (source := call.op.source(Compiled)):
-        return None
-    return explain(*source.planned(call, [x.aval for x in equation.invars], default_platform()))
+        return []
+    return [explain(*source.planned(call, avals, platform))]
 
 
 def parts_of(jaxpr: _jax.Jaxpr) -> Iterator[tuple[Explanation, str]]:
     """Of each kernel that it calls, with the call's source."""
     for equation in _jax.equations(jaxpr):
-        if found := of_equation(equation):
-            yield found, jaxprs.source(equation)
+        yield from ((found, jaxprs.source(equation)) for found in of_equation(equation))

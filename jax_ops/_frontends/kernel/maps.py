@@ -27,7 +27,6 @@ from jax_ops._frontends.kernel.tracing import policy
 T = TypeVar("T")
 
 _batching = _jax.private("jax._src.interpreters.batching", "vmap inside a kernel")
-_no_name = _jax.private("jax._src.core.no_axis_name", "vmap inside a kernel")
 
 
 @dataclass
@@ -97,7 +96,7 @@ def _install() -> None:
 def _is_plain(axis: _jax.Axis, dims: object) -> bool:
     is_many = jax.export.is_symbolic_dim(axis.size) or axis.size > 1
     are_axes = isinstance(dims, list | tuple) and all(d is None or type(d) is int for d in dims)
-    return axis.name is _no_name and is_many and are_axes
+    return is_many and are_axes
 
 
 def _caught(

@@ -38,7 +38,7 @@ def compiled(
     is_needed = has_while and not settings.is_for_jit
     equations = list(_jax.equations(jaxpr))
     if effects := [each for each in equations if each.effects]:
-        raise Unsupported(f"{effects[-1].primitive.name} has a side effect")
+        raise Unsupported(jaxprs.effect(effects[-1]))
     if not is_needed:
         if reason := next(
             filter(None, (_stays_outside(settings, each) for each in equations)), None
@@ -79,7 +79,9 @@ def compiled(
 def _stays_outside(settings: Settings, equation: Equation) -> str | None:
     """Why not to take it into a kernel that nobody asked for, even if it compiles."""
     name = equation.primitive.name
-    if equation.effects or name == "rng_uniform":
+    if equation.effects:
+        return jaxprs.effect(equation)
+    if name == "rng_uniform":
         return f"{name} has a side effect"
     if equation.primitive is call_p and not expansions.generated(equation):
         return f"{equation.params['call'].schema.name} has a kernel of its own"
