@@ -112,6 +112,8 @@ LARGE_SIDE = 32  # if each element is used so often.
 LARGE_FACTORISATION = 200  # Rows.
 BESIDE_A_PRODUCT = 2  # The margin for a kernel that has such a product, whose cost is in doubt.
 STREAMED_MATRIX = 2**17  # Elements that pass a core's own cache, however they are multiplied.
+# Elements of an array whose copy takes longer than a call. XLA updates a part of one in place.
+LARGE_TO_COPY = 1 << 14
 XLA_DISPATCH = 300  # Of a thunk on a CPU.
 XLA_LAUNCH = 1_000  # And on a GPU, in instructions of one thread.
 XLA_WORTH_A_THREAD = 200_000

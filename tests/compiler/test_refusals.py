@@ -58,7 +58,7 @@ def test_a_rule_that_cannot_be_compiled_leaves_only_the_derivative_to_jax():
     kernel = jo.kernel(lambda x: function(x))
     assert kernel.explain(normal(2)).refused is None
     with pytest.warns(UserWarning, match="fft"):
-        np.testing.assert_array_equal(jax.grad(lambda x: kernel(x).sum())(normal(2)), [2, 0])
+        assert_same(jax.grad(lambda x: kernel(x).sum())(normal(2)), jnp.array([2.0, 0]))
 
 
 def test_collectives_and_other_dtypes_run_as_plain_jax():

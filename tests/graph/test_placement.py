@@ -163,6 +163,17 @@ def test_a_vmap_with_a_name_keeps_its_items(wrap):
     assert "float32[60]" in item and "512" not in item
 
 
+@pytest.mark.parametrize("batch", [(), (64,)])
+def test_a_donated_buffer_is_not_copied_for_a_small_update(batch):
+    def store(buffer, k, x):
+        return buffer.at[k].set(jax.nn.softmax(jnp.sin(x) * jnp.cumsum(jnp.cos(x))))
+
+    fast = jo.optimize_for(jax.vmap(store) if batch else store, donate_argnums=0)
+    buffer = jax.ShapeDtypeStruct((*batch, 4096, 512), np.float32)
+    lowered = fast.lower(buffer, np.zeros(batch, np.int32), normal(*batch, 512))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < buffer.size
+
+
 def test_items_that_meet_are_left_to_jax():
     job = jax.vmap(lambda ys: smooth(lax.pmean(ys[0], "series"), ys), axis_name="series")
     fast = jo.optimize_for(job)

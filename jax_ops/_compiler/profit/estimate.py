@@ -6,7 +6,7 @@ from jax_ops._base import _jax, jaxprs
 from jax_ops._base.jaxprs import Equation
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.flatten.primitives import facts_of
-from jax_ops._compiler.profit.xla import OwnTime, product_sizes, xla_time
+from jax_ops._compiler.profit.xla import OwnTime, copy_time, product_sizes, xla_time
 from jax_ops._compiler.refusals import Line
 from jax_ops._compiler.rewrite.schedules import choose
 from jax_ops._compiler.rewrite.share import share
@@ -57,7 +57,7 @@ def estimate(
     )
     products = filter(None, (large_product(each, items) for each in _jax.equations(jaxpr)))
     return Estimate(
-        call + choose(flow, convention, target, items).time,
+        call + choose(flow, convention, target, items).time + copy_time(jaxpr, items, target),
         call,
         xla_time(jaxpr, mapped, items, target, own),
         next(products, None),

@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 from jax_ops._base.jaxprs import Equation
 from jax_ops._compiler.flatten.primitives import facts_of
+from jax_ops._compiler.profit.xla import is_small_update
 from jax_ops._compiler.tensor.dependence import reach
 
 
@@ -34,6 +35,11 @@ def in_order(
     makers = {y: k for k, step in enumerate(steps) for y in step.outputs}
     sources = [[makers[x] for x in step.inputs if x in makers] for step in steps]
     barriers = {k for k, step in enumerate(steps) if is_barrier(step)}
+    for k, step in enumerate(steps):
+        maker = makers.get(step.inputs[0]) if step.inputs else None
+        is_of_given = maker is None or maker in barriers
+        if is_of_given and (equation := equation_of(step)) and is_small_update(equation):
+            barriers.add(k)
     # The place of the first barrier that needs each step.
     due = [k if k in barriers else len(steps) for k in range(len(steps))]
     for k in reversed(range(len(steps))):

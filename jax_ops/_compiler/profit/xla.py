@@ -5,9 +5,10 @@ dispatched by itself and passes its result through memory.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
@@ -38,8 +39,38 @@ class Time:
 def xla_time(
     jaxpr: _jax.Jaxpr, mapped: Sequence[bool], items: int, target: Target, own: OwnTime
 ) -> float:
-    found = _Estimator(items, target, own).body(jaxpr, mapped)
+    free = set(map(id, _in_place(jaxpr, items)))
+    found = _Estimator(items, target, own).body(jaxpr, mapped, free)
     return found.work + found.thunks * target.dispatch
+
+
+def copy_time(jaxpr: _jax.Jaxpr, items: int, target: Target) -> float:
+    """What a kernel takes to copy the arguments that XLA would update in place."""
+    estimator = _Estimator(items, target, lambda *_: None)
+    return sum(estimator.stored(y.aval, True).work for y in _in_place(jaxpr, items))
+
+
+def _in_place(jaxpr: _jax.Jaxpr, items: int) -> list[Any]:
+    """The results that cost no pass over memory if their argument is donated, or a loop's state."""
+    inner = jaxprs.unpack(jaxpr)[0]
+    given = set(map(id, inner.invars))
+    updated = set[int]()
+    for each in inner.eqns:
+        if is_small_update(each, items) and id(each.invars[0]) in given | updated:
+            updated.add(id(each.outvars[0]))
+    return [y for y in inner.outvars if id(y) in updated]
+
+
+def _is_update(name: str) -> bool:
+    return name.startswith("scatter") or name == "dynamic_update_slice"
+
+
+def is_small_update(equation: Equation, items: int = 1) -> bool:
+    """Whether it changes a small part of a large array, which a kernel would first copy whole."""
+    if not _is_update(equation.primitive.name):
+        return False
+    whole, *parts = (x.aval.size for x in equation.invars)
+    return whole * items >= thresholds.LARGE_TO_COPY and 8 * max(parts) <= whole
 
 
 def product_sizes(equation: Equation) -> tuple[int, int, int, int]:
@@ -59,15 +90,15 @@ class _Estimator:
         self._items, self._target, self._own = items, target, own
         self._known: dict[tuple[int, tuple[bool, ...]], tuple[Time, list[bool]]] = {}
 
-    def body(self, jaxpr: _jax.Jaxpr, mapped: Sequence[bool]) -> Time:
-        """With a thunk for each result."""
+    def body(self, jaxpr: _jax.Jaxpr, mapped: Sequence[bool], free: Set[int] = frozenset()) -> Time:
+        """With a thunk for each result, but for those whose ids are `free`."""
         time, inner = Time(), jaxprs.unpack(jaxpr)[0]
         inside, results = self._inlined(jaxpr, mapped)
         time.add(inside)
-        given = set(map(id, inner.invars))
+        given = {*map(id, inner.invars), *free}
         for y, is_mapped in zip(inner.outvars, results):
             if id(y) not in given:
-                time.add(self._stored(y.aval, is_mapped), thresholds.XLA_RESULT_SHARE)
+                time.add(self.stored(y.aval, is_mapped), thresholds.XLA_RESULT_SHARE)
         return time
 
     def _inlined(self, jaxpr: _jax.Jaxpr, mapped: Sequence[bool]) -> tuple[Time, list[bool]]:
@@ -93,7 +124,7 @@ class _Estimator:
             return work / self._target.threads
         return work / min(self._target.threads, max(work // thresholds.XLA_WORTH_A_THREAD, 1))
 
-    def _stored(self, aval: _jax.Aval, is_mapped: bool) -> Time:
+    def stored(self, aval: _jax.Aval, is_mapped: bool) -> Time:
         size = getattr(aval, "size", 0) * _width(aval) * (self._items if is_mapped else 1)
         each = 2 + 2 * cache_penalty(2 * size, self._target)
         return Time(self._shared(each * size / self._target.vector_bytes), size > 0, 3 * size)
@@ -115,7 +146,7 @@ class _Estimator:
         if not avals:
             return time
         moved = avals[-1:] if name in ("gather", "dynamic_slice") else avals
-        if name.startswith("scatter") or name == "dynamic_update_slice":
+        if _is_update(name):
             moved = avals[1:-1]
         largest = max(moved, key=lambda aval: aval.size)
         lanes = max(self._target.vector_bytes // _width(largest), 1)
@@ -148,9 +179,9 @@ class _Estimator:
             )
         if (facts.in_xla != "fused" and not facts.is_elementwise) or (is_reused and facts.cost > 0):
             for y in equation.outvars[:1]:
-                stored = largest if len(moved) < len(avals) else y.aval
+                written = largest if len(moved) < len(avals) else y.aval
                 time.add(
-                    self._stored(stored, any(xs)),
+                    self.stored(written, any(xs)),
                     1
                     if facts.cost > 1 or not facts.is_elementwise
                     else thresholds.XLA_REUSED_SHARE,
