@@ -8,10 +8,13 @@ each result is checked against that of `jax.jit`.
 
 Memory is how far the process's resident memory rises during a call, and its limit is twice that of
 `jax.jit` plus 100 MB; the row is that of the program which comes nearest. It needs Linux and glibc.
-`PROGRAMS` in the environment may name some of the programs, with spaces between them.
+The first call of `optimize_for(job)` starts with an empty build cache, and is given beside that of
+`jax.jit`. `PROGRAMS` in the environment may name some of the programs, with spaces between them.
+`brax_ant_positional` runs only if it is named, since Brax needs MuJoCo 3.3.7.
 """
 
 import os
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -77,7 +80,8 @@ def share_apart(got: Any, due: Any) -> float:
     return apart / size
 
 
-def measure(module: str, name: str) -> Measured:
+def measure(module: str, name: str, cache: str) -> Measured:
+    os.environ["JAX_OPS_CACHE_DIR"] = cache
     warnings.simplefilter("ignore")
     program = programs.load(module)[name]
     jax.config.update("jax_enable_x64", program.x64)
@@ -129,12 +133,13 @@ def summary(found: dict[str, Measured], modules: dict[str, str]) -> Iterator[Row
 def run() -> Iterator[Row]:
     modules = {name: each.module for name, each in programs.load(*programs.MODULES).items()}
     found = {}
-    for name in os.environ.get("PROGRAMS", "").split() or modules:
-        each = found[name] = harness.in_new_process(measure, modules[name], name)
+    named = os.environ.get("PROGRAMS", "").split()
+    for name in named or [name for name in modules if not name.startswith("brax")]:
+        with tempfile.TemporaryDirectory() as cache:
+            each = found[name] = harness.in_new_process(measure, modules[name], name, cache)
         for form in filter(each.seconds.__contains__, (*WRAPPERS, OUTSIDE)):
             target = _TARGETS.get(name, 0.95) if form in WRAPPERS else None
-            calls = f"first call {each.first[form]:.0f} s to {each.first['jit']:.0f}"
-            yield Row(
-                f"{name}, {form}; {calls}", {OURS: each.seconds[form], "JAX": each.peer}, target
-            )
+            calls = f"; first call {each.first[form]:.1f} s to {each.first['jit']:.1f}"
+            work = f"{name}, {form}" + calls * (form == WRAPPERS[0])
+            yield Row(work, {OURS: each.seconds[form], "JAX": each.peer}, target)
     yield from summary(found, modules)

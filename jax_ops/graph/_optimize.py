@@ -6,6 +6,7 @@ import inspect
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import MappingProxyType, MethodType
 from typing import Any
@@ -102,6 +103,15 @@ class _Plan:
     run: jax.stages.Wrapped  # It takes `weights`, and then the traced arguments.
     updates: bool  # Whether `run` returns a pair: the result, and the new values of variables.
     explain: Callable[[], Explanation]
+    # If no argument is static, donated or updated: `run` for the arguments as the user gives them.
+    direct: jax.stages.Wrapped | None
+
+
+class _UnknownSignature(Exception):
+    """A plan's `direct` was given arguments that it has not been traced for."""
+
+
+_is_planned = ContextVar("is_planned", default=False)  # The arguments are known to fit the plan.
 
 
 class Optimized:
@@ -119,11 +129,25 @@ class Optimized:
             self.__name__ = getattr(fn, "__name__", type(fn).__name__)
         self._fn, self._chain, self._static, self._donated = fn, chain, static, donated
         self._plans: OrderedDict[tuple[object, ...], _Plan] = OrderedDict()
+        self._only: _Plan | None = None  # While all calls have had one signature.
         self._shared = _weights.Shared()
         self._settings = replace(Settings.of(fn), is_asked_for=False, is_for_jit=True)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        is_eager = _jax.is_eager()
+        # Finding a plan takes microseconds for each leaf. jit's own cache does it far faster.
+        if is_eager and (only := self._only) and only.direct:
+            try:
+                return only.direct(only.weights, *args, **kwargs)
+            except (_UnknownSignature, TypeError, OverflowError):
+                self._only = None
         plan, arrays = self._plan((args, kwargs))
+        if is_eager and plan.direct:
+            self._only, token = plan if len(self._plans) == 1 else None, _is_planned.set(True)
+            try:
+                return plan.direct(plan.weights, *args, **kwargs)
+            finally:
+                _is_planned.reset(token)
         result = plan.run(plan.weights, *arrays)
         if plan.updates:
             result, values = result
@@ -235,7 +259,12 @@ class Optimized:
             outputs = evaluate(graph, dict(zip(weights, held)), *values)
             return jax.tree.unflatten(results, map(jaxprs.like, outputs, types))
 
-        run.__name__ = self.__name__
+        def direct(held: Sequence[jax.Array], /, *args: object, **kwargs: object) -> object:
+            if not _is_planned.get():
+                raise _UnknownSignature
+            return run(held, *jax.tree.leaves((args, kwargs)))
+
+        run.__name__ = direct.__name__ = self.__name__
         explain = functools.partial(Explanation, graph, session.edits, session.misses, seconds)
         held = list(weights.values())
         for array in held:
@@ -244,9 +273,12 @@ class Optimized:
                     f"optimize_for: {self.__name__} reads a weight of shape {array.shape} that has "
                     "been deleted. Make such a call once before free_replaced_weights"
                 )
-        jitted = jax.jit(run, donate_argnums=[1 + k for k in self._donate(signature, updates)])
+        donated = self._donate(signature, updates)
+        jitted = jax.jit(run, donate_argnums=[1 + k for k in donated])
+        is_plain = not (signature.static or donated or updates)
         replaced = [array for array in snapshot if id(array) in session.weights.sources]
-        return _Plan(signature, snapshot, held, replaced, jitted, bool(updates), explain)
+        fast = jax.jit(direct) if is_plain else None
+        return _Plan(signature, snapshot, held, replaced, jitted, bool(updates), explain, fast)
 
     def _donate(self, signature: CallTypes, updates: Mapping[int, object]) -> list[int]:
         """The places of the donated arrays among those that are traced."""

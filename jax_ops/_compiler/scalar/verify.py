@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jax_ops._compiler.operations import PREDICATES, OPERATIONS
+from jax_ops._compiler.operations import OPERATIONS, PREDICATES
 from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.tensor.verify import Malformed
 
