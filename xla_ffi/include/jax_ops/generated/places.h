@@ -115,6 +115,37 @@ JO_FN V one_by_one(const Buffer& buffer, int64_t index, const Places& places, in
   }
 }
 
+// Columns that fill the registers pass through memory in any case. A call then costs little, and
+// a copy of their shuffles at each use would take the compiler seconds.
+template <class V, int Count>
+inline constexpr bool are_many = Count * sizeof(V) > 1024;
+
+template <class V, int Count, class Buffer, class Places>
+JO_FN void take_rows(V (&columns)[Count], const Buffer& buffer, int64_t index,
+                     const Places& places) {
+  auto row = [&](int lane) JO_STEP { return &element(buffer, lane, index + places[lane]); };
+  from_rows(columns, row, 0);
+}
+template <class V, int Count, class Buffer, class Places>
+JO_APART void take_many(V (&columns)[Count], Buffer buffer, int64_t index, Places places) {
+  take_rows(columns, buffer, index, places);
+}
+
+template <bool Adds, class V, int Count, class Buffer, class Places, class Active>
+JO_FN void put_rows(const V (&columns)[Count], const Buffer& buffer, int64_t index,
+                    const Places& places, const Active& active) {
+  auto write = [&](int lane, int at, auto v, int count) JO_STEP {
+    auto* place = &element(buffer, lane, index + places[lane] + at);
+    if (active[lane]) (Adds ? v + decltype(v)::load(place, count) : v).store(place, count);
+  };
+  to_rows(columns, write, 0);
+}
+template <bool Adds, class V, int Count, class Buffer, class Places, class Active>
+JO_APART void put_many(const V (&columns)[Count], Buffer buffer, int64_t index, Places places,
+                       Active active) {
+  put_rows<Adds>(columns, buffer, index, places, active);
+}
+
 template <class Buffer, class Places, class V, class... More>
 JO_FN void take(const Buffer& buffer, int64_t index, const Places& places, V& first,
                 More&... more) {
@@ -123,8 +154,11 @@ JO_FN void take(const Buffer& buffer, int64_t index, const Places& places, V& fi
     ((more = one_by_one<V>(buffer, ++index, places, 0)), ...);
   } else {
     V columns[1 + sizeof...(More)];
-    auto row = [&](int lane) JO_STEP { return &element(buffer, lane, index + places[lane]); };
-    from_rows(columns, row, 0);
+    if constexpr (are_many<V, 1 + sizeof...(More)>) {
+      take_many(columns, buffer, index, places);
+    } else {
+      take_rows(columns, buffer, index, places);
+    }
     int k = 0;
     first = columns[0], ((more = columns[++k]), ...);
   }
@@ -144,11 +178,11 @@ JO_FN void put(const Buffer& buffer, int64_t index, const Places& places, const 
     }
   } else {
     const V columns[] = {first, more...};
-    auto write = [&](int lane, int at, auto v, int count) JO_STEP {
-      auto* place = &element(buffer, lane, index + places[lane] + at);
-      if (active[lane]) (Adds ? v + decltype(v)::load(place, count) : v).store(place, count);
-    };
-    to_rows(columns, write, 0);
+    if constexpr (are_many<V, 1 + sizeof...(More)>) {
+      put_many<Adds>(columns, buffer, index, places, active);
+    } else {
+      put_rows<Adds>(columns, buffer, index, places, active);
+    }
   }
 }
 
