@@ -35,6 +35,8 @@ def sources():
 
 
 def declares_ops(path):
+    if path.stem == "mjx_rollout":  # It has no op, and only the benchmarks install MuJoCo.
+        return False
     return path.suffix == ".py" or (path.suffix == ".cc" and "JO_LIBRARY" in path.read_text())
 
 
