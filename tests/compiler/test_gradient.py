@@ -98,3 +98,14 @@ def test_a_rule_of_the_author_comes_first():
     op = jo.kernel("length(x: T[d]) -> T", strict=True)(lambda x: jnp.sqrt(jnp.sum(x * x)))
     op.def_vjp(lambda inputs, y, dy: (2 * inputs[0],))
     np.testing.assert_array_equal(jax.grad(op)(normal(300)), 2 * normal(300))
+
+
+def test_a_half_type_is_not_rounded_by_being_kept():
+    def decayed(rates):
+        return lax.scan(lambda h, rate: (jnp.exp(rate) * h + 1, None), jnp.float32(0), rates)[0]
+
+    # In bfloat16 each factor would be 1.
+    rates = jnp.full((16, 400), -0.001, jnp.bfloat16)
+    got = jax.grad(lambda x: jax.vmap(strict(decayed))(x).sum())(rates)
+    due = jax.vmap(jax.grad(decayed))(rates.astype(jnp.float32))
+    np.testing.assert_allclose(np.float32(got), due, 0.02)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive, jaxprs_in_params
 
-from jax_ops._base import _jax, control_flow, jaxprs
+from jax_ops._base import _dtypes, _jax, control_flow, jaxprs
 from jax_ops._base.jaxprs import Equation
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.derivatives.reversible import is_reversible, reversible
@@ -36,7 +36,9 @@ def _is_kept(primitive: Primitive, *avals: _jax.Aval, **params: object) -> bool:
         return prod(avals[0].shape[axis] for axis in axes) >= thresholds.KEPT_SUM
     if primitive.name.startswith("reduce_") and "axes" in params:
         return prod(avals[0].shape[axis] for axis in params["axes"]) >= thresholds.KEPT_SUM  # type: ignore[attr-defined]
-    return PRIMITIVES.get(primitive.name, NO_FACTS).is_dear
+    facts = PRIMITIVES.get(primitive.name, NO_FACTS)
+    # Keeping would round a half type that the forward pass used in float32.
+    return facts.is_dear and not (facts.is_elementwise and avals[0].dtype in _dtypes.HALVES)
 
 
 def _is_kept_or_compares(primitive: Primitive, *avals: _jax.Aval, **params: object) -> bool:
