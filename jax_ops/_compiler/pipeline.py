@@ -35,6 +35,7 @@ from jax_ops._compiler.tensor.verify import verify_flow
 from jax_ops._compiler.vector.ir import Threads, Vectors, Wide
 from jax_ops._compiler.vector.memory import Memory, place
 from jax_ops._compiler.vector.outline import outline, share_math
+from jax_ops._compiler.vector.packing import pack_math
 from jax_ops._compiler.vector.rows import join_rows
 from jax_ops._compiler.vector.teams import for_teams, team_size
 from jax_ops._compiler.vector.threads import share_loops
@@ -81,6 +82,7 @@ def plan(description: Description, target: Target, items: int) -> Plan:
     flow = run(prune, flow)
     schedule = choose(flow, convention, target, items)
     if schedule.has_maps:
+        flow = run(hoist, flow)
         flow = run(form_maps, flow, target)
     flow = run(spell_out_products, flow)
     flow = run(prune, flow)
@@ -108,6 +110,7 @@ def plan(description: Description, target: Target, items: int) -> Plan:
         nest = run(vectorise, nest, schedule.lane, items, target)
         nest = run(join_rows, nest, target)
         nest = run(eliminate, nest)
+        nest = run(pack_math, nest, target)
         nest = run(share_loops, nest)
         nest = run(stream_results, nest)
         nest = run(prefetch_rows, nest, target)

@@ -86,6 +86,7 @@ class _Printer(Printer):
             vir.Apart: self._apart,
             vir.Gather: self._gather,
             vir.LoadRun: self._load_run,
+            vir.Packed: self._packed,
             vir.Peeled: self._peeled,
             vir.Prefetch: self._prefetch,
             vir.Scatter: self._scatter,
@@ -189,6 +190,12 @@ class _Printer(Printer):
                 s.body, replace(self._place, threads=s, leave="return;", named=frozenset())
             ):
                 self.block(s.body)
+
+    def _packed(self, s: vir.Packed) -> None:
+        columns = (", ".join(self.value(x, 1) for x in column) for column in zip(*s.args))
+        vector = self.spelling(s.name, s.is_shared).format(*map("gen::pack({})".format, columns))
+        self.add(" ".join(f"{self.declared(result)};" for result in s.results))
+        self.add(f"gen::unpack({vector}, {', '.join(map(self.name, s.results))});", s.line)
 
     def _peeled(self, s: vir.Peeled) -> None:
         step = f"[&]({self.declared(s.counter)}, [[maybe_unused]] {self.declared(s.n)}) JO_STEP"

@@ -105,7 +105,7 @@ class Printer:
         operation, first = OPERATIONS[s.name], s.results[0]
         lanes = 1 if s.name in _ON_SCALARS else max(r.lanes for r in (*s.args, first))
         args = [self.value(arg, lanes) for arg in s.args]
-        spelling = self._shared(s.name) if isinstance(s, vir.SharedOp) else operation.spelling
+        spelling = self.spelling(s.name, isinstance(s, vir.SharedOp))
         fields = {"T": element_type(first.dtype), "V": value_type(s.args[0].dtype, lanes)}
         self.headers.update(filter(None, [operation.header]))
         if operation.results == 1:
@@ -114,8 +114,10 @@ class Printer:
         out = ", ".join(map(self.name, s.results))
         self.add(f"{spelling.format(*args, out=out, **fields)};", s.line)
 
-    def _shared(self, name: str) -> str:
+    def spelling(self, name: str, is_shared: bool) -> str:
         operation = OPERATIONS[name]
+        if not is_shared:
+            return operation.spelling
         names, has_two = [f"x{k}" for k in range(operation.arity)], operation.results == 2
         params = ", ".join([f"V {x}" for x in names] + ["V& y0", "V& y1"] * has_two)
         body = operation.spelling.format(*names, V="V", out="y0, y1")

@@ -51,7 +51,8 @@ _COMPOUNDS: dict[str, compounds.Compound] = {
     "cumsum": _cumsum,
     "lu": linear_algebra.on_matrices(linear_algebra.lu),
     "reduce_precision": _reduce_precision,
-    "top_k": sorting.top_by_sorting,
+    "sort": partial(sorting.sort, order_of=sorting.order_in_place),
+    "top_k": partial(sorting.top_by_sorting, order_of=sorting.order_in_place),
     "triangular_solve": linear_algebra.triangular_solve,
 }
 

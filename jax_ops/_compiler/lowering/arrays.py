@@ -97,6 +97,11 @@ class Stored(Array):
             return self._b.op("ne", value, self._b.constant(0, value.dtype))
         return self._b.op("mask_from_bits", value, dtype=BOOL)
 
+    def may_take(self, array: Array) -> bool:
+        """Whether the array can be written here while it is computed."""
+        is_alike = (array.shape, array.dtype) == (self.shape, self.dtype)
+        return is_alike and array.reads.get(self.buffer, self.strides) == self.strides
+
     def put(self, position: Position, value: Register) -> None:
         index = self.start + flat(position, self.strides)
         self._b.store(self.buffer, index, _held(self._b, value, self.buffer.dtype))

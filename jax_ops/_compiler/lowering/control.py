@@ -58,8 +58,23 @@ class _State:
         _overwrite(scope, {slot: array for slot, array in zip(self.slots, arrays) if slot})
         return values
 
+    def moved(self, scope: Scope, arrays: Sequence[Array]) -> "_State":
+        """The state with its slots so dealt, or replaced, that each array is written only once."""
+        free, slots = [slot for slot in self.slots if slot], list(self.slots)
+        large = [(k, slot, arrays[k]) for k, slot in enumerate(slots) if slot]
+        large.sort(key=lambda row: (row[2] not in free, row[1].may_take(row[2])))
+        for k, own, array in large:
+            fitting = (slot for slot in (array, own, *free) if slot in free)
+            found = next((s for s in fitting if isinstance(s, Stored) and s.may_take(array)), None)
+            slots[k] = found or scope.allocate_for(self._tensors[k])
+            free = [slot for slot in free if slot is not found]
+        return _State(self._scope, self._tensors, slots)
 
-def _enter(scope: Scope, loop: Instruction) -> tuple[_State, list[Register]]:
+
+_Step = tuple[_State, list[Register]]
+
+
+def _enter(scope: Scope, loop: Instruction) -> _Step:
     carried = loop.inputs[: loop.carried]
     scope.prepare_for(loop)
     slots = [None if scope.is_small(x.shape) else scope.take(x, loop) for x in carried]
@@ -85,21 +100,54 @@ def scan(scope: Scope, loop: Instruction) -> Sequence[Array]:
     xs = [scope[x] for x in loop.inputs[count:]]
     ys = [allocate_stack(scope, y) for y in loop.outputs[count:]]
 
-    def step(index: Index, carried: list[Register]) -> list[Register]:
-        inner = scope.inner(state.slots)
-        results = inner.run(body, [*state.arrays(carried), *(scope.row(x, (index,)) for x in xs)])
-        for y, result in zip(ys, results[count:]):
-            row = scope.row(y, (index,))
+    def advance(index: Index, carried: list[Register], old: _State, is_last: bool) -> _Step:
+        inner, rows = scope.inner(old.slots), [scope.row(y, (index,)) for y in ys]
+        homes = zip(body.outputs, [*(slot if is_last else None for slot in state.slots), *rows])
+        inner.homes = {y: home for y, home in homes if isinstance(home, Stored)}
+        results = inner.run(body, [*old.arrays(carried), *(scope.row(x, (index,)) for x in xs)])
+        for row, result in zip(rows, results[count:]):
             assert isinstance(row, Stored)
-            inner.write(row, result)
-        return state.update(inner, results[:count])
+            if result is not row:
+                inner.write(row, result)
+        new = state if is_last else state.moved(inner, results[:count])
+        return new, new.update(inner, results[:count])
 
+    def step(index: Index, carried: list[Register]) -> list[Register]:
+        return advance(index, carried, state, is_last=True)[1]
+
+    def two_steps(pair: Index, carried: list[Register]) -> list[Register]:
+        first, second = (pair * 2, pair * 2 + 1)[::direction]
+        between, carried = advance(first, carried, state, is_last=False)
+        return advance(second, carried, between, is_last=True)[1]
+
+    order, direction = Order(reverse=loop.params["reverse"]), -1 if loop.params["reverse"] else 1
     if length <= 1 or loop.params["unroll"] or (is_short(length, body) and not any(state.slots)):
-        for index in range(length)[:: -1 if loop.params["reverse"] else 1]:
+        for index in range(length)[::direction]:
             values = step(index, values)
+    elif scope.room.has_lanes and not scope.room.target.is_gpu and _moves_its_state(loop):
+        if length % 2 and order.reverse:
+            values = step(length - 1, values)
+        values = scope.b.loop(length // 2, values, two_steps, order)
+        if length % 2 and not order.reverse:
+            values = step(length - 1, values)
     else:
-        values = scope.b.loop(length, values, step, Order(reverse=loop.params["reverse"]))
+        values = scope.b.loop(length, values, step, order)
     return [*state.arrays(values), *ys]
+
+
+def _moves_its_state(loop: Instruction) -> bool:
+    """Whether a short step, such as a stencil's, would end by copying a large array into its slot.
+
+    Of two steps, the first can leave it elsewhere, and the second brings it back.
+    """
+    (body,), count = loop.bodies, loop.carried
+    large = [x for x in body.inputs[:count] if x.size >= thresholds.SWAPPED]
+    steps = body.instructions
+    if not large or len(steps) > thresholds.SWAPPED_INSTRUCTIONS or any(s.bodies for s in steps):
+        return False
+    joined = {s.outputs[0].shape for s in steps if s.kind in ("concatenate", "pad")}
+    passed_on = {y for x, y in zip(body.inputs, body.outputs[:count]) if y is not x}
+    return any(x in passed_on or x.shape in joined for x in large)
 
 
 def while_loop(scope: Scope, loop: Instruction) -> Sequence[Array]:
@@ -110,6 +158,7 @@ def while_loop(scope: Scope, loop: Instruction) -> Sequence[Array]:
         arrays = state.arrays(carried)
         scope.b.effect(ir.Break(scope.inner().run(test, arrays)[0].at(())))
         inner = scope.inner(state.slots)
+        inner.homes = {y: slot for y, slot in zip(body.outputs, state.slots) if slot}
         return state.update(inner, inner.run(body, arrays))
 
     return state.arrays(scope.b.loop(None, values, step))

@@ -38,7 +38,9 @@ class _Map:
         ]
         self._carried = [k for k in self._folds if k not in self._sunk]
         self._stacks = {
-            k: scope.allocate_for(y, 0) if self._lane else control.allocate_stack(scope, y)
+            k: scope.allocate_columns(y.shape, y.dtype)
+            if self._lane and y not in scope.results
+            else control.allocate_stack(scope, y)
             for k, y in enumerate(instruction.outputs)
             if k not in self._folds
         }
@@ -102,9 +104,8 @@ class _Map:
         totals: dict[int, Array] = {}
         for k in self._sunk:
             y, zero = outputs[k], reductions.identity(b, "add", outputs[k].dtype)
-            # Rows that items add to are best kept whole.
-            sink = scope.allocate(y.shape, y.dtype, None) if self._lane else scope.allocate_for(y)
-            flat = Stored(b, sink.buffer, (y.size,), y.dtype, (1,))
+            sink = scope.allocate_table(y.shape, y.dtype) if self._lane else scope.allocate_for(y)
+            flat = Stored(b, sink.buffer, (sink.buffer.size,), y.dtype, (1,))
             scope.write(flat, Lazy(b, flat.shape, y.dtype, lambda _, zero=zero: zero, 0, {}, (0,)))  # type: ignore[misc]
             totals[k] = scope.sinks[self._body.outputs[k]] = sink
         names = [self._fold_name(k) for k in self._carried for _ in range(outputs[k].size)]

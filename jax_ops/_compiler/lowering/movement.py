@@ -58,7 +58,11 @@ def view(scope: Scope, instruction: Instruction) -> Sequence[Array]:
 
 def arrange(scope: Scope, instruction: Instruction) -> Sequence[Array]:
     array, inner = scope[instruction.inputs[0]], instruction.params["inner"]
-    return [scope.arranged(array, inner) if array.strided[inner] else array]
+    if not array.strided[inner]:
+        return [array]
+    target = (scope.allocate_table if inner else scope.allocate_columns)(array.shape, array.dtype)
+    scope.write(target, array)
+    return [target]
 
 
 def reshape(scope: Scope, instruction: Instruction) -> Sequence[Array]:

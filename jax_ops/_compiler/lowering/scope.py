@@ -56,6 +56,7 @@ class Scope:
         self._uses: Counter[Tensor] = Counter()
         self.sinks: dict[Tensor, Stored] = parent.sinks if parent else {}
         self._owned: set[Buffer] = set()  # No array of another scope reads these.
+        self.homes: dict[Tensor, Stored] = {}  # Where the results of a loop's step will go.
 
     def inner(self, owned: Sequence[Array | None] = (), room: Room | None = None) -> "Scope":
         """A scope for a body, which may overwrite the `owned` arrays."""
@@ -83,8 +84,19 @@ class Scope:
                 is_dear = array.cost > (thresholds.RECOMPUTED if uses > 1 else _DEEPEST)
                 pieces = prod(len(cuts) + 1 for cuts in array.cuts.values())
                 is_dear |= pieces > 1 and pieces * array.cost > thresholds.CODE_IN_PIECES
-                is_settled = is_dear or self.is_small(array.shape)
-                self._arrays[tensor] = self.settle(array) if is_settled else array
+                if is_dear and (home := self._free_home(tensor, array, arrays)):
+                    self.write(home, array)
+                    array = home
+                elif is_dear or self.is_small(array.shape):
+                    array = self.settle(array)
+                self._arrays[tensor] = array
+
+    def _free_home(self, tensor: Tensor, array: Array, beside: Sequence[Array]) -> Stored | None:
+        home = self.homes.get(tensor)
+        if not home or self.is_small(array.shape) or not home.may_take(array):
+            return None
+        others = [*self._arrays.values(), *(other for other in beside if other is not array)]
+        return None if any(home.buffer in other.reads for other in others) else home
 
     def bind(self, tensor: Tensor, array: Array) -> None:
         """Makes a tensor of an outer scope stand for another array here."""
@@ -144,6 +156,24 @@ class Scope:
         buffer = self.b.buffer(held, prod(shape))
         self._owned.add(buffer)
         return Stored(self.b, buffer, shape, dtype, strides_for(shape, inner))
+
+    def allocate_table(self, shape: Shape, dtype: np.dtype) -> Stored:
+        """For rows that the lanes of a map gather or add to, each in one access."""
+        if len(shape) < 2 or shape[-1] != 3 or _dtypes.compute(dtype).itemsize != 4:
+            return self.allocate(shape, dtype, None)
+        padded = self.allocate((*shape[:-1], 4), dtype, None)
+        padded.buffer.is_padded = True
+        return Stored(self.b, padded.buffer, shape, dtype, padded.strides)
+
+    def allocate_columns(self, shape: Shape, dtype: np.dtype) -> Stored:
+        """For a map whose lanes run along the first axis, and visit each column in turn.
+
+        Columns that lie a power of two apart would evict each other, so they get a gap.
+        """
+        size = _dtypes.compute(dtype).itemsize
+        is_crowded = shape[0] * size % thresholds.CROWDING_STRIDE == 0 and prod(shape[1:]) > 4
+        spaced = self.allocate((shape[0] + is_crowded * 64 // size, *shape[1:]), dtype, 0)
+        return Stored(self.b, spaced.buffer, shape, dtype, spaced.strides)
 
     def allocate_for(self, tensor: Tensor, inner: int | None = None) -> Stored:
         """In the layout that suits its shape, unless its writer prefers an `inner` axis."""

@@ -84,7 +84,7 @@ def large_product(equation: Equation, items: int = 1) -> str | None:
         )
         is_large = (is_large and is_reused) or matrix >= thresholds.STREAMED_MATRIX
     else:
-        is_large = out.size * right.size / max(*right.shape, 1) >= thresholds.LARGE_PRODUCT / 8
+        is_large = out.size * right.size / max(*right.shape, 1) >= thresholds.LARGE_CONVOLUTION
     shapes = f"{list(left.shape)} and {list(right.shape)}"
     return f"XLA is faster at its product of {shapes}{_place(equation)}" if is_large else None
 

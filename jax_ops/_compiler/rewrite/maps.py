@@ -172,6 +172,14 @@ class _Level:
     def merit(self, spread: Spread) -> float:
         stages = self._stages(spread).values()
         stored = sum(y.size for members in stages for y in self._stored(members, spread))
+        # Each item adds all of a large total in memory, unless it scatters.
+        stored += sum(
+            spread[each].size * y.size
+            for members in stages
+            for each in members
+            for y, fold in zip(each.outputs, spread[each].folds)
+            if fold and each.kind == "reduce" and y.size > thresholds.SUMMED_IN_REGISTERS
+        )
         return sum(work.work(*members) for members in stages) - thresholds.STORED_PENALTY * stored
 
     def mapped(self, spread: Spread) -> list[Instruction]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Set
 
 import numpy as np
 
+from jax_ops._compiler import thresholds
 from jax_ops._compiler.rewrite.share import zeros_of
 from jax_ops._compiler.tensor.flow import UPDATES, Flow, Instruction, Tensor
 
@@ -25,7 +26,8 @@ def add_in_place(flow: Flow) -> Flow:
     zeros = zeros_of(flow)
 
     def rewritten(body: Flow) -> Flow:
-        sole, instructions = dict(sole_makers(body)), list[Instruction]()
+        fused, instructions = _of_stencils(body), list[Instruction]()
+        sole = {y: maker for y, maker in sole_makers(body).items() if maker not in fused}
         for old in body.instructions:
             made = as_updates(old, sole, zeros) or [old.with_bodies(rewritten)]
             sole.update((y, made[-1]) for y in old.outputs if y in sole)
@@ -33,6 +35,24 @@ def add_in_place(flow: Flow) -> Flow:
         return body.with_instructions(instructions)
 
     return rewritten(flow)
+
+
+def _of_stencils(body: Flow) -> set[Instruction]:
+    """The pads that shift a large array by a little, and those for its edges. One pass sums them."""
+
+    def is_near_edges(pad: Instruction) -> bool:
+        rows = zip(pad.params["low"], pad.inputs[0].shape, pad.outputs[0].shape)
+        cuts = (min(cut, whole - cut) for low, size, whole in rows for cut in (low, low + size))
+        return max(cuts) <= thresholds.STENCIL_REACH and set(pad.params["step"]) == {1}
+
+    pads = [each for each in body.instructions if each.kind == "pad" and is_near_edges(each)]
+    shifted = {
+        y.shape
+        for pad in pads
+        for y in pad.outputs
+        if 2 * pad.inputs[0].size > y.size >= thresholds.JOINED_LAZILY
+    }
+    return {pad for pad in pads if pad.outputs[0].shape in shifted}
 
 
 def as_updates(add: Instruction, sole: Makers, zeros: Set[Tensor]) -> list[Instruction]:

@@ -50,6 +50,7 @@ class Builder:
         self._indices: dict[Register, Index] = {}
         self._counts: dict[Register, int] = {}  # Of the loop of each counter.
         self._exact: dict[Register, np.dtype] = {}  # Values that a half type holds.
+        self._truths: dict[Register, Register] = {}  # The bool that an integer holds.
         self._left = self._most = most_statements
 
     @property
@@ -82,6 +83,9 @@ class Builder:
             found = [Register(dtype, block) for _ in range(OPERATIONS[name].results)]
             self._known[key] = found
             self._append(ir.Op(name, args, results=found), block)
+            numbers = [arg.constant for arg in args[1:]]
+            if name == "mask_bits" or (name == "select" and numbers == [1, 0]):
+                self._truths[found[0]] = args[0]
         return found
 
     def rounded(self, value: Register, half: np.dtype) -> Register:
@@ -100,6 +104,8 @@ class Builder:
                 chosen = self.op("and", args[0], args[1])
                 return self.op("or", chosen, self.op("and", self.op("not", args[0]), args[2]))
             return None
+        if args[0] in self._truths and (name == "mask_from_bits" or (name == "ne" and last == 0)):
+            return self._truths[args[0]]
         if name in ("convert", "bitcast") and args[0].dtype == dtype:
             return args[0]
         if name == "fma" and 1 in (first, args[1].constant):

@@ -181,7 +181,9 @@ class _Rebuilder:
     def _statement(self, s: ir.Statement) -> Sequence[ir.Register]:
         b = self._b
         if isinstance(s, ir.Op):
-            return b.ops(s.name, list(map(self._value, s.args)), s.results[0].dtype)
+            args, dtype = list(map(self._value, s.args)), s.results[0].dtype
+            is_test = s.name in ("ne", "mask_from_bits")  # Of a bool that was just stored.
+            return [b.op(s.name, *args, dtype=dtype)] if is_test else b.ops(s.name, args, dtype)
         if isinstance(s, ir.Load):
             return [b.load(self._buffer(s.buffer), self._index(s.index))]
         if isinstance(s, ir.If):

@@ -69,6 +69,7 @@ class Buffer:
     block: Block  # It starts undefined each time this is entered, unless it is an argument.
     is_argument: bool = False  # It is then never written.
     lanes: int = 1  # Of each element.
+    is_padded: bool = False  # It has rows of three, each followed by an element that is not used.
 
     @property
     def held(self) -> np.dtype:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jax_ops._compiler import thresholds
+from jax_ops._compiler.operations import OPERATIONS
 from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.scalar.ir import Buffer, Register, Scoped
 
@@ -82,6 +83,23 @@ class Peeled(ir.Loop):
 
 class SharedOp(ir.Op):
     """It calls the one copy of its operation's code."""
+
+
+@dataclass(eq=False)
+class Packed(ir.Statement):
+    """One operation for several results of one lane, which each take a lane of its vector."""
+
+    name: str
+    args: Sequence[Sequence[Register]]  # For each result.
+    is_shared: bool = False  # As a `SharedOp` is.
+
+    @property
+    def operands(self) -> Sequence[Register]:
+        return [register for row in self.args for register in row]
+
+    @property
+    def cost(self) -> float:
+        return OPERATIONS[self.name].cost + len(self.operands) + len(self.results)
 
 
 class Shared(ir.Loop):

@@ -241,7 +241,9 @@ class Lanes:
                 )
             )
         elif places:
-            out.add(vir.Scatter(buffer, index, places, [value], mask, adds=True))
+            # A lane that is masked off adds nothing, which is faster than passing it by.
+            value = out.select(mask, value, constant(-0.0, value.dtype)) if mask else value
+            out.add(vir.Scatter(buffer, index, places, [value], None, adds=True))
         elif buffer.lanes > 1 or is_own:
             total = self._sum(old := out.load(buffer, index), value)
             out.add(ir.Store(buffer, index, out.select(mask, total, old) if mask else total))
@@ -281,7 +283,9 @@ class Lanes:
         if not wide:
             return common, None
         # Items that take the same steps have the same index, and an access is then one instruction.
+        is_copy = buffer in step.copies.values()
         may_agree = (buffer.lanes > 1 or not step.counter) and buffer not in step.spread
+        may_agree &= not is_copy
         key = (tuple(wide), self._mask if may_agree else False)
         if key not in self._known:
             self._known[key] = self._places(wide, may_agree)

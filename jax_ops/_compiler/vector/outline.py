@@ -7,6 +7,8 @@ as it would through the stack.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
 
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.scalar import ir
@@ -22,24 +24,32 @@ def outline(nest: ir.Nest) -> ir.Nest:
 
 
 def share_math(nest: ir.Nest) -> ir.Nest:
-    """Where there are many calls of long functions, they are not inlined."""
-    statements = nest.body.walk()
-    long = {
-        s
-        for s in statements
-        if isinstance(s, ir.Op)
-        and s.cost >= thresholds.LONG_MATH
-        and not s.name.startswith("team_")
-    }
-    if len(long) > thresholds.MOST_INLINED:
-        for block in (nest.body, *(block for s in statements for block in s.blocks)):
-            block.statements = [
-                vir.SharedOp(s.name, s.args, results=s.results, line=s.line)
-                if isinstance(s, ir.Op) and s in long
-                else s
-                for s in block.statements
-            ]
+    """Of the calls of long functions, only those that run most often are inlined."""
+    runs: dict[ir.Statement, float] = {}
+
+    def count(block: Block, times: float) -> None:
+        for s in block.statements:
+            is_long = isinstance(s, ir.Op | vir.Packed) and not s.name.startswith("team_")
+            if is_long and s.cost >= thresholds.LONG_MATH:
+                runs[s] = times
+            for inner in s.blocks:
+                count(inner, times * s.steps)
+
+    count(nest.body, 1)
+    if len(runs) <= thresholds.MOST_INLINED:
+        return nest
+    # Calls that run equally often are all inlined, or none is.
+    cut = sorted(runs.values(), reverse=True)[thresholds.MOST_INLINED]
+    for block in (nest.body, *(block for s in nest.body.walk() for block in s.blocks)):
+        block.statements = [_shared(s) if runs.get(s, inf) <= cut else s for s in block.statements]
     return nest
+
+
+def _shared(s: ir.Statement) -> ir.Statement:
+    if isinstance(s, vir.Packed):
+        return replace(s, is_shared=True)
+    assert isinstance(s, ir.Op)
+    return vir.SharedOp(s.name, s.args, results=s.results, line=s.line)
 
 
 def _cut(block: Block) -> int:

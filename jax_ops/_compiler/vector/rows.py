@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.target import Target
 from jax_ops._compiler.vector import ir as vir
+from jax_ops._compiler.vector.lanes import constant
 
 Moving = vir.Gather | vir.Scatter
 
@@ -67,6 +69,10 @@ def _join(row: list[Moving], block: ir.Block) -> set[ir.Statement]:
     kept = in_order[0 if isinstance(row[0], vir.Gather) else -1]
     results = [result for s in row for result in s.results]
     values = [value for s in row if isinstance(s, vir.Scatter) for value in s.values]
+    # Three numbers take two accesses, and four take one.
+    if len(row) == 3 and kept.buffer.is_padded:
+        results += [replace(result) for result in results[:1]]
+        values += [constant(0, value.dtype) for value in values[:1]]
     kept.index, kept.results = row[0].index, results
     if isinstance(kept, vir.Scatter):
         kept.values = values

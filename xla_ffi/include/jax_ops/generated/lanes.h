@@ -137,8 +137,35 @@ JO_FN Mask<T, 1> fold(const Mask<T, N>& mask, const Combine& combine) {
   return Mask<T, 1>(fold(mask.bits, combine));
 }
 
-// ---- A lane for each item. ----
 #if !defined(__CUDACC_RTC__)
+
+// ---- A lane for each of a few scalars. ----
+
+template <class V, int First, int Count>
+JO_FN V packed(const typename V::Scalar (&values)[Count]) {
+  if constexpr (V::size == 1) {
+    return values[First < Count ? First : Count - 1];
+  } else {
+    using Half = Vec<typename V::Scalar, V::size / 2>;
+    const Half low = packed<Half, First>(values);
+    if constexpr (First + Half::size >= Count) return detail::concat(low, low);
+    return detail::concat(low, packed<Half, First + Half::size>(values));
+  }
+}
+// Spare lanes repeat others, so they take no function's slow path.
+template <class T, class... More>
+JO_FN auto pack(const Vec<T, 1>& first, const More&... more) {
+  const T values[] = {first[0], more[0]...};
+  constexpr int n = width(64, 1 + sizeof...(More));
+  return packed<Vec<T, sizeof...(More) == 1 && sizeof(T) == 8 ? 2 : n>, 0>(values);
+}
+template <class V, class... Results>
+JO_FN void unpack(const V& v, Results&... results) {
+  int lane = 0;
+  ((results = v[lane++]), ...);
+}
+
+// ---- A lane for each item. ----
 
 // An index for each lane. Items that take the same steps have the same one, and an access is then
 // one instruction. Only the lanes of the mask count.

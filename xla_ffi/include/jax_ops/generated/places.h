@@ -93,6 +93,30 @@ JO_FN void to_rows(const V (&columns)[Count], const Write& write, int first) {
   }
 }
 
+// The hardware's gather is as fast as 16 loads, or faster, on the CPUs that have AVX512-BF16. On
+// older ones of Intel's, the microcode against the Downfall attack makes it several times slower.
+#if defined(__AVX512BF16__) && JO_HAS_BUILTIN(__builtin_ia32_gathersiv16sf)
+template <class V, class S, int N,
+          detail::EnableIf<sizeof(V) == 64 && sizeof(typename V::Scalar) >= 4 &&
+                           (detail::is_same<const S, const typename V::Scalar> ||
+                            detail::is_same<S, Vec<typename V::Scalar, N>>)> = 0>
+JO_FN V one_by_one(S* buffer, int64_t index, const Listed<N>& places, int first) {
+  using T = typename V::Scalar;
+  using I = Vec<int32_t, V::size>;
+  I at = I::load(places.each + first);
+  if constexpr (detail::is_vec<S>) at = at * N + I::iota() + first;
+  if constexpr (sizeof(T) == 4) {
+    Vec<float, 16> v = 0;
+    v.raw = __builtin_ia32_gathersiv16sf(v.raw, buffer + index, at.raw, -1, 4);
+    return bit_cast<T>(v);
+  } else {
+    Vec<double, 8> v = 0;
+    v.raw = __builtin_ia32_gathersiv8df(v.raw, buffer + index, at.raw, -1, 8);
+    return bit_cast<T>(v);
+  }
+}
+#endif
+
 template <class V, class Buffer, class Places>
 JO_FN V one_by_one(const Buffer& buffer, int64_t index, const Places& places, int first) {
   using T = typename V::Scalar;
@@ -171,7 +195,7 @@ JO_FN void put(const Buffer& buffer, int64_t index, const Places& places, const 
   if constexpr (sizeof...(More) == 0) {
     typename V::Scalar values[V::size];
     first.store(values);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int lane = 0; lane < V::size; ++lane) {
       auto& place = element(buffer, lane, index + places[lane]);
       if (active[lane]) place = Adds ? place + values[lane] : values[lane];
@@ -201,16 +225,17 @@ JO_FN void take(S* buffer, int64_t index, const Agreeing<N>& places, V& first, M
   }
 }
 
-// A lane that is masked off writes to a spare element, since a branch would be mispredicted.
+// A lane that is masked off adds nothing, or writes to a spare element: a branch would be
+// mispredicted.
 template <bool Adds, class S, class V>
 JO_APART void put_apart(S* buffer, Vec<int32_t, V::size> each, Mask<int32_t, V::size> mask, V v) {
   const Listed<V::size> places(each), active(mask.bits);
   typename V::Scalar values[V::size];
-  v.store(values);
+  (Adds ? select(mask, v, -V(0)) : v).store(values);
   auto spare = element(buffer, 0, places[0]);
   for (int lane = 0; lane < V::size; ++lane) {
     decltype(spare)* const targets[] = {&element(buffer, lane, places[lane]), &spare};
-    auto& place = *targets[active[lane] + 1];
+    auto& place = *targets[Adds ? 0 : active[lane] + 1];
     place = Adds ? place + values[lane] : values[lane];
   }
 }

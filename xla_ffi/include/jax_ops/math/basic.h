@@ -49,12 +49,23 @@ JO_FN Vec<T, N> times_sign(const Vec<T, N>& x, const Vec<T, N>& y) {
   return bit_cast<T>(bits_of(x) ^ (bits_of(y) & Format<T>::sign_bit));
 }
 
-// Coefficients come highest order first.
+// Coefficients come highest order first. A long polynomial of doubles is two chains in x^2 up to its
+// last term, which halves the wait for it. The last step, which sets the error, is the same.
 template <class T, int N, class... C>
 JO_FN Vec<T, N> horner(const Vec<T, N>& x, T first, C... rest) {
-  Vec<T, N> sum = first;
-  ((sum = mul_add(sum, x, rest)), ...);
-  return sum;
+  constexpr int count = sizeof...(C);
+  if constexpr (sizeof(T) == 8 && count >= 6) {
+    const T c[] = {T(rest)...};
+    const Vec<T, N> square = x * x;
+    Vec<T, N> sums[] = {first, c[0]};
+#pragma GCC unroll 32
+    for (int k = 1; k < count - 1; ++k) sums[~k & 1] = mul_add(sums[~k & 1], square, c[k]);
+    return mul_add(mul_add(sums[count & 1], x, sums[~count & 1]), x, c[count - 1]);
+  } else {
+    Vec<T, N> sum = first;
+    ((sum = mul_add(sum, x, rest)), ...);
+    return sum;
+  }
 }
 
 // a * b - product, where product is the rounded a * b.
