@@ -125,12 +125,16 @@ def _alone(instruction: Instruction, target: Target) -> float:
         return points * each
     if instruction.kind == "gather":
         each += lanes * thresholds.GATHERED_LANE
-    rows = [n for n in shape if n >= thresholds.SHORTEST_ROW]
-    vectors, count = min((points // n * -(-n // lanes), points // n) for n in rows)
     stored = [y for y in instruction.outputs if _is_stored(instruction, y)]
     missing = cache_penalty(2 * _bytes(stored), target) * _bytes(stored) / target.vector_bytes
-    folding = instruction.kind in ("reduce", "dot") and count >= instruction.outputs[0].size
-    return vectors * each + count * (thresholds.FOLDING if folding else 0.5) + missing
+    folded = instruction.params.get("axes", ()) if instruction.kind == "reduce" else ()
+    if instruction.kind == "dot":
+        folded = range(len(instruction.outputs[0].shape), len(shape))
+    return missing + min(
+        points // n * (-(-n // lanes) * each + (thresholds.FOLDING if axis in folded else 0.5))
+        for axis, n in enumerate(shape)
+        if n >= thresholds.SHORTEST_ROW
+    )
 
 
 def ways_to_map(instruction: Instruction, target: Target) -> tuple[float, float]:

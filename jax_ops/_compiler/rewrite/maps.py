@@ -44,7 +44,8 @@ def form_maps(flow: Flow, target: Target, outer_zeros: Set[Tensor] = frozenset()
         level = _Level(flow.with_instructions(instructions), dimensions, tried, target)
         if spreads := [level.spread(seed, each) for each in level.usable(seed)]:
             best = max(spreads, key=lambda spread: (level.merit(spread), spread[seed].size))
-            before, instructions = set(instructions), level.mapped(best)
+            before = set(instructions)
+            instructions = instructions if level.is_squat(best) else level.mapped(best)
             tried.update(
                 each for each in (*best, *instructions) if each not in before or each in best
             )
@@ -168,6 +169,23 @@ class _Level:
             )
 
         return {y for each in members for y in each.outputs if escapes(y)}
+
+    def is_squat(self, spread: Spread) -> bool:
+        """Whether its arrays stay in the cache anyway, and fill the lanes as well along other axes.
+
+        A map would then only add transpositions.
+        """
+        if any(dimension.is_length for dimension in spread.values()):
+            return False
+        length = next(iter(spread.values())).size
+        arrays = [x for each, dimension in spread.items() for x, _ in _axes(each, dimension)]
+        x = max(arrays, key=lambda x: x.size)
+        rows = sorted(size for size in x.shape if size >= thresholds.SHORTEST_ROW)
+        needed, (first, second, _) = x.size * x.dtype.itemsize, self._target.caches
+        if len(rows) < 2 or thresholds.SQUAT * needed > second:
+            return False
+        is_small = needed <= first and length < thresholds.FEW_ITEMS
+        return is_small or rows[-1] <= thresholds.SQUAT * rows[-2]
 
     def merit(self, spread: Spread) -> float:
         stages = self._stages(spread).values()
