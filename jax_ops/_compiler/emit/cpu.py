@@ -39,6 +39,7 @@ def for_cpu(nest: ir.Nest, memory: Memory, signature: Signature) -> Source:
     cost = int(min(1 + estimate(items.body).work, 2**40))
     plan = [quoted(signature.schema), "params", len(signature.params), "run", items.width.lanes]
     plan += [cost, memory.main.size, "sums" if sums else "nullptr", len(items.sums)]
+    plan += ["true"] * items.refills
     main = [
         "void run(const gen::Task& task) {",
         f"  {_types(items.width)}",
@@ -144,10 +145,10 @@ class _Printer(Printer):
                 f"gen::Sum sum_{name}({name}, task.totals + {first}, {total.size}, {interval});"
             )
             first += total.size
-        with self.braces("for (int64_t item = task.first; item < task.last; item += N)"):
-            self.add(
-                f"[[maybe_unused]] {self.declared(s.count)} = gen::Items<N>{{task, item}}.count();"
-            )
+        step = "gen::kQueued" if s.refills else "N"
+        with self.braces(f"for (int64_t item = task.first; item < task.last; item += {step})"):
+            count = f"gen::Items<{step}>{{task, item}}.count()"
+            self.add(f"[[maybe_unused]] {self.declared(s.count)} = {count};")
             for total, _ in s.sums:
                 self.add(f"sum_{self.buffers[total]}.expect({self.number(s.count)});")
             with self.scope(s.body, replace(self._place, has_item=True)):
@@ -157,6 +158,8 @@ class _Printer(Printer):
         method, array = "read" if s.array.is_argument else "write", s.array
         template = f"<{element_type(array.dtype)}, {array.size}>"
         args = f"{self.numbers[array]}, {self.buffers[s.buffer]}"
+        if s.item and s.mask:
+            args += f", {self.name(s.item)}, {self.value(s.mask, s.item.lanes)}"
         self.add(f"gen::Items<N>{{task, item}}.{method}{template}({args});")
 
     def _wide(self, s: vir.Wide) -> None:

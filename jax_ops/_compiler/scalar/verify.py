@@ -7,6 +7,7 @@ from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.tensor.verify import Malformed
 
 _CHANGING_TYPE = (*PREDICATES, "any", "bitcast", "convert", "first_lanes", "indices")
+_CHANGING_TYPE += ("following",)
 
 
 def verify_nest(nest: ir.Nest) -> None:

@@ -58,6 +58,7 @@ class Vectors(ir.Items):
     count: Register
     # The summed results, each with after how many steps it is moved into a total in double.
     sums: list[tuple[Buffer, int]]
+    refills: bool = False  # If so, a step has very many items, which the lanes take in turn.
 
     @property
     def bound(self) -> Sequence[Register]:
@@ -199,6 +200,13 @@ class Stage(ir.Statement):
 
     buffer: Buffer
     array: Buffer
+    # If given, each lane of the `mask` moves the item that is so many past the vector's first.
+    item: Register | None = None
+    mask: Register | None = None
+
+    @property
+    def operands(self) -> Sequence[Register]:
+        return list(filter(None, (self.item, self.mask)))
 
     @property
     def reads(self) -> Sequence[Buffer]:

@@ -111,6 +111,9 @@ class Lanes:
             self._if(s)
         elif isinstance(s, ir.Break):
             self._break(s)
+        elif isinstance(s, vir.Stage):
+            s.mask = self._mask
+            self._out.add(s)
         else:
             assert isinstance(s, ir.Check)
             fails = self._out.both(self._mask, self._out.op("not", s.condition))

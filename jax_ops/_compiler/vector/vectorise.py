@@ -14,6 +14,7 @@ from jax_ops._compiler.vector import ir as vir
 from jax_ops._compiler.vector import widths
 from jax_ops._compiler.vector.costs import Estimate, estimate
 from jax_ops._compiler.vector.lanes import Lanes, Step, Writer, constant
+from jax_ops._compiler.vector.refill import refill
 from jax_ops._compiler.vector.varying import Varying
 
 _ONE_LANE = vir.Width(1, np.dtype(np.float32))
@@ -24,14 +25,14 @@ def vectorise(nest: ir.Nest, lane: np.dtype | None, items: int, target: Target) 
     many."""
     body, count = nest.items.body, Register(INDEX, nest.items.body)
     sums = [buffer for buffer in nest.results if buffer.block is not body]
-    found, width = estimate(body), _ONE_LANE
+    found, width, refills = estimate(body), _ONE_LANE, False
     if lane:
-        width = _across_items(nest, sums, found, count, lane, items, target)
+        width, refills = _across_items(nest, sums, found, count, lane, items, target)
     else:
         _marked_loops(nest.body, target)
     _plain_sums(nest.body)
     intervals = [(total, _interval(total, found)) for total in sums]
-    nest.body.statements[-1] = vir.Vectors(body, width, count, intervals)
+    nest.body.statements[-1] = vir.Vectors(body, width, count, intervals, refills)
     return nest
 
 
@@ -74,7 +75,8 @@ def _across_items(
     lane: np.dtype,
     items: int,
     target: Target,
-) -> vir.Width:
+) -> tuple[vir.Width, bool]:
+    """Returns the width, and whether a lane that is done takes another item."""
     body = nest.items.body
     arguments = [buffer for buffer in nest.arguments if buffer.block is body]
     results = [buffer for buffer in nest.results if buffer.block is body]
@@ -94,12 +96,19 @@ def _across_items(
         if isinstance(s, ir.Access):
             s.buffer = staged.get(s.buffer, s.buffer)
     spread = set(arguments) - set(read)
-    start = Writer(Block([vir.Stage(staged[array], array) for array in read]))
+    seeds, stages = [*spread, *staged.values()], [vir.Stage(new, old) for old, new in staged.items()]
+    has_many = vectors >= thresholds.REFILLS * target.threads
+    is_apart = any(array in spread for s in body.walk() for array in s.reads)
+    may_refill = has_many and not sums and not is_apart
+    if may_refill and (item := refill(body, seeds, stages, count, width.lanes)):
+        Lanes(Varying(body, [*seeds, item]), Step(width.lanes)).block(body)
+        return width, True
+    start = Writer(Block([*stages[: len(read)]]))
     counted = start.op("first_lanes", count, dtype=BOOL, lanes=width.lanes)
     step = Step(width.lanes, counted=counted, spread=spread)
-    Lanes(Varying(body, [*spread, *staged.values()]), step).block(body, start.block.statements)
-    body.statements += [vir.Stage(staged[array], array) for array in results]
-    return width
+    Lanes(Varying(body, seeds), step).block(body, start.block.statements)
+    body.statements += stages[len(read) :]
+    return width, False
 
 
 def _marked_loops(block: Block, target: Target) -> None:

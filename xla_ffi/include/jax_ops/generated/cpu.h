@@ -124,7 +124,49 @@ struct Items {
     if (!is_vector<S, Size>(k)) return write_items<Size>(from, spread<S>(k));
     store(task.item<S>(k, first), *from);
   }
+
+  // The same where each lane of a mask has an item of its own, so many past the first.
+  template <class S, int64_t Size, class Lane>
+  JO_FN void read(int k, Vec<Held<S>, N>* to, Vec<int32_t, N> items, Mask<Lane, N> mask) const {
+    if (are_in_step(items, mask)) return Items{task, first + items[0]}.read<S, Size>(k, to);
+    each(items, mask, [&](int lane, int64_t item) {
+      const S* const row = task.item<const S>(k, item);
+      for (int64_t j = 0; j < Size; ++j) element(to, lane, j) = row[j];
+    });
+  }
+  template <class S, int64_t Size, class Lane>
+  JO_FN void write(int k, Vec<Held<S>, N>* from, Vec<int32_t, N> items, Mask<Lane, N> mask) const {
+    if (are_in_step(items, mask)) return Items{task, first + items[0]}.write<S, Size>(k, from);
+    each(items, mask, [&](int lane, int64_t item) {
+      S* const row = task.item<S>(k, item);
+      for (int64_t j = 0; j < Size; ++j) row[j] = S(element(from, lane, j));
+    });
+  }
+  template <class Lane>
+  static JO_FN bool are_in_step(const Vec<int32_t, N>& items, const Mask<Lane, N>& mask) {
+    return (mask & Mask<Lane, N>(items == Vec<int32_t, N>::iota() + items[0])).all();
+  }
+  template <class Lane, class Move>
+  JO_APART void each(Vec<int32_t, N> items, Mask<Lane, N> mask, Move move) const {
+    // The lanes are listed first, since a branch for each would be mispredicted.
+    const Listed<N> numbers(items), active = by_lane(mask);
+    int chosen[N], n = 0;
+    for (int lane = 0; lane < N; ++lane) chosen[n] = lane, n -= active.each[lane];
+    for (int k = 0; k < n; ++k) move(chosen[k], first + numbers[chosen[k]]);
+  }
 };
+
+// The most items that lanes take in turn, so that their numbers fit in a lane.
+inline constexpr int kQueued = 1 << 30;
+
+template <class Lane, int N>
+JO_FN Vec<int32_t, N> following(Vec<int32_t, N> numbers, Mask<Lane, N> wanted) {
+  int32_t last = reduce_max(numbers);
+  if (wanted.all()) return Vec<int32_t, N>::iota() + (last + 1);
+  Listed<N> found(numbers), active = by_lane(wanted);
+  for (int lane = 0; lane < N; ++lane) found.each[lane] = last -= active.each[lane];
+  return select(wanted, Vec<int32_t, N>::load(found.each), numbers);
+}
 
 // Looks after the buffer to which a task's items add a result. Element is a Vec where each lane has
 // an item. Every so often the buffer is emptied into totals in double, to keep the error small.
@@ -182,6 +224,7 @@ struct Plan {
   int64_t workspace;  // Bytes for one task.
   const Summed* sums;
   int num_sums;
+  bool refills = false;  // Lanes take a task's items in turn, and idle only at its end.
 };
 
 class Driver {
@@ -209,7 +252,7 @@ class Driver {
       is_alone_ = groups_ * parts_ < threads;
       // Each task has totals to clear and add up, so large ones call for few tasks.
       const double worth = double(plan.cost) * vectors_ * groups_ / (256.0 * threads * plan.lanes);
-      const int64_t each = !totals_size_ ? 16 : worth < totals_size_ ? 1 : 4;
+      const int64_t each = plan.refills ? 2 : !totals_size_ ? 16 : worth < totals_size_ ? 1 : 4;
       parts_ = clamped(parts_, 1, divide_up(threads * each, groups_));
     }
   }

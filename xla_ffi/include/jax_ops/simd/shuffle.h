@@ -86,6 +86,10 @@ JO_FN bool any_set(const Vec<T, N>& v) {
     int signs;
     __asm__(JO_X86_UNARY("pmovmskb") : "=r"(signs) : "x"(v.raw));
     return signs != 0;
+  } else if constexpr (is_register<T, N>) {
+    uint16_t set;
+    __asm__("vptestmd %1, %1, %0" : "=k"(set) : "v"(v.raw));
+    return set != 0;
 #endif
   } else {
     return any_set(low(v) | high(v));
