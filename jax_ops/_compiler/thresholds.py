@@ -50,6 +50,7 @@ HOISTED = 8  # The least cost of an operation that is worth a store and a load o
 MOST_SEEDS = 40  # Instructions of one body from which a map is sought. It bounds the search's time.
 LEAST_MAPPED_WORK = 32  # Less fits in a few vectors, and is better written out.
 REPEATED_SHARE = 0.25  # Of a loop's work that each vector of a map's items may do again.
+SPLIT_STEPS = 32  # Of a scan, that fill the vectors of a map over them.
 SQUAT = 4  # An axis is long if it is so many times another, and so many arrays should fit in L2.
 FEW_ITEMS = 128  # Of a map: so few vectors that a last, partial one wastes much.
 STORED_PENALTY = 2  # For each element that leaves a map: a store and a load.

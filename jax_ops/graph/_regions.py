@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax_ops import _compiler
 from jax_ops._base import _jax, jaxprs
 from jax_ops._compiler import Unsupported
-from jax_ops._frontends.kernel import regions
+from jax_ops._frontends.kernel import expansions, regions
+from jax_ops._frontends.kernel.binding import Bound
 from jax_ops._frontends.kernel.tracing import plainly
 from jax_ops.graph._backend import Strategy, Subgraph
 from jax_ops.graph._default.packing import SMALL_WEIGHT
@@ -25,6 +26,10 @@ def _has_loop(nodes: Sequence[Node]) -> bool:
     return any(each.primitive.name in regions.LOOPS for each in _equations(nodes))
 
 
+def _is_on_mesh(node: Node) -> bool:
+    return any(not value.type.sharding.mesh.empty for value in node.inputs if value.shape)
+
+
 class Survey:
     """What the steps of one trace share. It sees the whole function before any body."""
 
@@ -37,7 +42,7 @@ class Survey:
     def barrier(self, graph: Graph, node: Node) -> str | None:
         if not node.equation:
             return "another step has replaced it"
-        if any(not value.type.sharding.mesh.empty for value in node.inputs if value.shape):
+        if _is_on_mesh(node):
             return "its arrays are on a mesh"
         if (
             node.bodies
@@ -50,18 +55,34 @@ class Survey:
         self._barriers = self._barriers or regions.Barriers(graph._session.settings)
         return self._barriers(node.equation)
 
-    def groups(self, graph: Graph) -> list[list[Node]]:
-        """With another library's primitives and a loop, the function is one kernel or none."""
+    def _begin(self, graph: Graph) -> None:
         if self._whole is None:
             self._whole = graph
             self._is_foreign = _has_loop(graph.nodes) and any(
                 map(jaxprs.is_foreign, _equations(graph.nodes))
             )
+
+    def groups(self, graph: Graph) -> list[list[Node]]:
+        """With another library's primitives and a loop, the function is one kernel or none."""
+        self._begin(graph)
         barriers = {node for node in graph.nodes if self.barrier(graph, node)}
         if self._is_foreign:
             return [graph.nodes] if graph is self._whole and not barriers else []
         groups = _compiler.in_order(graph.nodes, barriers.__contains__, lambda node: node.equation)
         return [group for group, is_region in groups if is_region]
+
+    def is_all_joinable(self, graph: Graph) -> bool:
+        """Whether the whole function is generated kernels, and what could join them."""
+        self._begin(graph)
+        kernels = {n for n in graph.nodes if n.equation and expansions.generated(n.equation)}
+        others = [node for node in graph.nodes if node not in kernels]
+        return (
+            graph is self._whole
+            and bool(kernels and others)
+            and not any(map(_is_on_mesh, kernels))
+            and not any(self.barrier(graph, node) for node in others)
+            and not any(map(_compiler.is_layer, _equations(others)))
+        )
 
     @property
     def may_split(self) -> bool:
@@ -85,6 +106,10 @@ class Regions(Strategy):
     def _groups(self, graph: Graph) -> Iterator[Sequence[Node]]:
         raise NotImplementedError
 
+    def _compiled(self, jaxpr: _jax.Jaxpr) -> Bound:
+        counts = regions.counts_for(_jax.equations(jaxpr), self._session.items)
+        return regions.compiled(self._session.settings, jaxpr, counts)
+
     def review(self, subgraph: Subgraph) -> bool:
         held = {v: v.array for v in subgraph.inputs if v.array is not None and not is_weight(v)}
         given = [v for v in subgraph.inputs if v not in held]
@@ -96,8 +121,7 @@ class Regions(Strategy):
         try:
             with plainly():
                 jaxpr = jax.make_jaxpr(function)(*(value.type for value in given))
-            counts = regions.counts_for(_jax.equations(jaxpr), self._session.items)
-            bound = regions.compiled(self._session.settings, jaxpr, counts)
+            bound = self._compiled(jaxpr)
         except Unsupported as reason:
             # A run that is left is the rule, and not worth a line of `explain`.
             is_retried = self._survey.may_split and len(subgraph.nodes) > 1
@@ -115,6 +139,21 @@ class Regions(Strategy):
 
     def build(self, subgraph: Subgraph) -> Function:
         return subgraph.attrs["function"]
+
+
+class Whole(Regions):
+    """A function that does more around its vmaps than in them. As one kernel, it need not store
+    what passes to and from them."""
+
+    name = "loops"
+
+    def _groups(self, graph: Graph) -> Iterator[Sequence[Node]]:
+        return iter([graph.nodes] if self._survey.is_all_joinable(graph) else [])
+
+    def _compiled(self, jaxpr: _jax.Jaxpr) -> Bound:
+        if regions.is_of_maps(jaxpr):
+            raise regions.NoGain("its vmaps are kernels already")
+        return super()._compiled(jaxpr)
 
 
 class Loops(Regions):

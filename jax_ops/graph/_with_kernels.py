@@ -6,7 +6,7 @@ import jax
 
 from jax_ops.graph._backend import Backend, Step
 from jax_ops.graph._graph import Options
-from jax_ops.graph._regions import LoneLoops, Loops, Runs, Survey
+from jax_ops.graph._regions import LoneLoops, Loops, Runs, Survey, Whole
 
 
 class WithKernels(Backend):
@@ -33,7 +33,8 @@ class WithKernels(Backend):
         steps = list(self._backend.steps({name: options[name] for name in self._backend.options}))
         if has_runs:
             steps = [Runs(survey, with_products=True), *steps, Runs(survey, with_products=False)]
-        return [Loops(survey), LoneLoops(survey), *steps] if has_loops else steps
+        steps = [Loops(survey), LoneLoops(survey), *steps] if has_loops else steps
+        return [Whole(survey), *steps] if has_loops and has_runs else steps
 
 
 def _is_on(options: Options, name: str, default: bool) -> bool:

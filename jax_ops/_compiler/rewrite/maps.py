@@ -18,6 +18,7 @@ from heapq import heappop, heappush
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.rewrite import costs
 from jax_ops._compiler.rewrite.axes import Axis, Dimension, Dimensions, item_of, without
+from jax_ops._compiler.rewrite.recurrences import split_scan
 from jax_ops._compiler.rewrite.share import zeros_of
 from jax_ops._compiler.target import Target
 from jax_ops._compiler.tensor import dependence, work
@@ -49,7 +50,8 @@ def form_maps(flow: Flow, target: Target, outer_zeros: Set[Tensor] = frozenset()
             tried.update(
                 each for each in (*best, *instructions) if each not in before or each in best
             )
-    return flow.with_instructions([_with_lanes(each, target, zeros) for each in instructions])
+    parts = (part for each in instructions for part in split_scan(each, target))
+    return flow.with_instructions([_with_lanes(each, target, zeros) for each in parts])
 
 
 def _with_lanes(instruction: Instruction, target: Target, zeros: Set[Tensor]) -> Instruction:

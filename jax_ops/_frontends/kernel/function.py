@@ -204,7 +204,7 @@ def _whole(settings: Settings, traced: _Traced) -> tuple[Bound | None, Unsupport
         check_rules(bound.item)
         if not bound.item.inputs:
             return None, "it has no array among its arguments"
-        is_of_maps = _is_of_maps(jaxpr)
+        is_of_maps = regions.is_of_maps(jaxpr)
         if settings.strict or not is_of_maps:
             bound.item.emitter.flattened(platform)
         require_compiler(platform)
@@ -215,21 +215,6 @@ def _whole(settings: Settings, traced: _Traced) -> tuple[Bound | None, Unsupport
     )
     objection = _OF_MAPS if is_of_maps else next(iter(products), None)
     return (None, objection) if objection else (bound, "")
-
-
-def _is_of_maps(jaxpr: _jax.Jaxpr) -> bool:
-    """Raises Unsupported."""
-
-    def calls(body: _jax.Jaxpr) -> list[jaxprs.Equation]:
-        inner = (jaxprs.inlined_body(e.primitive.name, e.params) for e in body.eqns)
-        return [
-            *filter(regions.is_kernel, body.eqns),
-            *(e for each in inner if each is not None for e in calls(each)),
-        ]
-
-    found = calls(jaxpr)
-    has_batch = any(each.params["call"].rank for each in found if "call" in each.params)
-    return has_batch and 2 * sum(map(regions.time_of, found)) > regions.time_in_xla(jaxpr)
 
 
 def _in_parts(settings: Settings, traced: _Traced) -> tuple[Callable[..., Arrays], Around]:

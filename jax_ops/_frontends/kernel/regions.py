@@ -119,6 +119,21 @@ def is_kernel(equation: Equation) -> bool:
     return equation.primitive in (call_p, derivative_p)
 
 
+def is_of_maps(jaxpr: _jax.Jaxpr) -> bool:
+    """Whether most of its time is in batches of kernels. Raises Unsupported."""
+
+    def calls(body: _jax.Jaxpr) -> list[jaxprs.Equation]:
+        inner = (jaxprs.inlined_body(e.primitive.name, e.params) for e in body.eqns)
+        return [
+            *filter(is_kernel, body.eqns),
+            *(e for each in inner if each is not None for e in calls(each)),
+        ]
+
+    found = calls(jaxpr)
+    has_batch = any(each.params["call"].rank for each in found if "call" in each.params)
+    return has_batch and 2 * sum(map(time_of, found)) > time_in_xla(jaxpr)
+
+
 class Barriers:
     """Tells why an equation stays outside any region. It serves one trace."""
 
