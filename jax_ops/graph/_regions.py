@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_ops import _compiler
 from jax_ops._base import _jax, jaxprs
 from jax_ops._compiler import Unsupported
-from jax_ops._frontends.kernel import expansions, regions
+from jax_ops._frontends.kernel import regions
 from jax_ops._frontends.kernel.binding import Bound
 from jax_ops._frontends.kernel.tracing import plainly
 from jax_ops.graph._backend import Strategy, Subgraph
@@ -74,7 +74,7 @@ class Survey:
     def is_all_joinable(self, graph: Graph) -> bool:
         """Whether the whole function is generated kernels, and what could join them."""
         self._begin(graph)
-        kernels = {n for n in graph.nodes if n.equation and expansions.generated(n.equation)}
+        kernels = {n for n in graph.nodes if n.equation and regions.may_be_generated(n.equation)}
         others = [node for node in graph.nodes if node not in kernels]
         return (
             graph is self._whole

@@ -17,16 +17,20 @@ from jax_ops._compiler.tensor import work
 from jax_ops._compiler.tensor.flow import Flow, Instruction, Tensor
 
 
+def may_split(scan: Instruction) -> bool:
+    if scan.kind != "scan" or scan.params["length"] < thresholds.SPLIT_STEPS:
+        return False
+    steps = scan.bodies[0].instructions
+    if scan.params["unroll"] or any(s.bodies or s.kind in ("check", "empty") for s in steps):
+        return False
+    return all(size < thresholds.SHORTEST_ROW for each in steps for size in work.space(each))
+
+
 def split_scan(scan: Instruction, target: Target) -> list[Instruction]:
-    if scan.kind != "scan" or scan.params["unroll"] or scan.params["length"] < thresholds.SPLIT_STEPS:
+    if not may_split(scan):
         return [scan]
     (body,), count = scan.bodies, scan.carried
     steps = body.instructions
-    sizes = (size for each in steps for size in work.space(each))
-    if any(s.bodies or s.kind in ("check", "empty") for s in steps):
-        return [scan]
-    if max(sizes, default=0) >= thresholds.SHORTEST_ROW:
-        return [scan]
     totals = [k for k in range(count) if _is_total(body, k)]
     states = [k for k in range(count) if k not in totals]
     last = _readers(steps, (body.inputs[k] for k in totals))

@@ -9,6 +9,7 @@ import numpy as np
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.rewrite import costs
 from jax_ops._compiler.rewrite.maps import form_maps
+from jax_ops._compiler.rewrite.recurrences import may_split
 from jax_ops._compiler.target import WARP, Target
 from jax_ops._compiler.tensor import work
 from jax_ops._compiler.tensor.flow import Convention, Flow
@@ -29,15 +30,12 @@ def choose(flow: Flow, convention: Convention, target: Target, items: int) -> Sc
     if items == 1 and not target.is_gpu:
         return along_rows(flow, target, items)
     across = across_items(flow, convention, target, items)
-    # No schedule beats full vectors with nothing else to do, and forming maps takes time.
-    least = (
-        _in_parallel(items, work.work(*flow.instructions) / target.lanes(across.lane), target)
-        if across.lane
-        else 0
-    )
-    if across.time < least * thresholds.OTHER_AXIS_GAIN or (
-        across.time < inf and not _has_rows(flow)
-    ):
+    # Forming maps takes time, so it is tried only where they could win.
+    if across.lane:
+        least = _in_parallel(items, _least_in_rows(flow, target.lanes(across.lane)), target)
+        if across.time < least * thresholds.OTHER_AXIS_GAIN:
+            return across
+    if across.time < inf and not _has_rows(flow):
         return across
     return min(across, along_rows(flow, target, items), key=lambda option: option.time)
 
@@ -69,6 +67,17 @@ def along_rows(flow: Flow, target: Target, items: int) -> Schedule:
     threads = target.threads if items < target.threads else 1
     each = 1 + costs.alone(form_maps(flow, target), target, threads // items or 1)
     return Schedule(_in_parallel(items, each, target), True, True, threads=threads)
+
+
+def _least_in_rows(flow: Flow, lanes: int, is_mapped: bool = False) -> float:
+    """Of one item, if all that has a long axis filled its vectors, and had nothing else to do."""
+    total = 0.0
+    for each in flow.instructions:
+        is_long = max(work.space(each), default=0) >= thresholds.SHORTEST_ROW
+        total += work.own_work(each) / (lanes if is_mapped or is_long else 1)
+        inside = is_mapped or each.kind == "map" or may_split(each)
+        total += work.runs(each) * sum(_least_in_rows(b, lanes, inside) for b in each.bodies)
+    return total
 
 
 def _has_rows(flow: Flow) -> bool:

@@ -1,6 +1,7 @@
 """Builds and loads the kernels of one description, for one platform."""
 
 import functools
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -173,7 +174,12 @@ def build_and_open(name: str, paths: Sequence[Path]) -> Loaded:
 
 @contextmanager
 def blaming_us() -> Iterator[None]:
-    """A fault of the compiler must not cost a program that JAX can run."""
+    """Runs a part of the compiler, whose fault must not cost a program that JAX can run.
+
+    It makes millions of objects and little garbage, so Python's collector rests meanwhile.
+    """
+    collects = gc.isenabled()
+    gc.disable()
     try:
         yield
     except Unsupported:
@@ -181,6 +187,9 @@ def blaming_us() -> Iterator[None]:
     except Exception as error:
         problem = f"the compiler failed. That is a bug in jax_ops, please report it: {error!r:.300}"
         raise Unsupported(problem) from error
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _our_fault(path: Path, error: BuildError) -> Unsupported:

@@ -119,6 +119,10 @@ def is_kernel(equation: Equation) -> bool:
     return equation.primitive in (call_p, derivative_p)
 
 
+def may_be_generated(equation: Equation) -> bool:
+    return equation.primitive is derivative_p or bool(expansions.generated(equation))
+
+
 def is_of_maps(jaxpr: _jax.Jaxpr) -> bool:
     """Whether most of its time is in batches of kernels. Raises Unsupported."""
 
