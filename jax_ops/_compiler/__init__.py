@@ -7,7 +7,7 @@ from jax_ops._compiler.derivatives.replay import Replay
 from jax_ops._compiler.derivatives.reversible import NoReverseMode
 from jax_ops._compiler.emit.source import Signature, Source
 from jax_ops._compiler.flatten.flattener import Flattened, flatten
-from jax_ops._compiler.flatten.own import anywhere_p, check_p, map_p
+from jax_ops._compiler.flatten.own import anywhere_p, call_op_p, check_p, map_p
 from jax_ops._compiler.flatten.primitives import is_simple, is_slow_in_batches, picks_signs
 from jax_ops._compiler.flatten.writer import check_type, is_key
 from jax_ops._compiler.format2 import names as format2
@@ -24,11 +24,14 @@ from jax_ops._compiler.profit.xla import xla_time
 from jax_ops._compiler.refusals import Line, Unsupported
 from jax_ops._compiler.target import GPU, Target, cpu
 from jax_ops._compiler.tensor.description import Description, read
-from jax_ops._compiler.tensor.flow import Convention
+from jax_ops._compiler.tensor.flow import CALLEE, Convention
 from jax_ops._compiler.tensor.verify import Malformed
+from jax_ops._compiler.thresholds import LARGEST_CALL
 
 __all__ = [
+    "CALLEE",
     "GPU",
+    "LARGEST_CALL",
     "Convention",
     "Description",
     "Estimate",
@@ -43,6 +46,7 @@ __all__ = [
     "Target",
     "Unsupported",
     "anywhere_p",
+    "call_op_p",
     "check_p",
     "check_type",
     "cpu",

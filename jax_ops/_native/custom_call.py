@@ -31,12 +31,12 @@ def custom_call(
     With `tile_axes`, the target must be registered as batch partitionable.
     """
     avals = [jax.typeof(operand) for operand in operands]
-    options = _Options(target, dict(aliases), tile_axes, dict(attributes))
+    options = Options(target, dict(aliases), tile_axes, dict(attributes))
     types = tuple(_jax.array_type(avals, shape, dtype) for shape, dtype in results)
     return _primitive(name).bind(*operands, types=types, options=options)
 
 
-class _Options:
+class Options:
     def __init__(
         self, target: str, aliases: dict[int, int], tile_axes: int, attributes: dict[str, Any]
     ) -> None:
@@ -67,7 +67,7 @@ def _lower(
     ctx: mlir.LoweringRuleContext,
     *operands: ir.Value,
     types: Sequence[_jax.Aval],
-    options: _Options,
+    options: Options,
 ) -> Any:
     extra: dict[str, Any] = {}
     if options.tile_axes:

@@ -81,9 +81,9 @@ def test_a_python_if_gets_the_error_of_jax():
 
 
 def test_a_large_product_stays_with_xla():
-    kernel, x = jo.kernel(lambda x: x @ x), normal(128, 128)
+    kernel, x = jo.kernel(lambda x: x @ x), normal(300, 300)
     assert calls(kernel, x) == 0
-    assert "XLA is faster at its product of [128, 128] and [128, 128]" in str(kernel.explain(x))
+    assert "XLA is faster at its product of [300, 300] and [300, 300]" in str(kernel.explain(x))
 
 
 def test_its_shared_weight_gets_one_gradient_for_the_whole_batch():

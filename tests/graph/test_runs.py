@@ -54,7 +54,7 @@ def test_dropout_has_the_same_bits_and_draws_them_once():
         lambda q: q * q + 1,
         lambda q: jnp.tanh(q[:4]),
         lambda q: jax.vmap(jnp.matmul)(q[:20, :3, :3], q[:20, 3:6, :3]),
-        lambda q: q[..., :3] @ q[0, :3, :3],
+        lambda q: q[0] @ q[1, 0],
     ],
     ids=["cheap", "small", "few items", "one product"],
 )

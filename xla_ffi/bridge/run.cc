@@ -1,6 +1,7 @@
 #include "run.h"
 
 #include "arena.h"
+#include "callee.h"
 #include "parallel.h"
 
 namespace jo::bridge {
@@ -54,7 +55,7 @@ void emit(const JoCall* call, const char* name, const JoValue* value) noexcept {
 }
 
 constexpr JoHost kHost{sizeof(JoHost), fail,  num_threads, parallel_for, allocate, mark,
-                       release,        state, lookup,      emit,         nullptr};
+                       release,        state, lookup,      emit,         nullptr, call_op};
 
 }  // namespace
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from jax_ops._base import _dtypes
 from jax_ops._compiler.emit.printer import Printer, holds_values
 from jax_ops._compiler.emit.source import Signature, Source, buffer_names, preamble
 from jax_ops._compiler.emit.spelling import element_type, quoted, value_type
@@ -83,6 +84,7 @@ class _Printer(Printer):
             s.buffer for s in nest.body.walk() if isinstance(s, vir.StoreRun) and s.streams
         }
         self.spellers |= {
+            ir.Call: self._call,
             ir.Check: self._check,
             vir.Apart: self._apart,
             vir.Gather: self._gather,
@@ -208,6 +210,20 @@ class _Printer(Printer):
     def _check(self, s: ir.Check) -> None:
         failing = f"task.fail({quoted(s.message)}); {self._place.leave}"
         self.add(f"if (!{self.number(s.condition)}) {{ {failing} }}", s.line)
+
+    def _call(self, s: ir.Call) -> None:
+        self.headers.add("jax_ops/generated/calls.h")
+        rows = ((_dtypes.CODES[dtype], len(shape), *shape) for dtype, shape in s.types)
+        types = ", ".join(str(number) for row in rows for number in row)
+        lanes = max(x.lanes for x in s.arrays)
+        mask = self.value(s.mask, lanes) if s.mask else "gen::Every()"
+        arrays = ", ".join(f"gen::Passed{{{self.buffers[x]}, {x.size}}}" for x in s.arrays)
+        with self.braces("", line=s.line):
+            self.add(f"static constexpr int64_t types[] = {{{types}}};")
+            names = ", ".join(map(quoted, s.callee))
+            self.add(f"static constexpr JoCallee callee{{{names}, types}};")
+            call = f"gen::Calling<{lanes}>(task, {mask})(callee, {s.count}, {arrays})"
+            self.add(f"if (!{call}) {self._place.leave}")
 
     def _address(self, s: ir.Access | vir.Prefetch) -> str:
         return f"{self.buffers[s.buffer]} + ({self.index(s.index)})"

@@ -71,3 +71,5 @@ def _map_types(
 # Runs `jaxpr` on `length` rows of the `mapped` operands, and stacks the results but the `summed`.
 # It is only ever traced and then flattened, so it has no rules.
 map_p = _jax.new_primitive("jax_ops_map", _map_types)
+# Calls an op's own kernel, whose `callee` has the attributes that `CALLEE` names. Likewise.
+call_op_p = _jax.new_primitive("jax_ops_call_op", lambda *_, callee, types: types)

@@ -151,6 +151,7 @@ _add("cond", "branches branches_platforms")
 _add("platform_index", "platforms", rule=rules.platform_index)
 _add("jax_ops_map", "jaxpr length mapped summed")
 _add("jax_ops_check", "message")
+_add("jax_ops_call_op", "callee types", rule=rules.call)
 _add("shard_map xla_pmap", refusal="it is mapped over devices")
 _add("custom_vmap_call", refusal="a custom_vmap rule may look across the batch")
 

@@ -29,6 +29,11 @@ def elementwise(
     return outs
 
 
+def call(w: Writer, xs: Tensors, outs: Tensors, p: Params) -> Tensors:
+    w.add("call", xs, outs, callee=p["callee"])
+    return outs
+
+
 def _ints(numbers: Sequence[int]) -> Shape:
     return tuple(map(int, numbers))
 

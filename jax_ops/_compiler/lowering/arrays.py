@@ -27,6 +27,11 @@ Cuts = Mapping[int, frozenset[int]]  # By axis, the indices at which one piece g
 BYTE = np.dtype(np.uint8)
 
 
+def in_memory(dtype: np.dtype) -> np.dtype:
+    """As XLA holds it."""
+    return BYTE if dtype == BOOL else dtype
+
+
 def strides_for(shape: Shape, inner: int | None = None) -> Shape:
     """Row-major, but with the `inner` axis last. An axis of one element has no stride."""
     order = sorted(range(len(shape)), key=lambda axis: axis == inner)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_ops._base import _dtypes
-from jax_ops._compiler.lowering import control, elementwise, indexing, maps, movement, reductions
-from jax_ops._compiler.lowering.arrays import BYTE, Array, Stored, strides_for
+from jax_ops._compiler.lowering import calls, control, elementwise, indexing, maps, movement, reductions
+from jax_ops._compiler.lowering.arrays import Array, Stored, in_memory, strides_for
 from jax_ops._compiler.lowering.scope import Room, Scope
 from jax_ops._compiler.refusals import TooLarge
 from jax_ops._compiler.rewrite.hoist import invariants
@@ -15,6 +15,7 @@ from jax_ops._compiler.scalar.builder import Builder
 from jax_ops._compiler.tensor.flow import Convention, Flow, Instruction, Tensor
 
 _RULES = movement.RULES | indexing.RULES | reductions.RULES | control.RULES | maps.RULES
+_RULES |= calls.RULES
 _SLACK = 3  # Lowering writes up to so many times the statements that dead code leaves.
 
 
@@ -27,10 +28,6 @@ def lower(flow: Flow, convention: Convention, room: Room) -> ir.Nest:
         raise TooLarge("a chain of its operations is too long") from None
 
 
-def _in_memory(dtype: np.dtype) -> np.dtype:
-    return BYTE if dtype == ir.BOOL else dtype
-
-
 def _lower(b: Builder, flow: Flow, convention: Convention, room: Room) -> ir.Nest:
     outer = Scope(
         b, lambda kind: _RULES.get(kind, elementwise.lower), Room(room.target, room.has_lanes, 1)
@@ -41,7 +38,7 @@ def _lower(b: Builder, flow: Flow, convention: Convention, room: Room) -> ir.Nes
 
     def declare(tensors: Sequence[Tensor], is_argument: bool) -> list[Stored]:
         for x in tensors:
-            buffer = b.buffer(_in_memory(x.dtype), x.size, is_argument)
+            buffer = b.buffer(in_memory(x.dtype), x.size, is_argument)
             arrays[x] = Stored(b, buffer, x.shape, x.dtype, strides_for(x.shape))
         return [arrays[x] for x in tensors]
 
@@ -60,7 +57,7 @@ def _lower(b: Builder, flow: Flow, convention: Convention, room: Room) -> ir.Nes
         results: list[ir.Buffer] = []
         values = scope.run(body, declare(own, True))
         for array, is_widened, is_summed in zip(values, convention.widened, convention.summed):
-            dtype = _dtypes.compute(array.dtype) if is_widened else _in_memory(array.dtype)
+            dtype = _dtypes.compute(array.dtype) if is_widened else in_memory(array.dtype)
             if is_summed:
                 assert isinstance(array, Stored)
                 results.append(array.buffer)

@@ -210,6 +210,8 @@ class _Rebuilder:
             )
         elif isinstance(s, ir.Store):
             b.store(self._buffer(s.buffer), self._index(s.index), self._value(s.value))
+        elif isinstance(s, ir.Call):
+            b.effect(replace(s, arrays=list(map(self._buffer, s.arrays))))
         elif isinstance(s, ir.Conditional):
             b.effect(replace(s, condition=self._value(s.condition)))
         return []

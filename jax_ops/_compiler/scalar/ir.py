@@ -309,6 +309,37 @@ class Check(Conditional):
 
 
 @dataclass(eq=False)
+class Call(Statement):
+    """Runs an op's own kernel. Of its `arrays`, the first `count` are the arguments."""
+
+    callee: Sequence[str]
+    arrays: list[Buffer]
+    types: Sequence[tuple[np.dtype, tuple[int, ...]]]  # Of those, as the op has them.
+    count: int
+    mask: Register | None = None  # If given, the lanes to run it for.
+
+    @property
+    def operands(self) -> Sequence[Register]:
+        return [self.mask] if self.mask else ()
+
+    @property
+    def reads(self) -> Sequence[Buffer]:
+        return self.arrays[: self.count]
+
+    @property
+    def writes(self) -> Sequence[Buffer]:
+        return self.arrays[self.count :]
+
+    @property
+    def cost(self) -> float:
+        return thresholds.CALL + thresholds.CALLED_ELEMENT * sum(x.size for x in self.arrays)
+
+    @property
+    def may_fail(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
 class If(Conditional):
     """`results` are the `values` of the first branch where the condition holds, else the other."""
 

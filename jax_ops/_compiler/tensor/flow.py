@@ -14,6 +14,7 @@ gather, scatter (combine, window)   As XLA's. A gather's last input fills what i
 scan (length, reverse, carried, unroll), while, cond
 map (length, folds)   Runs its body on each row of its inputs, in any order. An output whose fold is
                   None is stacked, and any other is reduced by that operation.
+call (callee)     Runs an op's own kernel, by the attributes of the custom call that would.
 check (message)   Fails the call unless its first input is true, and passes the others on.
 
 Any other kind is an elementwise operation of operations.py, whose inputs may have rank 0.
@@ -40,6 +41,7 @@ from jax_ops._compiler.refusals import Line
 
 Shape = tuple[int, ...]
 
+CALLEE = ("op", "library", "schema", "variant", "hash", "layout", "attrs")  # As in JoCallee.
 LOOPS = ("scan", "while")
 UPDATES = ("update_at", "scatter")
 MOVES = ("view", "reshape", "concatenate", "pad", "slice_at", "update_at", "gather", "check")

@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_ops._base import _dtypes
 from jax_ops._compiler.operations import FOLDS, OPERATIONS, PREDICATES
-from jax_ops._compiler.tensor.flow import Flow, Instruction, Shape, Tensor, Window
+from jax_ops._compiler.tensor.flow import CALLEE, Flow, Instruction, Shape, Tensor, Window
 
 MOST_ELEMENTS = 2**31 - 1  # An index has 32 bits.
 _BOOL = np.dtype(bool)
@@ -228,9 +228,16 @@ def _check(each: Instruction) -> bool:
     return is_told and holds.dtype == _BOOL and _types(others) == _types(each.outputs)
 
 
+def _call(each: Instruction) -> bool:
+    callee, arrays = each.params["callee"], (*each.inputs, *each.outputs)
+    is_named = len(callee) == len(CALLEE) and all(type(text) is str for text in callee)
+    return is_named and all(x.size and x.dtype not in _dtypes.HALVES for x in arrays)
+
+
 _RULES: dict[str, Callable[[Instruction], bool]] = {
     "add_into": _add_into,
     "arrange": lambda each: _types(each.inputs) == _types(each.outputs),
+    "call": _call,
     "check": _check,
     "concatenate": _concatenate,
     "cond": _cond,

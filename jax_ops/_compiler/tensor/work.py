@@ -16,6 +16,8 @@ def space(instruction: Instruction) -> Shape:
     if kind == "dot":
         summed = (inputs[0].shape[axis] for axis in instruction.params["contracted"][0])
         return (*instruction.outputs[0].shape, *summed)
+    if kind == "call":
+        return ()
     if kind in (*UPDATES, "add_into"):
         return inputs[2 if instruction.params.get("window") else 1].shape
     if instruction.bodies or kind in ("check", "constant", "empty", "reshape", "slice_at", "view"):
@@ -27,6 +29,9 @@ def cost_each(instruction: Instruction) -> int:
     """For each point of its space."""
     if operation := OPERATIONS.get(instruction.kind):
         return operation.cost
+    if instruction.kind == "call":
+        sizes = sum(x.size for x in (*instruction.inputs, *instruction.outputs))
+        return thresholds.CALL + thresholds.CALLED_ELEMENT * sizes
     return 3 if instruction.kind in ("gather", "scatter") else 1
 
 

@@ -111,6 +111,10 @@ class Lanes:
             self._if(s)
         elif isinstance(s, ir.Break):
             self._break(s)
+        elif isinstance(s, ir.Call):
+            self.widen(s.arrays)
+            s.mask = self._mask if any(x.lanes > 1 for x in s.arrays) else None
+            self._out.add(s)
         elif isinstance(s, vir.Stage):
             s.mask = self._mask
             self._out.add(s)

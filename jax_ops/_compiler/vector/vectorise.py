@@ -95,6 +95,8 @@ def _across_items(
     for s in body.walk():
         if isinstance(s, ir.Access):
             s.buffer = staged.get(s.buffer, s.buffer)
+        elif isinstance(s, ir.Call):
+            s.arrays = [staged.get(array, array) for array in s.arrays]
     spread = set(arguments) - set(read)
     seeds, stages = [*spread, *staged.values()], [vir.Stage(new, old) for old, new in staged.items()]
     has_many = vectors >= thresholds.REFILLS * target.threads

@@ -19,6 +19,8 @@ from jax_ops._core.call import Call, Shape
 from jax_ops._core.definition import Arrays, Unavailable
 from jax_ops._core.derivatives.linear import derivative_p
 from jax_ops._core.primitive import call_p
+from jax_ops._frontends.kernel import callees
+from jax_ops._native.custom_call import Options
 
 _LONGEST_MESSAGE = 400
 
@@ -48,6 +50,12 @@ def all_equations(jaxpr: _jax.Jaxpr) -> Iterator[Equation]:
 def expander(equation: Equation, platform: str) -> Callable[..., Any]:
     if source := generated(equation):
         return lambda *operands, call: source.as_maps(call, operands)
+    if equation.primitive is call_p:
+        return partial(callees.op_form, equation, platform)
+    if equation.primitive is derivative_p:
+        return partial(callees.derivative_form, platform)
+    if isinstance(equation.params.get("options"), Options):
+        return callees.custom_call_form
     if equation.primitive.name == "pure_callback":
         return _failing(equation)
     return jaxprs.plain_form(equation.primitive)

@@ -11,7 +11,7 @@ from jax_ops._base.jaxprs import Equation
 from jax_ops._compiler import Unsupported
 from jax_ops._core.derivatives.linear import derivative_p
 from jax_ops._core.primitive import call_p
-from jax_ops._frontends.kernel import expansions
+from jax_ops._frontends.kernel import callees, expansions
 from jax_ops._frontends.kernel.binding import Bound, bind, check_rules
 from jax_ops._frontends.kernel.native import MANY
 from jax_ops._frontends.kernel.settings import Settings
@@ -83,8 +83,6 @@ def _stays_outside(settings: Settings, equation: Equation) -> str | None:
         return jaxprs.effect(equation)
     if name == "rng_uniform":
         return f"{name} has a side effect"
-    if equation.primitive is call_p and not expansions.generated(equation):
-        return f"{equation.params['call'].schema.name} has a kernel of its own"
     if jaxprs.places_arrays(equation):
         return f"{name} places an array"
     if settings.is_for_jit and _compiler.picks_signs(equation):
@@ -94,6 +92,8 @@ def _stays_outside(settings: Settings, equation: Equation) -> str | None:
             _compiler.check_type(var.aval)
     except Unsupported as reason:
         return str(reason)
+    if equation.primitive is call_p and not expansions.generated(equation):
+        return callees.objection(equation)
     return _compiler.large_product(equation)
 
 
@@ -154,7 +154,7 @@ class Barriers:
         if (
             (reason := _stays_outside(self._settings, equation))
             or _compiler.is_simple(equation)
-            or is_kernel(equation)
+            or may_be_generated(equation)
         ):
             return reason
         avals = [x.aval for x in equation.invars]

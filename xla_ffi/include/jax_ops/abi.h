@@ -131,6 +131,14 @@ typedef struct JoBranches {
  * is computed from it. */
 #define JO_ARGUMENT_BIT 0x80000000u
 
+/* Since version 3. An op that a generated kernel calls. It lives as long as the process. */
+typedef struct JoCallee {
+  /* The attributes of a custom call of that op, which has no key and no aliased result. */
+  const char *op, *library, *schema, *variant, *hash, *layout, *attrs;
+  /* For each array of that call, the arguments first: its JoDType, its rank, and its shape. */
+  const int64_t* types;
+} JoCallee;
+
 /* What the bridge does for a kernel. Any thread of the call may use it. */
 struct JoHost {
   int64_t size;
@@ -154,6 +162,10 @@ struct JoHost {
   void (*emit)(const JoCall* call, const char* name, const JoValue* value);
   /* Since version 2. Null unless the kernel differentiates, in one precision. */
   JoTape* (*tape)(const JoCall* call);
+  /* Since version 3. Makes that call on a CPU, with one more leading axis. Array k lies at data[k],
+   * and has counts[k] elements along that axis, where 1 is broadcast. */
+  int (*call_op)(const JoCall* call, const JoCallee* callee, void* const* data,
+                 const int64_t* counts);
 };
 
 /* ---- What a library declares. The bridge copies all of it but `run` and `functor`. ---- */
