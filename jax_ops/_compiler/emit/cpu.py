@@ -217,7 +217,7 @@ class _Printer(Printer):
         types = ", ".join(str(number) for row in rows for number in row)
         lanes = max(x.lanes for x in s.arrays)
         mask = self.value(s.mask, lanes) if s.mask else "gen::Every()"
-        arrays = ", ".join(f"gen::Passed{{{self.buffers[x]}, {x.size}}}" for x in s.arrays)
+        arrays = ", ".join(f"gen::passed<{x.size}>({self.buffers[x]})" for x in s.arrays)
         with self.braces("", line=s.line):
             self.add(f"static constexpr int64_t types[] = {{{types}}};")
             names = ", ".join(map(quoted, s.callee))

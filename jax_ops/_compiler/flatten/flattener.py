@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, islice
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -83,7 +83,7 @@ class Flattener(Writer):
         super().__init__()
         self._target, self._expander, self._count = target, expander, 0
         self._traced: dict[Hashable, _jax.Jaxpr] = {}
-        self._expanding: list[Hashable] = []
+        self._expanding: list[tuple[Any, ...]] = []
         self._contexts: set[object] = set()  # Those that are known to be honoured.
         self._unreached: set[Tensor] = set()  # The results of a check that always fails.
 
@@ -293,7 +293,10 @@ class Flattener(Writer):
             self._body(params[f"{part}_jaxpr"], list(islice(given, params[f"{part}_nconsts"])))
             for part in ("cond", "body")
         ]
-        return self._control(equation, list(given), bodies)
+        # The only compounds with a while loop of their own are Jacobi's.
+        is_jacobi = any(key[0].name in ("eigh", "svd") for key in self._expanding)
+        usual = {"steps": thresholds.JACOBI_SWEEPS} if is_jacobi else {}
+        return self._control(equation, list(given), bodies, **usual)
 
     def _cond(self, equation: Equation, xs: list[Parts]) -> list[Parts]:
         branches = equation.params["branches"]

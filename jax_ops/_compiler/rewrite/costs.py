@@ -48,6 +48,7 @@ class Across:
             if not varying.isdisjoint(instruction.inputs):
                 widths[_width(instruction)] += int(points * work.cost_each(instruction))
                 scattered += points if not varying.isdisjoint(_indices(instruction)) else 0
+                scattered += times * thresholds.CALLED_ITEM * (instruction.kind == "call")
                 touched += times * sum(
                     y.size for y in instruction.outputs if _is_stored(instruction, y)
                 )

@@ -332,7 +332,8 @@ class Call(Statement):
 
     @property
     def cost(self) -> float:
-        return thresholds.CALL + thresholds.CALLED_ELEMENT * sum(x.size for x in self.arrays)
+        sizes = sum(x.size for x in self.arrays)
+        return thresholds.CALL_OF_AN_OP + thresholds.CALLED_ELEMENT * sizes
 
     @property
     def may_fail(self) -> bool:

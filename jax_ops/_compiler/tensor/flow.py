@@ -11,7 +11,8 @@ reduce (combine, axes), dot (contracted, batch)
 slice_at          The array, then a start for each axis.
 update_at (combine)   The array, the update, then the starts.
 gather, scatter (combine, window)   As XLA's. A gather's last input fills what is out of bounds.
-scan (length, reverse, carried, unroll), while, cond
+scan (length, reverse, carried, unroll), cond
+while (steps)     If given, `steps` is how many it usually takes, for estimates alone.
 map (length, folds)   Runs its body on each row of its inputs, in any order. An output whose fold is
                   None is stacked, and any other is reduced by that operation.
 call (callee)     Runs an op's own kernel, by the attributes of the custom call that would.

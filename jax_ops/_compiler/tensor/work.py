@@ -31,14 +31,14 @@ def cost_each(instruction: Instruction) -> int:
         return operation.cost
     if instruction.kind == "call":
         sizes = sum(x.size for x in (*instruction.inputs, *instruction.outputs))
-        return thresholds.CALL + thresholds.CALLED_ELEMENT * sizes
+        return thresholds.CALL_OF_AN_OP + thresholds.CALLED_ELEMENT * sizes
     return 3 if instruction.kind in ("gather", "scatter") else 1
 
 
 def runs(instruction: Instruction) -> float:
     """How often each of its bodies runs."""
     if instruction.kind == "while":
-        return thresholds.ASSUMED_STEPS
+        return instruction.params.get("steps", thresholds.ASSUMED_STEPS)
     if instruction.kind == "cond":
         return 1 / len(instruction.bodies)
     return instruction.params.get("length", 1)

@@ -39,6 +39,8 @@ def refill(
         return None
     (loop,), place = whiles, body.statements.index(whiles[0])
     before, after = Block(body.statements[:place]), Block(body.statements[place + 1 :])
+    if any(isinstance(s, ir.Call) for s in (*before.walk(), *after.walk())):
+        return None  # It would overwrite the results of lanes that are busy.
     kept = _read_later(before, [loop, *after.statements])
     written = {buffer for s in before.walk() for buffer in s.writes}
     now, then = Varying(body, seeds), Varying(body, [*seeds, *kept, *written, *loop.carried])
