@@ -273,7 +273,8 @@ def places_arrays(equation: Equation) -> bool:
     """Whether it says where an array lies."""
     name, params = equation.primitive.name, equation.params
     if name == "device_put":
-        return any(device is not None for device in params["devices"])
+        # Under jit, JAX heeds a sharding or a memory, and ignores a bare device.
+        return not all(place is None or isinstance(place, jax.Device) for place in params["devices"])
     if name == "jit":
         return inlined_body(name, params) is None
     return name in ("layout_constraint", "reshard", "sharding_constraint")
