@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jax_ops._compiler import thresholds
 from jax_ops._compiler.emit.cpu import for_cpu
 from jax_ops._compiler.emit.cuda import for_cuda
 from jax_ops._compiler.emit.source import Signature, Source
@@ -15,7 +16,7 @@ from jax_ops._compiler.refusals import TooLarge, Unsupported
 from jax_ops._compiler.rewrite.halves import round_states
 from jax_ops._compiler.rewrite.hoist import hoist
 from jax_ops._compiler.rewrite.layouts import arrange
-from jax_ops._compiler.rewrite.maps import form_maps
+from jax_ops._compiler.rewrite.maps import form_maps, roll_up
 from jax_ops._compiler.rewrite.products import fuse_products, spell_out_products
 from jax_ops._compiler.rewrite.schedules import choose
 from jax_ops._compiler.rewrite.share import share
@@ -32,6 +33,7 @@ from jax_ops._compiler.tensor.flow import Flow
 from jax_ops._compiler.tensor.prune import prune
 from jax_ops._compiler.tensor.text import flow_text
 from jax_ops._compiler.tensor.verify import verify_flow
+from jax_ops._compiler.tensor.work import written_out
 from jax_ops._compiler.vector.ir import Threads, Vectors, Wide
 from jax_ops._compiler.vector.memory import Memory, place
 from jax_ops._compiler.vector.outline import outline, share_math
@@ -84,6 +86,8 @@ def plan(description: Description, target: Target, items: int) -> Plan:
     if schedule.has_maps:
         flow = run(hoist, flow)
         flow = run(form_maps, flow, target)
+    elif schedule.lane and written_out(flow) > thresholds.ROLLED_UP:
+        flow = run(roll_up, flow)
     flow = run(spell_out_products, flow)
     flow = run(prune, flow)
     flow = run(into_sinks, flow, convention.summed)

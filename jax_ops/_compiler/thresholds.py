@@ -109,6 +109,7 @@ LOCAL_BYTES = 256  # Of a buffer that a GPU's thread may keep in registers.
 
 # GCC 12 takes 17 s for MJX's hopper as one function of 13,000 statements, and about 3 s for 10,000
 # statements in functions of 250.
+ROLLED_UP = 8000  # Statements that repay the search for maps in their place. Brax's ant loses 60%.
 LONGEST_FUNCTION = 1200  # Statements of a kernel that stays in one piece.
 FUNCTION_STATEMENTS = 400  # Of each piece.
 FILE_STATEMENTS = 2500  # That repay reading the headers once more, on another core.

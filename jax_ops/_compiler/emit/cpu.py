@@ -122,9 +122,7 @@ class _Printer(Printer):
             if buffer.lanes not in (1, place.width.lanes):
                 return False
             base, workspace = ("main", main) if buffer in main.offsets else ("own", own)
-            self.add(
-                f"{kind}* const {name} = gen::in<{kind}>({base}, {workspace.offsets[buffer]});"
-            )
+            self.add(f"{kind}* const {name} = ({kind}*)({base} + {workspace.offsets[buffer]});")
             return True
         is_own = buffer.block is self._items.body
         if buffer not in self.numbers or (is_own and not place.has_item):

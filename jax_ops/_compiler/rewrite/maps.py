@@ -35,6 +35,20 @@ _FREE = ("empty", "iota", "view")
 
 def form_maps(flow: Flow, target: Target, outer_zeros: Set[Tensor] = frozenset()) -> Flow:
     zeros = outer_zeros | zeros_of(flow)
+    parts = (part for each in _mapped(flow, zeros, target) for part in split_scan(each, target))
+    return flow.with_instructions([_with_lanes(each, target, zeros) for each in parts])
+
+
+def roll_up(flow: Flow, outer_zeros: Set[Tensor] = frozenset()) -> Flow:
+    """Maps with no lanes, for code that would else be written out for each link of a robot."""
+    zeros = outer_zeros | zeros_of(flow)
+    return flow.with_instructions(
+        [each.with_bodies(lambda body: roll_up(body, zeros)) for each in _mapped(flow, zeros, None)]
+    )
+
+
+def _mapped(flow: Flow, zeros: Set[Tensor], target: Target | None) -> list[Instruction]:
+    """With a target, the maps are to get its lanes."""
     dimensions = Dimensions(zeros)
     instructions, tried = flow.instructions, set[Instruction]()
     anchors = {each: work.work(each) for each in instructions if each.kind in _ANCHORS}
@@ -42,16 +56,16 @@ def form_maps(flow: Flow, target: Target, outer_zeros: Set[Tensor] = frozenset()
     for seed in seeds:
         if seed in tried or anchors[seed] < thresholds.LEAST_MAPPED_WORK:
             continue
-        level = _Level(flow.with_instructions(instructions), dimensions, tried, target)
+        level = _Level(flow.with_instructions(instructions), dimensions, tried)
         if spreads := [level.spread(seed, each) for each in level.usable(seed)]:
             best = max(spreads, key=lambda spread: (level.merit(spread), spread[seed].size))
             before = set(instructions)
-            instructions = instructions if level.is_squat(best) else level.mapped(best)
+            if not (target and _is_squat(best, target)):
+                instructions = level.mapped(best)
             tried.update(
                 each for each in (*best, *instructions) if each not in before or each in best
             )
-    parts = (part for each in instructions for part in split_scan(each, target))
-    return flow.with_instructions([_with_lanes(each, target, zeros) for each in parts])
+    return instructions
 
 
 def _with_lanes(instruction: Instruction, target: Target, zeros: Set[Tensor]) -> Instruction:
@@ -66,13 +80,29 @@ def _with_lanes(instruction: Instruction, target: Target, zeros: Set[Tensor]) ->
     return replace(mapped, params=mapped.params | {"lanes": None})
 
 
+def _is_squat(spread: Spread, target: Target) -> bool:
+    """Whether its arrays stay in the cache anyway, and fill the lanes as well along other axes.
+
+    A map would then only add transpositions.
+    """
+    if any(dimension.is_length for dimension in spread.values()):
+        return False
+    length = next(iter(spread.values())).size
+    arrays = [x for each, dimension in spread.items() for x, _ in _axes(each, dimension)]
+    x = max(arrays, key=lambda x: x.size)
+    rows = sorted(size for size in x.shape if size >= thresholds.SHORTEST_ROW)
+    needed, (first, second, _) = x.size * x.dtype.itemsize, target.caches
+    if len(rows) < 2 or thresholds.SQUAT * needed > second:
+        return False
+    is_small = needed <= first and length < thresholds.FEW_ITEMS
+    return is_small or rows[-1] <= thresholds.SQUAT * rows[-2]
+
+
 class _Level:
     """The instructions of one body. Those that are `taken` join no further map."""
 
-    def __init__(
-        self, flow: Flow, dimensions: Dimensions, taken: set[Instruction], target: Target
-    ) -> None:
-        self._flow, self._dimensions, self._taken, self._target = flow, dimensions, taken, target
+    def __init__(self, flow: Flow, dimensions: Dimensions, taken: set[Instruction]) -> None:
+        self._flow, self._dimensions, self._taken = flow, dimensions, taken
         self._makers = {
             y: (each, k) for each in flow.instructions for k, y in enumerate(each.outputs)
         }
@@ -171,23 +201,6 @@ class _Level:
             )
 
         return {y for each in members for y in each.outputs if escapes(y)}
-
-    def is_squat(self, spread: Spread) -> bool:
-        """Whether its arrays stay in the cache anyway, and fill the lanes as well along other axes.
-
-        A map would then only add transpositions.
-        """
-        if any(dimension.is_length for dimension in spread.values()):
-            return False
-        length = next(iter(spread.values())).size
-        arrays = [x for each, dimension in spread.items() for x, _ in _axes(each, dimension)]
-        x = max(arrays, key=lambda x: x.size)
-        rows = sorted(size for size in x.shape if size >= thresholds.SHORTEST_ROW)
-        needed, (first, second, _) = x.size * x.dtype.itemsize, self._target.caches
-        if len(rows) < 2 or thresholds.SQUAT * needed > second:
-            return False
-        is_small = needed <= first and length < thresholds.FEW_ITEMS
-        return is_small or rows[-1] <= thresholds.SQUAT * rows[-2]
 
     def merit(self, spread: Spread) -> float:
         stages = self._stages(spread).values()

@@ -43,7 +43,7 @@ def _of_stencils(body: Flow) -> set[Instruction]:
     def is_near_edges(pad: Instruction) -> bool:
         rows = zip(pad.params["low"], pad.inputs[0].shape, pad.outputs[0].shape)
         cuts = (min(cut, whole - cut) for low, size, whole in rows for cut in (low, low + size))
-        return max(cuts) <= thresholds.STENCIL_REACH and set(pad.params["step"]) == {1}
+        return max(cuts, default=0) <= thresholds.STENCIL_REACH and set(pad.params["step"]) == {1}
 
     pads = [each for each in body.instructions if each.kind == "pad" and is_near_edges(each)]
     shifted = {

@@ -33,11 +33,6 @@ JO_APART inline int64_t offset_of(const JoCall& call, const JoArray& array, int6
   return offset + item * array.strides[0];
 }
 
-template <class T>
-JO_FN T* in(char* workspace, int64_t offset) {
-  return reinterpret_cast<T*>(workspace + offset);
-}
-
 struct Task {
   const JoCall& call;
   int64_t first, last;
