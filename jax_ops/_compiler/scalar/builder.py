@@ -50,7 +50,7 @@ class Builder:
         self._indices: dict[Register, Index] = {}
         self._counts: dict[Register, int] = {}  # Of the loop of each counter.
         self._exact: dict[Register, np.dtype] = {}  # Values that a half type holds.
-        self._truths: dict[Register, Register] = {}  # The bool that an integer holds.
+        self._makers: dict[Register, tuple[str, Sequence[Register]]] = {}
         self._left = self._most = most_statements
 
     @property
@@ -83,9 +83,7 @@ class Builder:
             found = [Register(dtype, block) for _ in range(OPERATIONS[name].results)]
             self._known[key] = found
             self._append(ir.Op(name, args, results=found), block)
-            numbers = [arg.constant for arg in args[1:]]
-            if name == "mask_bits" or (name == "select" and numbers == [1, 0]):
-                self._truths[found[0]] = args[0]
+            self._makers[found[0]] = name, args
         return found
 
     def rounded(self, value: Register, half: np.dtype) -> Register:
@@ -104,8 +102,10 @@ class Builder:
                 chosen = self.op("and", args[0], args[1])
                 return self.op("or", chosen, self.op("and", self.op("not", args[0]), args[2]))
             return None
-        if args[0] in self._truths and (name == "mask_from_bits" or (name == "ne" and last == 0)):
-            return self._truths[args[0]]
+        if name == "mask_from_bits" or (name == "ne" and last == 0):
+            return self._truth_in(args[0])
+        if name == "exp":
+            return self._shifted_alike(args[0])
         if name in ("convert", "bitcast") and args[0].dtype == dtype:
             return args[0]
         if name == "fma" and 1 in (first, args[1].constant):
@@ -114,6 +114,31 @@ class Builder:
             return None
         with np.errstate(all="ignore"):
             return self._with_constant(name, args, last, dtype)
+
+    def _truth_in(self, number: Register) -> Register | None:
+        """The bool that a number was made from."""
+        name, args = self._makers.get(number, ("", ()))
+        is_flag = name == "select" and [arg.constant for arg in args[1:]] == [1, 0]
+        return args[0] if is_flag or name == "mask_bits" else None
+
+    def _shifted_alike(self, exponent: Register) -> Register | None:
+        """exp(x - top), from the same with a `top` that is 0 unless finite, if that is known.
+
+        logsumexp has the one, and its derivative the other.
+        """
+        name, args = self._makers.get(exponent, ("", ()))
+        if name != "sub":
+            return None
+        (x, top), dtype = args, exponent.dtype
+
+        def known(name: str, *args: Register | None, dtype: np.dtype = dtype) -> Register | None:
+            found = self._known.get((name, dtype, *args))
+            return found[0] if found and self.sees(found[0].block) else None
+
+        is_finite, zero = known("isfinite", top, dtype=BOOL), self.constant(0, dtype)
+        if not is_finite or not (power := known("exp", known("sub", x, known("select", is_finite, top, zero)))):
+            return None
+        return self.op("select", is_finite, power, self.op("at_least", exponent, zero))
 
     def _with_constant(
         self, name: str, args: Sequence[Register], last: np.generic, dtype: np.dtype

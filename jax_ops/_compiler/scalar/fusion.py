@@ -182,8 +182,8 @@ class _Rebuilder:
         b = self._b
         if isinstance(s, ir.Op):
             args, dtype = list(map(self._value, s.args)), s.results[0].dtype
-            is_test = s.name in ("ne", "mask_from_bits")  # Of a bool that was just stored.
-            return [b.op(s.name, *args, dtype=dtype)] if is_test else b.ops(s.name, args, dtype)
+            may_reuse = s.name in ("exp", "mask_from_bits", "ne")  # What another loop computed.
+            return [b.op(s.name, *args, dtype=dtype)] if may_reuse else b.ops(s.name, args, dtype)
         if isinstance(s, ir.Load):
             return [b.load(self._buffer(s.buffer), self._index(s.index))]
         if isinstance(s, ir.If):

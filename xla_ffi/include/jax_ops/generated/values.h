@@ -58,11 +58,17 @@ JO_FN Vec<float, N> round_to(const Vec<float, N>& x) {
   }
 }
 
+// A CPU would move its bits to an integer register and back, which takes longer than a vector.
+template <class T, int N>
+inline constexpr bool is_lone_float = N == 1 && detail::is_float<T> && !detail::on_device;
+
 // As XLA's: a NaN wins, and -0 is less than 0. Of the two orders in which an instruction can take
 // its operands, each gives the other's answer where they are equal or unordered.
 template <class T, int N>
 JO_FN Vec<T, N> minimum(const Vec<T, N>& a, const Vec<T, N>& b) {
-  if constexpr (detail::is_float<T>) {
+  if constexpr (is_lone_float<T, N>) {
+    return minimum(Vec<T, 16 / sizeof(T)>(a[0]), Vec<T, 16 / sizeof(T)>(b[0]))[0];
+  } else if constexpr (detail::is_float<T>) {
     using Bits = detail::UnsignedOf<T>;
     return bit_cast<T>(bit_cast<Bits>(at_most(a, b)) | bit_cast<Bits>(at_most(b, a)));
   } else {
@@ -71,7 +77,9 @@ JO_FN Vec<T, N> minimum(const Vec<T, N>& a, const Vec<T, N>& b) {
 }
 template <class T, int N>
 JO_FN Vec<T, N> maximum(const Vec<T, N>& a, const Vec<T, N>& b) {
-  if constexpr (detail::is_float<T>) {
+  if constexpr (is_lone_float<T, N>) {
+    return maximum(Vec<T, 16 / sizeof(T)>(a[0]), Vec<T, 16 / sizeof(T)>(b[0]))[0];
+  } else if constexpr (detail::is_float<T>) {
     using Bits = detail::UnsignedOf<T>;
     const auto x = bit_cast<Bits>(at_least(a, b)), y = bit_cast<Bits>(at_least(b, a));
     return bit_cast<T>((x | y) ^ ((x ^ y) & bit_cast<Bits>(Vec<T, N>(T(-0.0)))));
