@@ -184,7 +184,7 @@ def builtin_rule(op: str, params: Params) -> str | None:
         return None
     body = unpack(params["call_jaxpr"])[0]
     places = [item.debug_info.func_src_info or "" for item in (body, params["jvp_jaxpr_fun"])]
-    name = places[0].partition(" ")[0]
+    name = function_name(body)
     # A user's rule around one takes on its name and place, and `defjvps` makes a rule inside JAX.
     is_jax = name in _BUILTIN_RULES and all(_JAX_FOLDER in place for place in places)
     return name if is_jax and not _has_custom_jvp(body) else None
@@ -274,7 +274,9 @@ def places_arrays(equation: Equation) -> bool:
     name, params = equation.primitive.name, equation.params
     if name == "device_put":
         # Under jit, JAX heeds a sharding or a memory, and ignores a bare device.
-        return not all(place is None or isinstance(place, jax.Device) for place in params["devices"])
+        return not all(
+            place is None or isinstance(place, jax.Device) for place in params["devices"]
+        )
     if name == "jit":
         return inlined_body(name, params) is None
     return name in ("layout_constraint", "reshard", "sharding_constraint")

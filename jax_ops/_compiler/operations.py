@@ -104,7 +104,7 @@ OPERATIONS: dict[str, Operation] = {
     "indices": Operation("gen::indices<N>({0}[0], {1}[0])", 2),
     "first_lanes": Operation("gen::first_lanes<Lane, N>({0}[0])", 2),
     # In the lanes where {1} holds, the numbers that follow the largest of {0}. Elsewhere {0}.
-    "following": Operation("gen::following({0}, {1})", 16),
+    "following": Operation("gen::following({0}, {1})", 12),
     # Whether a condition holds in any lane, and the lanes joined by a fold. These are uniform too.
     "any": Operation("{0}.any()", 2),
     **{f"fold_{name}": Operation(f"gen::fold({{0}}, gen::By_{name}())", 12) for name in FOLDS},

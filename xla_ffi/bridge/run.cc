@@ -55,7 +55,7 @@ void emit(const JoCall* call, const char* name, const JoValue* value) noexcept {
 }
 
 constexpr JoHost kHost{sizeof(JoHost), fail,  num_threads, parallel_for, allocate, mark,
-                       release,        state, lookup,      emit,         nullptr, call_op};
+                       release,        state, lookup,      emit,         nullptr,  call_op};
 
 }  // namespace
 

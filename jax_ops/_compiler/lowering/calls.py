@@ -18,18 +18,18 @@ def call(scope: Scope, instruction: Instruction) -> Sequence[Array]:
         buffer = b.buffer(in_memory(x.dtype), x.size)
         return Stored(b, buffer, x.shape, x.dtype, strides_for(x.shape))
 
-    def argument(x: Tensor) -> Stored:
+    def argument(x: Tensor) -> Array:
         array = scope.in_pieces(x)
         # What all items share lies as the op wants it.
-        if isinstance(array, Stored) and array.is_whole and array.is_row_major:
-            if array.buffer.is_argument and array.buffer.block is b.top:
-                return array
+        is_plain = isinstance(array, Stored) and array.is_whole and array.is_row_major
+        if is_plain and all(each.is_argument and each.block is b.top for each in array.reads):
+            return array
         scope.write(copy := allocate(x), array)
         return copy
 
     arguments, results = map(argument, instruction.inputs), list(map(allocate, instruction.outputs))
     arrays = [*arguments, *results]
-    buffers, types = [x.buffer for x in arrays], [(x.dtype, x.shape) for x in arrays]
+    buffers, types = [buffer for x in arrays for buffer in x.reads], [(x.dtype, x.shape) for x in arrays]
     b.effect(ir.Call(instruction.params["callee"], buffers, types, len(instruction.inputs)))
     return results
 

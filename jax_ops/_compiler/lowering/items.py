@@ -5,7 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_ops._base import _dtypes
-from jax_ops._compiler.lowering import calls, control, elementwise, indexing, maps, movement, reductions
+from jax_ops._compiler.lowering import (
+    calls,
+    control,
+    elementwise,
+    indexing,
+    maps,
+    movement,
+    reductions,
+)
 from jax_ops._compiler.lowering.arrays import Array, Stored, in_memory, strides_for
 from jax_ops._compiler.lowering.scope import Room, Scope
 from jax_ops._compiler.refusals import TooLarge

@@ -161,10 +161,10 @@ class _Estimator:
             side = max(avals[0].shape[-2:], default=1)
             speed = min(max(side / thresholds.LAPACK_RAMP, 1 / 2), lanes / 2)
             count = avals[0].size / max(prod(avals[0].shape[-2:]), 1)
-            each = thresholds.LAPACK_CALL + facts.picks_signs * thresholds.LAPACK_SPECTRUM * min(side, 8)
-            time.work = items * (
-                count * each + facts.cost * largest.size * side / 2 / speed
+            each = thresholds.LAPACK_CALL + facts.picks_signs * thresholds.LAPACK_SPECTRUM * min(
+                side, 8
             )
+            time.work = items * (count * each + facts.cost * largest.size * side / 2 / speed)
             time.traffic = float("inf")
         else:
             last = next((n for n in reversed(largest.shape) if n > 1), items)

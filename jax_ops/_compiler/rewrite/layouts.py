@@ -37,12 +37,16 @@ def _with_tables(flow: Flow, shared: Set[Tensor]) -> Flow:
     instructions: list[Instruction] = []
     for old in flow.instructions:
         new = old.with_bodies(lambda body: _with_tables(body, shared))
-        if old.kind == "gather" and (x := old.inputs[0]) in shared and len(x.shape) > 1:
-            if 1 < old.params["window"].sizes[-1] == x.shape[-1] <= thresholds.IN_REGISTERS:
-                table = _arranged(x, len(x.shape) - 1, instructions)
-                new = replace(old, inputs=[table, *old.inputs[1:]])
+        if old.kind == "gather" and (x := old.inputs[0]) in shared and _takes_short_rows(old):
+            table = _arranged(x, len(x.shape) - 1, instructions)
+            new = replace(old, inputs=[table, *old.inputs[1:]])
         instructions.append(new)
     return flow.with_instructions(instructions)
+
+
+def _takes_short_rows(gather: Instruction) -> bool:
+    shape, sizes = gather.inputs[0].shape, gather.params["window"].sizes
+    return len(shape) > 1 and 1 < sizes[-1] == shape[-1] <= thresholds.IN_REGISTERS
 
 
 def _arranged(x: Tensor, inner: int, instructions: list[Instruction]) -> Tensor:

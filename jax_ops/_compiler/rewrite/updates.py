@@ -38,7 +38,7 @@ def add_in_place(flow: Flow) -> Flow:
 
 
 def _of_stencils(body: Flow) -> set[Instruction]:
-    """The pads that shift a large array by a little, and those for its edges. One pass sums them."""
+    """The pads that shift a large array a little, and those for its edges. One pass sums them."""
 
     def is_near_edges(pad: Instruction) -> bool:
         rows = zip(pad.params["low"], pad.inputs[0].shape, pad.outputs[0].shape)

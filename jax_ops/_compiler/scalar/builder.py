@@ -136,7 +136,9 @@ class Builder:
             return found[0] if found and self.sees(found[0].block) else None
 
         is_finite, zero = known("isfinite", top, dtype=BOOL), self.constant(0, dtype)
-        if not is_finite or not (power := known("exp", known("sub", x, known("select", is_finite, top, zero)))):
+        if not is_finite or not (
+            power := known("exp", known("sub", x, known("select", is_finite, top, zero)))
+        ):
             return None
         return self.op("select", is_finite, power, self.op("at_least", exponent, zero))
 

@@ -65,5 +65,7 @@ def work(*instructions: Instruction) -> float:
 def written_out(flow: Flow) -> int:
     """About how many statements its arithmetic takes along axes that could be loops instead."""
     spaces = (space(each) for each in flow.walk() if each.kind in (*OPERATIONS, "dot", "reduce"))
-    rolled = (s for s in spaces if thresholds.SHORTEST_ROW <= max(s, default=0) <= thresholds.IN_REGISTERS)
+    rolled = (
+        s for s in spaces if thresholds.SHORTEST_ROW <= max(s, default=0) <= thresholds.IN_REGISTERS
+    )
     return sum(prod(s) for s in rolled if prod(s) <= thresholds.UNROLLED)

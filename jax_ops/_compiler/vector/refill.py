@@ -8,7 +8,7 @@ An item's code is `before; while test: step; after`. It becomes
         free = the test ended the loop
         if free: after
 
-`before` and `after` then run more often, each time for fewer lanes. So a round costs several times what
+`before` and `after` then run more often, each time for fewer lanes. So a round costs more than
 those two do, and items that end within one stay in step. No item's arithmetic changes.
 
 Nested loops are not treated so. Their lanes would lose the counters that they share, and for NUTS
@@ -49,7 +49,7 @@ def refill(
     around = moving + _cost(before, then, lanes) + _cost(after, then, lanes)
     steps = int(thresholds.ROUND_WORK * around / step) + 1
     diverging = [s for s in loop.walk() if isinstance(s, ir.Loop) and now.diverges(s)]
-    is_worthwhile = thresholds.REFILLED_STEP <= step and steps <= thresholds.LONGEST_ROUND
+    is_worthwhile = step >= thresholds.REFILLED_STEP and steps <= thresholds.LONGEST_ROUND
     if diverging != [loop] or not is_worthwhile or later_step > thresholds.OTHER_AXIS_GAIN * step:
         return None
 
@@ -97,7 +97,11 @@ def _cost(block: Block, varying: Varying, lanes: int) -> float:
 def _limit(loop: ir.Loop, most: Register, around: Writer) -> Register:
     """Ends the loop after so many steps. Returns the register that has how many a lane took."""
     assert loop.exit
-    out, taken, place = Writer(Block()), Register(INDEX, loop.body), loop.body.statements.index(loop.exit)
+    out, taken, place = (
+        Writer(Block()),
+        Register(INDEX, loop.body),
+        loop.body.statements.index(loop.exit),
+    )
     loop.exit.condition = out.both(loop.exit.condition, out.op("lt", taken, most, dtype=BOOL))
     loop.nexts = [*loop.nexts, out.op("add", taken, constant(1, INDEX))]
     loop.body.statements[place:place] = out.block.statements

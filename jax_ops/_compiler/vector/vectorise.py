@@ -98,7 +98,10 @@ def _across_items(
         elif isinstance(s, ir.Call):
             s.arrays = [staged.get(array, array) for array in s.arrays]
     spread = set(arguments) - set(read)
-    seeds, stages = [*spread, *staged.values()], [vir.Stage(new, old) for old, new in staged.items()]
+    seeds, stages = (
+        [*spread, *staged.values()],
+        [vir.Stage(new, old) for old, new in staged.items()],
+    )
     has_many = vectors >= thresholds.REFILLS * target.threads
     is_apart = any(array in spread for s in body.walk() for array in s.reads)
     may_refill = has_many and not sums and not is_apart

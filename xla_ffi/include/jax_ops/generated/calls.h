@@ -58,7 +58,8 @@ class Calling {
     if constexpr (detail::is_vec<S>) {
       using T = detail::If<IsArgument, typename S::Scalar, const typename S::Scalar>;
       Spread<T, N> copy;
-      for (int lane = 0; lane < N; ++lane) copy.rows[lane] = static_cast<T*>(data) + rows_[lane] * Size;
+      for (int lane = 0; lane < N; ++lane)
+        copy.rows[lane] = static_cast<T*>(data) + rows_[lane] * Size;
       if constexpr (IsArgument) {
         write_items<Size>(array.buffer, copy);
       } else {

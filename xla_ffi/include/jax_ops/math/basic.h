@@ -49,8 +49,8 @@ JO_FN Vec<T, N> times_sign(const Vec<T, N>& x, const Vec<T, N>& y) {
   return bit_cast<T>(bits_of(x) ^ (bits_of(y) & Format<T>::sign_bit));
 }
 
-// Coefficients come highest order first. A long polynomial of doubles is two chains in x^2 up to its
-// last term, which halves the wait for it. The last step, which sets the error, is the same.
+// Coefficients come highest order first. A long polynomial of doubles is two chains in x^2 up to
+// its last term, which halves the wait for it. The last step, which sets the error, is the same.
 template <class T, int N, class... C>
 JO_FN Vec<T, N> horner(const Vec<T, N>& x, T first, C... rest) {
   constexpr int count = sizeof...(C);
