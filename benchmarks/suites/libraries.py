@@ -69,7 +69,13 @@ def run() -> Iterator[harness.Row]:
             gradients = {key: with_gradient(each) for key, each in values.items()}
             yield row(f"{name}, {items:,} items, gradient", gradients, args, target, assert_close)
         chain, args = libraries.nuts(items)
-        yield row(f"BlackJAX: NUTS, {items:,} chains", forms(chain), args, 5, assert_same_posterior)
+        yield row(
+            f"BlackJAX: NUTS, {items:,} chains",
+            forms(chain),
+            args,
+            10 if items > 64 else 5,
+            assert_same_posterior,
+        )
     for cell in ("GRU", "LSTM"):
         for width, items in ((16, 1), (16, 16), (256, 1), (256, 16)):
             apply, (params, xs) = libraries.recurrent(f"{cell}Cell", items, width)

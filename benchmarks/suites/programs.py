@@ -8,14 +8,12 @@ each result is checked against that of `jax.jit`.
 
 Memory is how far the process's resident memory rises during a call, and its limit is twice that of
 `jax.jit` plus 100 MB; the row is that of the program which comes nearest. It needs Linux and glibc.
-The first call of `optimize_for(job)` starts with an empty build cache, and is given beside that of
-`jax.jit`. `PROGRAMS` in the environment may name some of the programs, with spaces between them.
+A share of the FMA peak counts a division or an `exp` as one operation, and is missing where a while
+loop sets the count. `PROGRAMS` in the environment may name some of the programs, with spaces between.
 `brax_ant_positional` runs only if it is named, since Brax needs MuJoCo 3.3.7.
 """
 
 import os
-import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -28,10 +26,13 @@ import numpy as np
 import jax_ops as jo
 from benchmarks import harness, programs
 from benchmarks.harness import OURS, Row
+from benchmarks.kernels import operations
+from benchmarks.kernels.workloads import is_float
 
 WRAPPERS = ("optimize_for(job)", "kernel(job)")
 OUTSIDE = "vmap(kernel(f))"
-# Contacts and adaptive steps amplify rounding, so this share of the elements may part.
+# Contacts and adaptive steps amplify rounding, so this share of the elements may part, or as many
+# as part under `jax.jit` itself when its arguments are rounded otherwise.
 _MOST_APART = 0.02
 _TARGETS = {
     "ppo_train": 1.5,
@@ -45,7 +46,7 @@ _TARGETS = {
 
 class Measured(NamedTuple):
     seconds: dict[str, float]
-    first: dict[str, float]
+    flops: float | None
     memory: dict[str, int]
 
     @property
@@ -80,23 +81,32 @@ def share_apart(got: Any, due: Any) -> float:
     return apart / size
 
 
-def measure(module: str, name: str, cache: str) -> Measured:
-    os.environ["JAX_OPS_CACHE_DIR"] = cache
+def chaos(function: Callable[..., Any], args: Any) -> float:
+    """The most that a function parts from itself when its arguments move by a rounding."""
+
+    def nudged(x: jax.Array, units: int) -> jax.Array:
+        return x * (1 + units * np.finfo(x.dtype).eps) if is_float(x) else x
+
+    others = (jax.tree.map(partial(nudged, units=k), args) for k in (-2, -1, 1, 2))
+    return max(share_apart(function(*other), function(*args)) for other in others)
+
+
+def measure(module: str, name: str) -> Measured:
     warnings.simplefilter("ignore")
     program = programs.load(module)[name]
     jax.config.update("jax_enable_x64", program.x64)
     f, args, axes = program.make()
-    racers, first, results = {}, {}, {}
-    for form, function in forms(f, axes).items():
+    racers, results = {}, {}
+    for form, function in (functions := forms(f, axes)).items():
         racers[form] = partial(lambda function: jax.block_until_ready(function(*args)), function)
-        start = time.perf_counter()
         results[form] = racers[form]()
-        first[form] = time.perf_counter() - start
         apart = share_apart(results[form], results["jit"])
-        if apart > _MOST_APART and form != "lax.map":
+        if apart > _MOST_APART and form != "lax.map" and apart > chaos(functions["jit"], args):
             raise AssertionError(f"{name}: {apart:.1%} of the results of {form} differ from jit's")
     memory = {form: harness.risen_bytes(racer) for form, racer in racers.items()}
-    return Measured(harness.race(racers, turns=5), first, memory)
+    flops = operations.count(f if axes is None else jax.vmap(f, axes), *args)
+    # A register holds half as many doubles, and the peak is of float32.
+    return Measured(harness.race(racers, turns=5), flops and flops * (1 + program.x64), memory)
 
 
 def mean_row(
@@ -135,11 +145,9 @@ def run() -> Iterator[Row]:
     found = {}
     named = os.environ.get("PROGRAMS", "").split()
     for name in named or [name for name in modules if not name.startswith("brax")]:
-        with tempfile.TemporaryDirectory() as cache:
-            each = found[name] = harness.in_new_process(measure, modules[name], name, cache)
+        each = found[name] = harness.in_new_process(measure, modules[name], name)
         for form in filter(each.seconds.__contains__, (*WRAPPERS, OUTSIDE)):
             target = _TARGETS.get(name, 0.95) if form in WRAPPERS else None
-            calls = f"; first call {each.first[form]:.1f} s to {each.first['jit']:.1f}"
-            work = f"{name}, {form}" + calls * (form == WRAPPERS[0])
-            yield Row(work, {OURS: each.seconds[form], "JAX": each.peer}, target)
+            figures = {OURS: each.seconds[form], "JAX": each.peer}
+            yield Row(f"{name}, {form}", figures, target, flops=each.flops)
     yield from summary(found, modules)

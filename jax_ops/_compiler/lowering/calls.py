@@ -29,7 +29,8 @@ def call(scope: Scope, instruction: Instruction) -> Sequence[Array]:
 
     arguments, results = map(argument, instruction.inputs), list(map(allocate, instruction.outputs))
     arrays = [*arguments, *results]
-    buffers, types = [buffer for x in arrays for buffer in x.reads], [(x.dtype, x.shape) for x in arrays]
+    buffers = [buffer for x in arrays for buffer in x.reads]
+    types = [(x.dtype, x.shape) for x in arrays]
     b.effect(ir.Call(instruction.params["callee"], buffers, types, len(instruction.inputs)))
     return results
 
