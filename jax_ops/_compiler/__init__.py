@@ -7,7 +7,7 @@ from jax_ops._compiler.derivatives.replay import Replay
 from jax_ops._compiler.derivatives.reversible import NoReverseMode
 from jax_ops._compiler.emit.source import Signature, Source
 from jax_ops._compiler.flatten.flattener import Flattened, flatten
-from jax_ops._compiler.flatten.own import anywhere_p, call_op_p, check_p, map_p
+from jax_ops._compiler.flatten.own import anywhere_p, call_op_p, check_p, map_p, refused_p
 from jax_ops._compiler.flatten.primitives import is_simple, is_slow_in_batches, picks_signs
 from jax_ops._compiler.flatten.writer import check_type, is_key
 from jax_ops._compiler.format2 import names as format2
@@ -64,5 +64,6 @@ __all__ = [
     "picks_signs",
     "plan",
     "read",
+    "refused_p",
     "xla_time",
 ]

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from jax_ops._compiler import thresholds
+
 
 class Operation(NamedTuple):
     # {0} and on are the arguments, {T} is the result's lane type and {V} the arguments' vector
@@ -111,3 +113,8 @@ OPERATIONS: dict[str, Operation] = {
     # The same over the threads of a GPU's block.
     **{f"team_{name}": Operation(f"Team::fold({{0}}, gen::By_{name}())", 60) for name in FOLDS},
 }
+
+
+def call_cost(elements: int) -> int:
+    """Of calling an op whose arrays have so many in all."""
+    return thresholds.CALL_OF_AN_OP + thresholds.CALLED_ELEMENT * elements

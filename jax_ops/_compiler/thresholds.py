@@ -13,6 +13,7 @@ FOLDING = 12  # Of a vector's lanes: three shuffles and sums, each waiting for t
 TRANSPOSING = 6  # For each vector of a square: its load, its store and its share of the shuffles.
 MISS_PENALTIES = (0, 1, 4, 9)  # For a vector from each level of the cache, and from memory.
 CROWDING_STRIDE = 1024  # Bytes. Lines that lie a multiple apart share 4 of L1's 64 sets.
+RELOADED = 2  # For a vector of a matrix that a product uses once: it waits for the load.
 SECTOR = 8  # Elements of float32 that a GPU fetches to give one thread one.
 WORTH_A_THREAD = 60_000  # About 10 us, in which a sleeping thread of XLA's pool starts.
 ASSUMED_STEPS = (

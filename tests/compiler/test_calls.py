@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from compiled import assert_same, calls, strict
 from jax import lax
-from support import normal
+from support import ROOT, normal
 
 import jax_ops as jo
 
@@ -65,14 +65,35 @@ def test_in_a_loop(ops, batch):
     assert_same(ours(*args), plain(*args), 1e-5)
 
 
-def test_the_gradient_calls_the_ops_own_derivative(ops):
-    def gradient(damped, wrap):
-        loop = wrap(lambda x, us: lax.scan(lambda x, u: (damped(x + u, u, rate=2), None), x, us)[0])
-        return jax.grad(lambda *args: jax.vmap(loop)(*args).sum(), (0, 1))
+def norm(x, w, eps=1e-6):
+    return x * lax.rsqrt(jnp.mean(x * x) + eps) * w
 
-    args, ours = (normal(20), normal(20, 9, seed=1)), gradient(ops.damped, strict)
+
+def normalising(norm):
+    return lambda w, us: lax.scan(lambda x, u: (norm(jnp.sin(x) + u, w), None), w, us)[0][0]
+
+
+def test_the_gradient_calls_the_ops_own_rule():
+    def gradient(function):
+        return jax.grad(lambda *args: jax.vmap(function, (None, 0))(*args).sum(), (0, 1))
+
+    ours = gradient(strict(normalising(jo.load(ROOT / "examples/rms_norm.cc").rms_norm)))
+    args = normal(5), normal(20, 9, 5, seed=1)
     assert calls(ours, *args) == 1
-    assert_same(ours(*args), gradient(damped, lambda f: f)(*args), 1e-5)
+    assert_same(ours(*args), gradient(normalising(norm))(*args), 1e-4)
+
+
+def test_a_reference_does_not_stand_in_for_saved_results():
+    op = jo.load_inline((ROOT / "examples/rms_norm.cc").read_text()).rms_norm
+    op.def_reference(norm)
+    w, us = normal(5) / 4, normal(300, 5, seed=1)
+
+    def pulled(wrap, norm):
+        return wrap(lambda w: jax.vjp(lambda w: normalising(norm)(w, us), w))(w)[1](1.0)
+
+    assert_same(pulled(jo.optimize_for, op), pulled(jax.jit, norm), 1e-4)
+    with pytest.warns(UserWarning, match="does not give its saved results"):
+        assert_same(pulled(jo.kernel, op), pulled(jax.jit, norm), 1e-4)
 
 
 def test_only_the_lanes_of_a_branch_are_passed_and_an_error_names_the_op(ops):

@@ -91,3 +91,8 @@ def test_a_long_sort_is_stable():
     x[::50], x[7::60], x[11::70] = np.nan, np.inf, -0.0
     for ours, plain in zip(*(jax.tree.leaves(f(x, x > 0)) for f in (strict(both), both))):
         np.testing.assert_array_equal(ours, plain)
+
+
+def test_a_long_sort_of_bytes():
+    x = np.random.default_rng(0).integers(-128, 128, 128, np.int8)
+    np.testing.assert_array_equal(strict(jnp.sort)(x), np.sort(x))

@@ -136,6 +136,8 @@ class Flattener(Writer):
         facts = self.primitives.get(name, NO_FACTS)
         if reason := self._unhonoured(equation, facts):
             return self._refuse(equation, xs, reason)
+        if name == "jax_ops_refused":
+            return self._refuse(equation, xs, params["reason"])
         if facts.is_call:
             return self.run(jaxprs.body_of(params), xs)
         if name in _WITH_BODIES:

@@ -73,3 +73,5 @@ def _map_types(
 map_p = _jax.new_primitive("jax_ops_map", _map_types)
 # Calls an op's own kernel, whose `callee` has the attributes that `CALLEE` names. Likewise.
 call_op_p = _jax.new_primitive("jax_ops_call_op", lambda *_, callee, types: types)
+# Its operand, but a kernel that needs this is refused for the `reason`. Likewise.
+refused_p = _jax.new_primitive("jax_ops_refused", lambda x, reason: [x])

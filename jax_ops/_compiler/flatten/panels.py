@@ -5,6 +5,8 @@ What earlier panels contribute to one is a single product, which gets a tile of 
 panel has shapes of its own, so no work is spent on the triangle of zeros.
 """
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -109,24 +111,31 @@ def lu(a: Array) -> State:
 
 
 def _lu_panel(columns: Array) -> State:
+    """By Crout's method, in which a step writes one column of the factors and one row."""
     count, length = columns.shape
     places, numbers = jnp.arange(length, dtype=np.int32), jnp.arange(count, dtype=np.int32)
 
-    def step(k: Array, state: State) -> State:
-        columns, pivots, order = state
-        pivot = linear_algebra.pivot_of(row_of(columns, k), places, k)
+    def step(k: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        columns, done, pivots, order = state
+        column = row_of(columns, k)
+        known = jnp.where(numbers < k, column[:count], 0)
+        column = jnp.where(places >= k, column - known @ done, column)
+        pivot = linear_algebra.pivot_of(column, places, k)
+        head, low = row_of(column, pivot), row_of(column, k)
+        factors = jnp.where(places == pivot, low, column) * (1 / jnp.where(head == 0, 1, head))
+        column = jnp.where(places > k, factors, jnp.where(places == k, head, column))
 
-        def swapped(x: Array) -> Array:
-            return _with_row(_with_row(x, row_of(x, k), pivot), row_of(x, pivot), k)
+        def pair(x: Array) -> tuple[Array, Array]:
+            return lax.optimization_barrier((row_of(x.T, pivot), row_of(x.T, k)))
 
-        top, low = row_of(columns.T, pivot), row_of(columns.T, k)
-        columns = jnp.where(
-            places == k, top[:, None], jnp.where(places == pivot, low[:, None], columns)
-        )
-        head = row_of(top, k)
-        factors = row_of(columns, k) * (1 / jnp.where(head == 0, 1, head))
-        lower = jnp.where((numbers > k)[:, None], columns - top[:, None] * factors, columns)
-        lower = jnp.where((numbers == k)[:, None], factors, lower)
-        return jnp.where(places > k, lower, columns), _with_row(pivots, pivot, k), swapped(order)
+        def swapped(x: Array, top: Array, other: Array) -> Array:
+            put = partial(lax.dynamic_update_index_in_dim, axis=x.ndim - 1, allow_negative_indices=False)
+            return put(put(x, other, pivot), top, k)
 
-    return _count(count, step, (columns, numbers, places))
+        (top, other), (lower, moved) = pair(columns), pair(done)
+        top = lax.optimization_barrier(top - jnp.where(numbers < k, columns[:, :count], 0) @ lower)
+        done = _with_row(swapped(done, lower, moved), column, k)
+        order = swapped(order, *pair(order))
+        return swapped(columns, top, other), done, _with_row(pivots, pivot, k), order
+
+    return _count(count, step, (columns, jnp.zeros_like(columns), numbers, places))[1:]

@@ -26,7 +26,7 @@ from jax_ops._compiler.lowering.visits import Visit, best_axis
 from jax_ops._compiler.scalar.builder import Builder
 from jax_ops._compiler.scalar.ir import BOOL, Buffer, Register
 from jax_ops._compiler.target import Target
-from jax_ops._compiler.tensor.flow import Flow, Instruction, Reading, Shape, Tensor
+from jax_ops._compiler.tensor.flow import LOOPS, Flow, Instruction, Reading, Shape, Tensor
 
 _DEEPEST = 100  # The most that a lazy element may cost, which bounds the recursion through them.
 
@@ -230,6 +230,8 @@ class Scope:
         if is_last and (target := self._spent(tensor)):
             self.write(target, array)
             return target
+        if instruction.kind in LOOPS:  # Its steps matter more than how the array arrives.
+            return self.arranged(array, self.lanes_axis(array.shape, array.dtype))
         return self.copy(array)
 
     def _spent(self, tensor: Tensor) -> Stored | None:

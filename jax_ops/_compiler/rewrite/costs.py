@@ -144,7 +144,11 @@ def ways_to_map(instruction: Instruction, target: Target) -> tuple[float, float]
     items = Across(body, body.inputs, target)
     results = (y for y, fold in zip(body.outputs, instruction.params["folds"]) if not fold)
     moved = sum(x.size for x in (*body.inputs, *results) if x.size > 1)
+    moved -= instruction.params.get("aligned", 0)
     vectors = -(-length // min(items.lanes, 1 << length.bit_length() - 1))
-    return vectors * (items.cost + thresholds.TRANSPOSING * moved), length * (
-        1 + alone(body, target)
-    )
+    # An item by itself has no tile: it loads all of a shared matrix for one use of each element.
+    shared = set(instruction.captured)
+    products = ((each, times) for each, times in work.counted(body) if each.kind == "dot")
+    reloaded = sum(times * _bytes(shared.intersection(each.inputs)) for each, times in products)
+    inside = 1 + alone(body, target) + thresholds.RELOADED * reloaded / target.vector_bytes
+    return vectors * (items.cost + thresholds.TRANSPOSING * moved), length * inside

@@ -92,7 +92,9 @@ def _is_squat(spread: Spread, target: Target) -> bool:
     x = max(arrays, key=lambda x: x.size)
     rows = sorted(size for size in x.shape if size >= thresholds.SHORTEST_ROW)
     needed, (first, second, _) = x.size * x.dtype.itemsize, target.caches
-    if len(rows) < 2 or thresholds.SQUAT * needed > second:
+    # Products of matrices do so much for each element that it does not matter where that lies.
+    has_products = any(e.kind == "dot" and len(e.outputs[0].shape) > 1 for e in spread)
+    if len(rows) < 2 or (thresholds.SQUAT * needed > second and not has_products):
         return False
     is_small = needed <= first and length < thresholds.FEW_ITEMS
     return is_small or rows[-1] <= thresholds.SQUAT * rows[-2]
@@ -276,7 +278,9 @@ class _Level:
             if beside:  # A loop's results that no item has a part in come from a loop of their own.
                 others = [y if y in beside else Tensor(y.shape, y.dtype) for y in each.outputs]
                 after.append(_for_only(replace(each, outputs=others), beside))
-        params = {"length": length, "folds": tuple(folds)}
+        last = (own for (x, axis), own in items.items() if 0 < axis == len(x.shape) - 1)
+        aligned = sum(own.size for own in last if own.size > 1 and (own in rows or own in results))
+        params = {"length": length, "folds": tuple(folds), "aligned": aligned}
         whole = Instruction(
             "map", list(rows.values()), outputs, params, (Flow(list(rows), body, results),), line
         )

@@ -102,7 +102,7 @@ class Builder:
                 chosen = self.op("and", args[0], args[1])
                 return self.op("or", chosen, self.op("and", self.op("not", args[0]), args[2]))
             return None
-        if name == "mask_from_bits" or (name == "ne" and last == 0):
+        if first is None and (name == "mask_from_bits" or (name == "ne" and last == 0)):
             return self._truth_in(args[0])
         if name == "exp":
             return self._shifted_alike(args[0])

@@ -17,7 +17,7 @@ import numpy as np
 
 from jax_ops._base import _dtypes
 from jax_ops._compiler import thresholds
-from jax_ops._compiler.operations import OPERATIONS
+from jax_ops._compiler.operations import OPERATIONS, call_cost
 from jax_ops._compiler.refusals import Line
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int32)
@@ -332,8 +332,7 @@ class Call(Statement):
 
     @property
     def cost(self) -> float:
-        sizes = sum(x.size for x in self.arrays)
-        return thresholds.CALL_OF_AN_OP + thresholds.CALLED_ELEMENT * sizes
+        return call_cost(sum(x.size for x in self.arrays))
 
     @property
     def may_fail(self) -> bool:

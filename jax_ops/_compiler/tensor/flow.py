@@ -23,7 +23,8 @@ Any other kind is an elementwise operation of operations.py, whose inputs may ha
 Exported programs hold flows, so none of the above may change its meaning. The passes add these,
 which are never stored:
 
-map (lanes)       Whether its items get the lanes of a vector, or leave them to its body.
+map (lanes, aligned)   Whether its items get the lanes of a vector, or leave them to its body, and
+                  how many of an item's elements lie so that they need no transposition for that.
 arrange (inner)   Its input, laid out so that elements along that axis are neighbours.
 add_into (window)  Adds its other inputs to its first, a *sink*, as `scatter` would if it has a
                   window, or else as `update_at`. A sink is an extra input of a map's body or of the

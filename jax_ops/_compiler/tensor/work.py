@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import prod
 
 from jax_ops._compiler import thresholds
-from jax_ops._compiler.operations import OPERATIONS
+from jax_ops._compiler.operations import OPERATIONS, call_cost
 from jax_ops._compiler.tensor.flow import UPDATES, Flow, Instruction, Shape
 
 
@@ -30,8 +30,7 @@ def cost_each(instruction: Instruction) -> int:
     if operation := OPERATIONS.get(instruction.kind):
         return operation.cost
     if instruction.kind == "call":
-        sizes = sum(x.size for x in (*instruction.inputs, *instruction.outputs))
-        return thresholds.CALL_OF_AN_OP + thresholds.CALLED_ELEMENT * sizes
+        return call_cost(sum(x.size for x in (*instruction.inputs, *instruction.outputs)))
     return 3 if instruction.kind in ("gather", "scatter") else 1
 
 

@@ -10,8 +10,9 @@ from jax_ops._base import _dtypes, _jax, jaxprs
 from jax_ops._base.jaxprs import Equation
 from jax_ops._compiler import Unsupported
 from jax_ops._core.call import Call
-from jax_ops._core.definition import Arrays, Unavailable
+from jax_ops._core.definition import Arrays
 from jax_ops._core.derivatives.linear import Linear, derivative_p
+from jax_ops._core.derivatives.references import Reference
 from jax_ops._core.primitive import call_p, has_kernel
 from jax_ops._native.custom_call import Options
 
@@ -28,9 +29,22 @@ def objection(equation: Equation) -> str | None:
     return None
 
 
+def unasked_objection(equation: Equation) -> str | None:
+    """The same where nobody asked for a kernel. A reference lacks the checks of the op's own."""
+    call = equation.params["call"]
+    if call.op.source(Reference):
+        return f"{call.schema.name} has a kernel of its own, which its reference would replace"
+    return objection(equation)
+
+
 def op_form(equation: Equation, platform: str, *operands: jax.Array, call: Call) -> Arrays:
     if call.op.has_reference or platform != "cpu" or not has_kernel(call, platform):
-        return jaxprs.plain_form(call_p)(*operands, call=call)
+        values = jaxprs.plain_form(call_p)(*operands, call=call)
+        reason = f"the reference of {call.schema.name} does not give its saved results"
+        return [
+            _compiler.refused_p.bind(y, reason=reason)[0] if result.spec.saved else y
+            for y, result in zip(values, call.results)
+        ]
     if reason := objection(equation):
         raise Unsupported(reason)
     return call.op.kernels[platform, call.dtypes](call, operands, 0)
@@ -39,7 +53,7 @@ def op_form(equation: Equation, platform: str, *operands: jax.Array, call: Call)
 def derivative_form(platform: str, *operands: jax.Array, linear: Linear) -> Arrays:
     try:
         return jaxprs.plain_form(derivative_p)(*operands, linear=linear)
-    except Unavailable:
+    except NotImplementedError:
         return jaxprs.EXPANSIONS[derivative_p](platform, 1, *operands, linear=linear)
 
 

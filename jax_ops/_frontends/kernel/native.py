@@ -179,7 +179,8 @@ def blaming_us() -> Iterator[None]:
     It makes millions of objects and little garbage, so Python's collector rests meanwhile.
     """
     collects = gc.isenabled()
-    gc.disable()
+    if collects:
+        gc.disable()
     try:
         yield
     except Unsupported:

@@ -93,7 +93,7 @@ def _stays_outside(settings: Settings, equation: Equation) -> str | None:
     except Unsupported as reason:
         return str(reason)
     if equation.primitive is call_p and not expansions.generated(equation):
-        return callees.objection(equation)
+        return callees.unasked_objection(equation)
     return _compiler.large_product(equation)
 
 

@@ -170,7 +170,8 @@ JO_FN Vec<T, N> blend(const Vec<SignedOf<T>, N>& m, const Vec<T, N>& a, const Ve
     r.raw.lo = blend(m.raw.lo, a.raw.lo, b.raw.lo), r.raw.hi = blend(m.raw.hi, a.raw.hi, b.raw.hi);
   } else if constexpr (N == 1) {
     r.raw = m.raw ? a.raw : b.raw;
-  } else if constexpr (register_bytes > 16 && is_register<T, N>) {
+  } else if constexpr (register_bytes > 16 && is_register<T, N> && sizeof(T) > 1) {
+    // Not for bytes: under AVX-512, GCC 12.2 drops a negation of their mask.
     r.raw = m.raw < 0 ? a.raw : b.raw;
   } else {
     using I = Raw<SignedOf<T>, N>;
