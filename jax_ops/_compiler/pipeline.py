@@ -36,7 +36,7 @@ from jax_ops._compiler.tensor.verify import verify_flow
 from jax_ops._compiler.tensor.work import written_out
 from jax_ops._compiler.vector.ir import Threads, Vectors, Wide
 from jax_ops._compiler.vector.memory import Memory, place
-from jax_ops._compiler.vector.outline import outline, share_math
+from jax_ops._compiler.vector.outline import outline, share_code
 from jax_ops._compiler.vector.packing import pack_math
 from jax_ops._compiler.vector.rows import join_rows
 from jax_ops._compiler.vector.teams import for_teams, team_size
@@ -119,7 +119,7 @@ def plan(description: Description, target: Target, items: int) -> Plan:
         nest = run(stream_results, nest)
         nest = run(prefetch_rows, nest, target)
         nest = run(outline, nest)
-    nest = run(share_math, nest)
+    nest = run(share_code, nest)
     memory = place(nest, target, team)
     if memory.size > target.workspace:
         raise Unsupported(

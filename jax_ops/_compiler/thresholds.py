@@ -114,7 +114,7 @@ ROLLED_UP = 8000  # Statements that repay the search for maps in their place. Br
 LONGEST_FUNCTION = 1200  # Statements of a kernel that stays in one piece.
 FUNCTION_STATEMENTS = 400  # Of each piece.
 FILE_STATEMENTS = 2500  # That repay reading the headers once more, on another core.
-LONG_MATH = 16  # The cost from which a function's code is long,
+LONG_CODE = 16  # The cost from which a function's code is long,
 MOST_INLINED = 40  # and how many calls of such are inlined.
 
 # ---- Profit. `python -m benchmarks.estimates NAME` sets these estimates beside measured times.

@@ -226,11 +226,11 @@ def chain(length):
     return function
 
 
-def test_outline_and_share_math(around):
+def test_outline_and_share_code(around):
     assert counts(around("outline", chain(thresholds.LONGEST_FUNCTION), ()), "apart")[1] > 2
     assert counts(around("outline", chain(10), ()), "apart") == (0, 0)
-    assert counts(around("share_math", chain(50), ()), "shared") == (0, 50)
-    assert counts(around("share_math", chain(10), ()), "shared") == (0, 0)
+    assert counts(around("share_code", chain(50), ()), "shared") == (0, 50)
+    assert counts(around("share_code", chain(10), ()), "shared") == (0, 0)
 
 
 def test_for_teams(around):

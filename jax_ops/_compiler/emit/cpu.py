@@ -258,10 +258,12 @@ class _Printer(Printer):
 
     def _gather(self, s: vir.Gather) -> None:
         self.add(" ".join(f"{self.declared(result)};" for result in s.results))
-        self.add(f"gen::take({self._reaching(s)}, {', '.join(map(self.name, s.results))});", s.line)
+        function, results = "shared_" * s.is_shared + "take", ", ".join(map(self.name, s.results))
+        self.add(f"gen::{function}({self._reaching(s)}, {results});", s.line)
 
     def _scatter(self, s: vir.Scatter) -> None:
         lanes = self._place.width.lanes
         mask = self.value(s.mask, lanes) if s.mask else "gen::Every()"
         values = ", ".join(self.value(value, lanes) for value in s.values)
-        self.add(f"gen::put<{str(s.adds).lower()}>({self._reaching(s)}, {mask}, {values});", s.line)
+        function = f"{'shared_' * s.is_shared}put<{str(s.adds).lower()}>"
+        self.add(f"gen::{function}({self._reaching(s)}, {mask}, {values});", s.line)

@@ -9,7 +9,6 @@ from jax_ops._compiler.operations import OPERATIONS
 from jax_ops._compiler.refusals import Line
 from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.scalar.ir import BOOL, Buffer, Register
-from jax_ops._compiler.vector import ir as vir
 
 _ON_SCALARS = ("first_lanes", "indices")  # Their operands have one lane, and their results many.
 
@@ -31,7 +30,6 @@ class Printer:
         self._depth, self._file = 1, ""
         self.spellers: dict[type, Callable[[Any], None]] = {
             ir.Op: self._op,
-            vir.SharedOp: self._op,
             ir.Load: self._load,
             ir.Store: self._store,
             ir.Loop: self._loop,
@@ -105,7 +103,7 @@ class Printer:
         operation, first = OPERATIONS[s.name], s.results[0]
         lanes = 1 if s.name in _ON_SCALARS else max(r.lanes for r in (*s.args, first))
         args = [self.value(arg, lanes) for arg in s.args]
-        spelling = self.spelling(s.name, isinstance(s, vir.SharedOp))
+        spelling = self.spelling(s.name, s.is_shared)
         fields = {"T": element_type(first.dtype), "V": value_type(s.args[0].dtype, lanes)}
         self.headers.update(filter(None, [operation.header]))
         if operation.results == 1:

@@ -129,7 +129,9 @@ def _lu_panel(columns: Array) -> State:
             return lax.optimization_barrier((row_of(x.T, pivot), row_of(x.T, k)))
 
         def swapped(x: Array, top: Array, other: Array) -> Array:
-            put = partial(lax.dynamic_update_index_in_dim, axis=x.ndim - 1, allow_negative_indices=False)
+            put = partial(
+                lax.dynamic_update_index_in_dim, axis=x.ndim - 1, allow_negative_indices=False
+            )
             return put(put(x, other, pivot), top, k)
 
         (top, other), (lower, moved) = pair(columns), pair(done)

@@ -94,6 +94,7 @@ class Block:
 class Statement:
     results: list[Register] = field(default_factory=list)
     line: Line | None = None
+    is_shared: bool = False  # Whether it calls the one copy of its code, which is long.
 
     # Each of these leaves out what the statements inside it do.
     @property

@@ -37,7 +37,7 @@ class _Text:
 
     def _words(self, s: ir.Statement) -> str:
         if isinstance(s, ir.Op):
-            return f"{'' if type(s) is ir.Op else 'shared '}{s.name} {self._shown(s.args)}"
+            return f"{'shared ' * s.is_shared}{s.name} {self._shown(s.args)}"
         words, hidden = [type(s).__name__.lower()], list(_NOT_SHOWN)
         if isinstance(s, ir.Access):
             words.append(f"{self._names[s.buffer]}[{self._shown(s.index)}]")

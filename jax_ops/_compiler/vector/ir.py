@@ -82,17 +82,12 @@ class Peeled(ir.Loop):
         return [*super().bound, self.n]
 
 
-class SharedOp(ir.Op):
-    """It calls the one copy of its operation's code."""
-
-
 @dataclass(eq=False)
 class Packed(ir.Statement):
     """One operation for several results of one lane, which each take a lane of its vector."""
 
     name: str
     args: Sequence[Sequence[Register]]  # For each result.
-    is_shared: bool = False  # As a `SharedOp` is.
 
     @property
     def operands(self) -> Sequence[Register]:

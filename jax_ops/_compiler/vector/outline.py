@@ -7,8 +7,6 @@ as it would through the stack.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from math import inf
 
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.scalar import ir
@@ -23,33 +21,26 @@ def outline(nest: ir.Nest) -> ir.Nest:
     return nest
 
 
-def share_math(nest: ir.Nest) -> ir.Nest:
-    """Of the calls of long functions, only those that run most often are inlined."""
+def share_code(nest: ir.Nest) -> ir.Nest:
+    """Of the statements whose code is long, only those that run most often are inlined."""
     runs: dict[ir.Statement, float] = {}
 
     def count(block: Block, times: float) -> None:
         for s in block.statements:
-            is_long = isinstance(s, ir.Op | vir.Packed) and not s.name.startswith("team_")
-            if is_long and s.cost >= thresholds.LONG_MATH:
+            is_math = isinstance(s, ir.Op | vir.Packed) and not s.name.startswith("team_")
+            is_moved = isinstance(s, vir.Gather | vir.Scatter) and not s.places.agree
+            if (is_math or is_moved) and s.cost >= thresholds.LONG_CODE:
                 runs[s] = times
             for inner in s.blocks:
                 count(inner, times * s.steps)
 
     count(nest.body, 1)
-    if len(runs) <= thresholds.MOST_INLINED:
-        return nest
-    # Calls that run equally often are all inlined, or none is.
-    cut = sorted(runs.values(), reverse=True)[thresholds.MOST_INLINED]
-    for block in (nest.body, *(block for s in nest.body.walk() for block in s.blocks)):
-        block.statements = [_shared(s) if runs.get(s, inf) <= cut else s for s in block.statements]
+    if len(runs) > thresholds.MOST_INLINED:
+        # Those that run equally often are all inlined, or none is.
+        cut = sorted(runs.values(), reverse=True)[thresholds.MOST_INLINED]
+        for s, times in runs.items():
+            s.is_shared = times <= cut
     return nest
-
-
-def _shared(s: ir.Statement) -> ir.Statement:
-    if isinstance(s, vir.Packed):
-        return replace(s, is_shared=True)
-    assert isinstance(s, ir.Op)
-    return vir.SharedOp(s.name, s.args, results=s.results, line=s.line)
 
 
 def _cut(block: Block) -> int:

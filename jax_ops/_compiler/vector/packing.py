@@ -24,7 +24,7 @@ def pack_math(nest: ir.Nest, target: Target) -> ir.Nest:
 
 
 def _is_packable(s: ir.Statement) -> bool:
-    if not isinstance(s, ir.Op) or s.cost < thresholds.LONG_MATH or len(s.results) > 1:
+    if not isinstance(s, ir.Op) or s.cost < thresholds.LONG_CODE or len(s.results) > 1:
         return False
     return s.results[0].lanes == 1 and s.results[0].dtype.kind == "f" and s.name in _MATH
 

@@ -11,6 +11,8 @@
 #pragma STDC FP_CONTRACT OFF
 #else
 #pragma GCC optimize("fp-contract=off")
+// Copies of its loops would gain nothing, and take a sixth of the build.
+#pragma GCC optimize("no-unswitch-loops", "no-version-loops-for-strides")
 #endif
 
 #include "../detail/manifest.h"

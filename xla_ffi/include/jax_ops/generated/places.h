@@ -210,6 +210,17 @@ JO_FN void put(const Buffer& buffer, int64_t index, const Places& places, const 
   }
 }
 
+// The same as calls, for a kernel that has many: each copy takes GCC a tenth of a second.
+template <class Buffer, class Places, class... V>
+JO_APART void shared_take(Buffer buffer, int64_t index, const Places& places, V&... results) {
+  take(buffer, index, places, results...);
+}
+template <bool Adds, class Buffer, class Places, class Active, class... V>
+JO_APART void shared_put(Buffer buffer, int64_t index, const Places& places, const Active& mask,
+                         const V&... values) {
+  put<Adds>(buffer, index, places, mask, values...);
+}
+
 template <class V, class S>
 JO_APART V take_apart(S* buffer, Vec<int32_t, V::size> each) {
   return one_by_one<V>(buffer, 0, Listed<V::size>(each), 0);
