@@ -10,10 +10,11 @@ under `jo.optimize_for` and under `jo.kernel`. No time includes compiling.
 - **`mjx_*`** is 256 scenes in float64, against MuJoCo's `rollout` with a thread on each core. Both
   must reach the same positions, but for at most 2% of them.
 - **`nuts_*`** is NumPyro's NUTS in float64, with 4 chains of 500 iterations of warm-up and 500
-  draws. A figure is the whole run's time over its leapfrog steps. JAX has its best `chain_method`;
-  `parallel` needs four devices, so it is timed afterwards in another process. CmdStan has `--O1`,
-  `-march=native`, no range checks and its GLM functions. It runs a chain on each core, and its time
-  includes writing the draws. All must find the same means and deviations.
+  draws. A figure is the whole run's time over its leapfrog steps. Our `chain_method` is
+  `jo.optimize_for(jax.vmap(chain))` or `jax.pmap(jo.kernel(chain))`, and JAX has the best of its
+  three. CmdStan has `--O1`, `-march=native`, no range checks and its GLM functions. It runs a chain
+  on each core, and its time includes starting and writing the draws. All must find the same
+  posterior.
 
 CmdStan has a column if `CMDSTAN` names its folder, where the models' builds are then kept. After
 `micromamba create -p DIR -c conda-forge cmdstan`, that is `DIR/bin/cmdstan`. `ROWS` may name some
@@ -132,20 +133,15 @@ def check_posterior(what: str, got: Run, due: Run) -> None:
                 raise AssertionError(f"{what}: {site} is off by {errors:.1f} standard errors")
 
 
-def a_step_in_parallel(name: str) -> float:
-    jax.config.update("jax_num_cpu_devices", CHAINS)
-    jax.config.update("jax_enable_x64", True)
-    racer = sampler(name, "parallel")
-    return harness.race({"parallel": racer}, turns=3)["parallel"] / int(racer().steps.sum())
-
-
 def nuts(name: str) -> list[Row]:
+    jax.config.update("jax_num_cpu_devices", CHAINS)
     jax.config.update("jax_enable_x64", True)
     methods = {
         "optimize_for": lambda chain: jo.optimize_for(jax.vmap(chain)),
-        "kernel": lambda chain: jax.vmap(jo.kernel(chain)),
+        "kernel": lambda chain: jax.pmap(jo.kernel(chain)),
         "sequential": lambda chain: partial(jax.lax.map, chain),
         "vectorized": "vectorized",
+        "parallel": "parallel",
     }
     racers: dict[str, Any] = {form: sampler(name, method) for form, method in methods.items()}
     runs = {form: racer() for form, racer in racers.items()}
@@ -161,7 +157,6 @@ def nuts(name: str) -> list[Row]:
         for peer in runs.keys() & {"sequential", "CmdStan"}:
             check_posterior(f"{name}, {form} against {peer}", runs[peer], runs[form])
     a_step = {form: x / int(runs[form].steps.sum()) for form, x in seconds.items()}
-    a_step["parallel"] = harness.in_new_process(a_step_in_parallel, name)
     plain = {method: a_step.pop(method) for method in ("sequential", "vectorized", "parallel")}
     best = min(plain, key=plain.__getitem__)
     return rows(f"nuts_{name} (JAX: {best})", {"JAX": plain[best], **a_step}, None)
