@@ -11,7 +11,7 @@ BRIDGE_FILES := pyproject.toml CMakeLists.txt $(shell find xla_ffi/bridge xla_ff
 OLDEST_JAXLIB := $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml)
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu' '*.cuh')
 
-.PHONY: fit digits test test-slow test-gpu test-setup lint bench locks
+.PHONY: fit digits test test-slow test-gpu test-setup lint docs bench locks
 .NOTPARALLEL:
 
 fit: $(VENV)/example.installed $(VENV)/bridge.installed
@@ -23,7 +23,7 @@ digits: $(VENV)/digits.installed $(VENV)/bridge.installed
 test: test-setup
 	$(PYTEST) -m "not slow"
 
-test-slow: test-setup
+test-slow: test-setup $(VENV)/recipes.installed
 	$(PYTEST) -m slow
 
 # The cache is the one that tests/conftest.py names.
@@ -41,6 +41,12 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(VENV)/docs.installed $(VENV)/bridge.installed
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --jobs auto --conf-dir docs \
+	  --doctree-dir build/doctrees . build/site
+	cp build/site/README.html build/site/index.html
+	@echo "Open build/site/index.html in a browser."
+
 # The peers are not locked, since the right build of PyTorch depends on the machine.
 # A suite runs on the newest JAX if it imports there, and else on the locked one.
 SUITES ?= $(filter-out __init__,$(basename $(notdir $(wildcard benchmarks/suites/*.py))))
@@ -52,7 +58,7 @@ bench: $(VENV)/digits.installed $(VENV)/bridge.installed $(VENV)/newest-jax
 	  $(BIN)/python -m benchmarks $$suite $(BENCH_OPTIONS) || exit; \
 	done
 
-# One file serves every Python from 3.11 on. The smaller sets are parts of the tests' set.
+# One file serves every Python from 3.11 on. The other sets agree with the tests' set.
 LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --upgrade \
   --no-header --no-annotate --group build
 locks: | $(VENV)/pyvenv.cfg
@@ -61,6 +67,8 @@ locks: | $(VENV)/pyvenv.cfg
 	$(LOCK) --extra lint --constraint locks/test.txt --output-file locks/lint.txt
 	$(LOCK) --group digits --constraint locks/test.txt --excludes locks/unused.in --output-file locks/digits.txt
 	$(LOCK) --group example --constraint locks/test.txt --output-file locks/example.txt
+	$(LOCK) --group docs --constraint locks/test.txt --excludes locks/unused.in --output-file locks/docs.txt
+	$(LOCK) --group recipes --constraint locks/test.txt --excludes locks/unused.in --output-file locks/recipes.txt
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jax-ops needs Python 3.11 or later. Name one, as in: make PYTHON=python3.13")'

@@ -14,7 +14,9 @@ from support import ROOT
 
 LIBRARIES = {"libraries.md": ["lapack", "klu"]}
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text() and page.name != "recipes.md"  # tests/recipes runs that.
 ]
 
 
