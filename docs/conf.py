@@ -18,6 +18,7 @@ include_patterns = ["README.md", "CHANGELOG.md", "docs/**"]
 exclude_patterns = [".*", "build"]
 myst_heading_anchors = 4
 
+add_module_names = False
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
@@ -26,6 +27,7 @@ python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
+html_static_path, html_css_files = ["_static"], ["width.css"]
 html_copy_source = html_show_copyright = False
 
 

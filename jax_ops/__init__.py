@@ -1,4 +1,4 @@
-"""Declare a C++ or CUDA kernel once, and get a real JAX primitive."""
+"""Compile JAX functions, C++ and CUDA into fast kernels that are real JAX primitives."""
 
 import importlib
 import sys

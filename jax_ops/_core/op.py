@@ -247,7 +247,8 @@ class Op:
     def def_example(self, function: Function) -> Function:
         """Sets `function(rng)`, which makes valid inputs for opcheck from a NumPy Generator.
 
-        log.def_example(lambda rng: rng.uniform(0.1, 2, 8))
+        Example:
+            log.def_example(lambda rng: rng.uniform(0.1, 2, 8))
         """
         self._definition.example = function
         return function

@@ -71,11 +71,12 @@ def load_inline(
 ) -> Library:
     """As `load`, for the text of a C++ file, a CUDA file or both.
 
-    ops = jo.load_inline('''
-        #include <jax_ops/op.h>
-        void twice(jo::In<float> x, jo::Out<float> y) { *y = 2 * *x; }
-        JO_LIBRARY(m) { m.op("twice(x: T) -> T").each(twice); }
-    ''')
+    Example:
+        ops = jo.load_inline('''
+            #include <jax_ops/op.h>
+            void twice(jo::In<float> x, jo::Out<float> y) { *y = 2 * *x; }
+            JO_LIBRARY(m) { m.op("twice(x: T) -> T").each(twice); }
+        ''')
     """
     texts = {suffix: text for suffix, text in ((".cc", cpp), (".cu", cuda)) if text is not None}
     if not texts or not all(isinstance(text, str) for text in texts.values()):

@@ -49,10 +49,11 @@ def optimize_for(
     donate_argnames: Names = None,
     **options: object,
 ) -> "Optimized":
-    """Returns `fn`, jitted, with parts of its graph replaced by a back end.
+    """Returns `fn`, jitted, with the loops, batches and layers that gain replaced by kernels.
 
-    `backend` is a name, a `Backend`, a loaded library, or a list of those to run in order. Each
-    gets the options that it declares. The static and donated arguments are as for `jax.jit`.
+    For other replacements, `backend` is a name, a `Backend`, a loaded library, or a list of those
+    to run in order. Each gets the options that it declares. The static and donated arguments are as
+    for `jax.jit`.
 
     Arrays and floats among the arguments are traced; other values, ints too, are static. The arrays
     that `fn` closes over are its weights. They are a snapshot, taken at the first call: after

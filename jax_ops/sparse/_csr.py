@@ -263,7 +263,8 @@ def _look_up(
 def sampled_matmul(a: CSR, u: ArrayLike, v: ArrayLike) -> CSR:
     """`a * (u @ v.T)`, computed only where `a` has entries. It has the structure of `a`.
 
-    scores = jo.sparse.sampled_matmul(edges, queries, keys)
+    Example:
+        scores = jo.sparse.sampled_matmul(edges, queries, keys)
     """
     if not isinstance(a, CSR):
         raise TypeError(f"sampled_matmul: a must be a CSR, not {type(a).__name__}")
