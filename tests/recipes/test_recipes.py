@@ -12,7 +12,11 @@ from support import EXAMPLES, ROOT
 import jax_ops as jo
 from jax_ops._frontends.kernel import native
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*runs as plain JAX")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="the recipes are for a CPU"),
+    pytest.mark.filterwarnings("error:.*runs as plain JAX"),
+]
 
 PAGE = ROOT / "docs/recipes.md"
 RECIPES = dict(re.findall(r"^## ([^\n]+)\n.*?^```python\n(.*?)^```", PAGE.read_text(), re.M | re.S))
