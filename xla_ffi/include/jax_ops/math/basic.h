@@ -49,12 +49,12 @@ JO_FN Vec<T, N> times_sign(const Vec<T, N>& x, const Vec<T, N>& y) {
   return bit_cast<T>(bits_of(x) ^ (bits_of(y) & Format<T>::sign_bit));
 }
 
-// Coefficients come highest order first. A long polynomial of doubles is two chains in x^2 up to
-// its last term, which halves the wait for it. The last step, which sets the error, is the same.
+// Coefficients come highest order first. The polynomials of exp and log for doubles are two chains
+// in x^2 up to their last term, which halves the wait. Longer ones, as atan's, would lose accuracy.
 template <class T, int N, class... C>
 JO_FN Vec<T, N> horner(const Vec<T, N>& x, T first, C... rest) {
   constexpr int count = sizeof...(C);
-  if constexpr (sizeof(T) == 8 && count >= 6) {
+  if constexpr (sizeof(T) == 8 && count >= 6 && count <= 10) {
     const T c[] = {T(rest)...};
     const Vec<T, N> square = x * x;
     Vec<T, N> sums[] = {first, c[0]};
