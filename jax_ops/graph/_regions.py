@@ -27,7 +27,9 @@ def _has_loop(nodes: Sequence[Node]) -> bool:
 
 
 def _is_on_mesh(node: Node) -> bool:
-    return any(not value.type.sharding.mesh.empty for value in node.inputs if value.shape)
+    """Within a shard_map of all axes, each device has arrays of its own."""
+    meshes = (value.type.sharding.mesh for value in node.inputs if value.shape)
+    return any(not mesh.empty and not mesh.are_all_axes_manual for mesh in meshes)
 
 
 class Survey:
