@@ -11,6 +11,7 @@ from pathlib import Path
 
 from jax_ops import _bridge, _build
 from jax_ops._base.errors import LoadError
+from jax_ops._native import images
 
 # The start of JoManifest in abi.h.
 _MAGIC = b"\x89jax_ops library".ljust(20, b"\0")
@@ -34,6 +35,7 @@ def read_ops(path: Path, immutable: bool) -> tuple[str, list[_bridge.Declaration
 
 
 def _handshake(path: Path, contents: bytes) -> None:
+    contents = _own_image(path, contents)
     at = contents.find(_MAGIC) + len(_MAGIC)
     if at < len(_MAGIC) or at + _FIELDS.size > len(contents):
         raise LoadError(
@@ -52,14 +54,21 @@ def _handshake(path: Path, contents: bytes) -> None:
             f"{path} needs {', '.join(sorted(missing))}, which this CPU lacks. Build it on this "
             "machine, or with jax_ops_add_library, which picks an instruction set at run time"
         )
-    # The loader maps a file that was cut short, and the process dies at the first missing page.
-    if contents.startswith(b"\x7fELF\x02\x01"):
-        (table,), (size, count) = (
-            struct.unpack_from("Q", contents, 0x28),
-            struct.unpack_from("HH", contents, 0x3A),
-        )
-        if table + size * count > len(contents):
-            raise LoadError(f"{path} is cut short. Build or copy it again")
+
+
+def _own_image(path: Path, contents: bytes) -> bytes:
+    try:
+        found = images.images_in(contents)
+    except images.CutShortError:
+        # The loader would map the file, and the process die at the first missing page.
+        raise LoadError(f"{path} is cut short. Build or copy it again") from None
+    for image in found:
+        if image.platform == images.this_platform():
+            return image.contents
+    raise LoadError(
+        f"{path} was built for {' and '.join(image.platform for image in found)}, but this Python "
+        f"is for {images.this_platform()}. Build it again for this platform"
+    )
 
 
 def _open(path: Path, contents: bytes, immutable: bool) -> list[_bridge.Declaration]:
@@ -81,7 +90,22 @@ def _open(path: Path, contents: bytes, immutable: bool) -> list[_bridge.Declarat
 def _open_in_place(path: Path) -> list[_bridge.Declaration]:
     # The loader knows a library by the spelling of its path, so each version gets a new one.
     version = _opened_in_place[path] = _opened_in_place.get(path, -1) + 1
-    return _bridge.open_library(os.fsencode(f"{path.parent}/{'./' * version}{path.name}"))
+    spelling = f"{path.parent}/{'./' * version}{path.name}"
+    # Linux also knows it by its inode, and macOS by its real path. They would serve the old code.
+    if version and _is_loaded(spelling):
+        raise LoadError(
+            f"{path} has changed, but the system takes it for the version that this process has "
+            "loaded. Give the new file another name, or start Python again"
+        )
+    return _bridge.open_library(os.fsencode(spelling))
+
+
+def _is_loaded(path: str) -> bool:
+    try:
+        ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 def _demangle(message: str) -> str:
@@ -92,7 +116,8 @@ def _demangle(message: str) -> str:
     demangle.restype = ctypes.c_char_p
 
     def readable(match: re.Match[str]) -> str:
-        name = demangle(match.group().encode(), None, None, None)
-        return name.decode(errors="replace") if name else match.group()
+        name = demangle(match[1].encode(), None, None, None)
+        return name.decode(errors="replace") if name else match[0]
 
-    return re.sub(r"\b_Z\w+", readable, message)
+    # Mach-O puts another underscore before each name.
+    return re.sub(r"\b_?(_Z\w+)", readable, message)

@@ -60,6 +60,16 @@ def test_a_prebuilt_library_may_be_overwritten_while_in_use(prebuilt, tmp_path):
     assert [op(0.0) for op in ops] == [1, 2]
 
 
+def test_a_changed_library_is_never_served_by_its_old_code(prebuilt, tmp_path):
+    path = tmp_path / "libmine.so"
+    path.write_bytes(prebuilt[0].read_bytes() + b"$ORIGIN")  # So it is opened where it lies.
+    jo.load(path)
+    with path.open("ab") as file:
+        file.write(b"changed")
+    with pytest.raises(jo.LoadError, match=r"has changed.*another name"):
+        jo.load(path)
+
+
 def patched(library, offset, replacement):
     contents = bytearray(library.read_bytes())
     at = contents.index(b"\x89jax_ops library") + offset
