@@ -25,14 +25,14 @@ _DARWIN_NAMES = {"avx1_0": "avx", "lahf": "lahf_lm", "lzcnt": "abm", "sse3": "pn
 @functools.cache
 def cpu_features() -> frozenset[str]:
     """The CPU's features, named as in /proc/cpuinfo."""
-    info = _cpuinfo()
-    names = info.get("flags", info.get("Features", "")).split()
+    if is_arm():
+        # Under an emulator, as in a container for ARM on x86, the file may be the host's.
+        return frozenset({"fp", "asimd", *_cpuinfo().get("Features", "").split()})
+    names = _cpuinfo().get("flags", "").split()
     if sys.platform == "darwin":
         for group in ("features", "leaf7_features", "extfeatures"):
             words = sysctl.text(f"machdep.cpu.{group}").lower().replace(".", "_").split()
             names += [_DARWIN_NAMES.get(word, word) for word in words]
-    if is_arm():
-        names += ["fp", "asimd"]
     return frozenset(names)
 
 
@@ -65,7 +65,8 @@ def native_flags() -> list[str]:
     if _is_x86():
         wide = ["-mprefer-vector-width=512"] if "avx512f" in cpu_features() else []
         return ["-march=native", *wide]
-    return ["-mcpu=native"] if is_arm() else []
+    # On a Mac the default is the M1 already, and not every Apple Clang takes the flag.
+    return ["-mcpu=native"] if is_arm() and sys.platform != "darwin" else []
 
 
 def best_variant(path: Path) -> Path:

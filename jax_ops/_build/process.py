@@ -101,7 +101,8 @@ def _process_group() -> Iterator[int]:
         try:
             yield leader.pid
         finally:
-            with suppress(ProcessLookupError):
+            # macOS refuses to signal a group whose members have all ended.
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(leader.pid, signal.SIGKILL)
 
 

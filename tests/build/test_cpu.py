@@ -1,5 +1,7 @@
+import platform
 import shlex
 import subprocess
+import sys
 
 import pytest
 
@@ -53,3 +55,19 @@ def test_unknown_cap_lists_the_choices(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_OPS_ISA", "sse")
     with pytest.raises(ValueError, match="baseline, avx2, avx512"):
         best_variant(tmp_path / "libf.so")
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "info", "more", "flags"),
+    [
+        ("linux", "aarch64", {"Features": "fp asimd sve"}, {"sve"}, ["-mcpu=native"]),
+        ("linux", "aarch64", {"flags": "avx2 fma"}, set(), ["-mcpu=native"]),  # An emulator's host.
+        ("darwin", "arm64", {}, set(), []),
+    ],
+)
+def test_arm(monkeypatch, system, machine, info, more, flags):
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setattr(cpu, "_cpuinfo", lambda: info)
+    assert cpu_features.__wrapped__() == {"fp", "asimd", *more}
+    assert cpu.native_flags() == flags
