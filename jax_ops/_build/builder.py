@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from jax_ops._base.errors import BuildError
+from jax_ops._build import zig
 from jax_ops._build.cache import (
     COARSEST_STAMP_NS,
     Entry,
@@ -32,6 +33,7 @@ def build(
     ldflags: Words = (),
     include_dirs: Words = (),
     cuda: bool = False,
+    freestanding: bool = False,
     verbose: bool = False,
     timeout: float | None = None,
 ) -> Path:
@@ -41,9 +43,11 @@ def build(
     any wait for another process's build, the compiler is killed and `BuildTimeoutError` is raised.
     A missing compiler raises `NoCompilerError`, and one that rejects a line of the sources raises
     `SourceError`. Any other failure, such as a full disk, raises their base class, `BuildError`.
+
+    `freestanding` promises that the sources use neither exceptions nor the C++ library.
     """
     deadline = Deadline(math.inf if timeout is None else timeout)
-    recipe = Recipe(sources, cflags, cuda_cflags, ldflags, include_dirs, cuda)
+    recipe = Recipe(sources, cflags, cuda_cflags, ldflags, include_dirs, cuda, freestanding)
     name = plain_name(name)
     source_paths = [str(source) for source in recipe.sources]
     watched = {*source_paths, *recipe.named_files()}
@@ -68,7 +72,7 @@ def build(
             with entry.locked(deadline), entry.scratch() as scratch:
                 if library := entry.find():
                     return library
-                stage("compiling")
+                stage(zig.SLOW_STAGE if recipe.needs_zigs_runtimes else "compiling")
                 before = {path: file_state(path) for path in watched} | sources_before
                 started = time.time_ns()
                 built = scratch / f"lib{name}.so"

@@ -75,9 +75,9 @@ def machine_advice(output: str, status: int) -> str:
 
 def blames_source(output: str) -> bool:
     """Whether there is an error at a source line, and of the source's own making."""
-    # GCC reports a failed write as a fatal error at whichever line it had reached.
+    # GCC reports a failed write at whichever line it had reached, and zig at the first.
     messages = (error.lines[0].removeprefix(error.place) for error in _errors(output))
-    return any(not ("fatal error" in m and _first_fix(_MACHINE_ADVICE, m)) for m in messages)
+    return any(not _first_fix(_MACHINE_ADVICE, message) for message in messages)
 
 
 def _first_fix(table: dict[tuple[str, ...], str], output: str) -> str:

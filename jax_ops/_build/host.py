@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from jax_ops._build import zig
 from jax_ops._build.cpu import native_flags
 from jax_ops._build.process import NoCompilerError
 
@@ -31,6 +32,13 @@ FAST_MATH = frozenset(
     {"-ffast-math", "-Ofast", "-funsafe-math-optimizations", "-ffp-model=fast", "-mdaz-ftz"}
 )
 
+# Where xcode-select looks for the developer tools.
+_APPLE_TOOLS = (
+    "/var/db/xcode_select_link",
+    "/Applications/Xcode.app/Contents/Developer",
+    "/Library/Developer/CommandLineTools/usr/bin",
+)
+
 
 def find_compiler() -> list[str]:
     """The words that start the C++ compiler."""
@@ -46,12 +54,23 @@ def find_compiler() -> list[str]:
             "Set CXX to a C++17 compiler, or unset it."
         )
     for name in ("c++", "g++", "clang++"):
-        if program := shutil.which(name):
+        if (program := shutil.which(name)) and not _only_offers_to_install(program):
             return [os.path.abspath(program)]
+    if words := zig.find():
+        return words
     raise NoCompilerError(
-        "No C++ compiler found: none of c++, g++ and clang++ is on PATH. Install one "
-        "(`apt install g++`, `dnf install gcc-c++`, `xcode-select --install`), or set CXX."
+        "No C++ compiler found: none of c++, g++ and clang++ is installed on PATH. Install "
+        "jax-ops with its `compiler` extra, which is `pip install ziglang`. Or install the "
+        "system's (`apt install g++`, `dnf install gcc-c++`, `xcode-select --install`), or set CXX."
     )
+
+
+def _only_offers_to_install(program: str) -> bool:
+    """Every Mac has compilers in /usr/bin. Without the developer tools, they open a dialog."""
+    if sys.platform != "darwin" or os.path.dirname(program) != "/usr/bin":
+        return False
+    folders = (os.environ.get("DEVELOPER_DIR", ""), *_APPLE_TOOLS)
+    return not any(map(os.path.isdir, folders))
 
 
 def program_identity(words: Iterable[str]) -> list[object]:
@@ -65,26 +84,31 @@ def program_identity(words: Iterable[str]) -> list[object]:
     return identity
 
 
-def default_flags(compiler: Sequence[str], cflags: Sequence[str]) -> list[str]:
+def compile_flags(compiler: Sequence[str], cflags: Sequence[str]) -> list[str]:
+    """The defaults, and then `cflags`."""
     has_target = any(flag.startswith(("-march=", "-mcpu=")) for flag in (*compiler, *cflags))
-    gcc_flags = _GCC_FLAGS if is_gcc(compiler) else ()
-    return [*_FLAGS, *gcc_flags, *([] if has_target else native_flags())]
+    flags = [*([] if has_target else native_flags()), *cflags]
+    if zig.is_zig(compiler):
+        flags = [*zig.FLAGS, *map(zig.respell, flags)]
+    return [*_FLAGS, *(_GCC_FLAGS if is_gcc(compiler) else ()), *flags]
 
 
 def is_gcc(compiler: Sequence[str]) -> bool:
     """Judged by name, to start no process. A compiler behind a wrapper gets the common flags."""
+    if sys.platform == "darwin" or zig.is_zig(compiler):
+        return False
     names = (Path(path).resolve().name for path in map(shutil.which, compiler) if path)
-    return sys.platform != "darwin" and any(re.search(r"(^|-)g\+\+", name) for name in names)
+    return any(re.search(r"(^|-)g\+\+", name) for name in names)
 
 
-def link_flags(user_flags: Iterable[str]) -> list[str]:
+def link_flags(compiler: Sequence[str], user_flags: Iterable[str]) -> list[str]:
     if sys.platform == "darwin":
         # The default install name is the output's path, which differs from build to build.
         return ["-shared", "-Wl,-install_name,@rpath/libjax_ops_library.so"]
     # Calls stay inside the library, even to template code that another library also has.
-    flags = ["-shared", "-Wl,-Bsymbolic-functions"]
+    flags = ["-shared", "-Wl,-Bsymbolic" if zig.is_zig(compiler) else "-Wl,-Bsymbolic-functions"]
     # A sanitizer's symbols come from the runtime that the process preloads.
-    sanitized = any(flag.startswith("-fsanitize=") for flag in user_flags)
+    sanitized = any(flag.startswith("-fsanitize=") for flag in (*compiler, *user_flags))
     return flags if sanitized else [*flags, "-Wl,-z,defs"]
 
 

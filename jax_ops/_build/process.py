@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import IO
 
 from jax_ops._base.errors import BuildError
-from jax_ops._build import diagnostics
+from jax_ops._build import diagnostics, zig
 from jax_ops._build.capacity import usable_cores
 
 
 class NoCompilerError(BuildError):
-    """The compiler is missing or does not start, so nothing is known about the sources."""
+    """The compiler is missing, too old or does not start, so nothing is known about the sources."""
 
 
 class SourceError(BuildError):
@@ -106,6 +106,13 @@ def _process_group() -> Iterator[int]:
                 os.killpg(leader.pid, signal.SIGKILL)
 
 
+def environment(temporary_folder: Path) -> dict[str, str]:
+    """The variables that a compiler runs with."""
+    # What a compiler says is parsed, so it must not be translated.
+    own = {"TMPDIR": str(temporary_folder), "LANGUAGE": "C"}
+    return {**os.environ, **own, **zig.environment(temporary_folder)}
+
+
 def _start(command: Command, log: IO[bytes], group: int) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
@@ -113,8 +120,7 @@ def _start(command: Command, log: IO[bytes], group: int) -> subprocess.Popen[byt
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            # What a compiler says is parsed, so it must not be translated.
-            env={**os.environ, "TMPDIR": str(command.temporary_folder), "LANGUAGE": "C"},
+            env=environment(command.temporary_folder),
             process_group=group,
         )
     except OSError as error:

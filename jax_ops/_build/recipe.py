@@ -9,11 +9,11 @@ from dataclasses import astuple
 from pathlib import Path
 
 from jax_ops._base.errors import BuildError
-from jax_ops._build import headers, host
+from jax_ops._build import headers, host, zig
 from jax_ops._build.cpu import cpu_identity
 from jax_ops._build.cuda import Nvcc, named_host_compiler, plain_folder, plain_temporary_folder
 from jax_ops._build.folders import include_dir
-from jax_ops._build.process import Command, Deadline, run
+from jax_ops._build.process import Command, Deadline, NoCompilerError, run
 
 Words = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -47,6 +47,7 @@ class Recipe:
         ldflags: Words,
         include_dirs: Words,
         cuda: bool,
+        freestanding: bool = False,
     ) -> None:
         self.sources = list(dict.fromkeys(map(_source, _words("sources", sources))))
         if not self.sources:
@@ -58,10 +59,21 @@ class Recipe:
         self._nvcc_languages = ("cu", "c++") if cuda else ("cu",)
         needs_nvcc = any(_language(source) in self._nvcc_languages for source in self.sources)
         self._compiler = (needs_nvcc and named_host_compiler(cuda_cflags)) or host.find_compiler()
-        self._flags = host.default_flags(self._compiler, cflags)
-        self._flags += [f"-I{folder}" for folder in (*folders, include_dir())] + cflags
-        self._ldflags = host.link_flags([*self._compiler, *cflags, *ldflags])
+        is_zig = zig.is_zig(self._compiler)
+        if needs_nvcc and is_zig:
+            raise NoCompilerError(
+                "nvcc needs the system's GCC or Clang beside it, and cannot use zig. Install one "
+                "(`apt install g++`), or set JAX_OPS_CUDA=0 to build C++ sources for the CPU alone."
+            )
+        includes = [f"-I{folder}" for folder in (*folders, include_dir())]
+        self._flags = host.compile_flags(self._compiler, [*includes, *cflags])
+        self._ldflags = host.link_flags(self._compiler, [*cflags, *ldflags])
         self._ldflags += ldflags + host.run_path_flags(ldflags)
+        self.needs_zigs_runtimes = is_zig and not freestanding
+        if self.needs_zigs_runtimes:
+            self._ldflags += zig.runtime_flags([*cflags, *ldflags])
+        elif is_zig:
+            self._flags += zig.WITHOUT_RUNTIMES
         self._nvcc = None
         if needs_nvcc:
             flags = [*host.CXX_FLAGS, *self._flags]
@@ -90,23 +102,7 @@ class Recipe:
         """Builds `library` in its own empty folder, and returns the files the compilers read."""
         work = self._work_folder(library.parent)
         units = {source: _new(work / f"unit{index}") for index, source in enumerate(self.sources)}
-        output = ["-o", str(library), *self._ldflags]
-        link = [*self._compiler, *self._flags, *(str(f / "unit.o") for f in units.values())]
-
-        if len(units) == 1 and not self._nvcc and host.FAST_MATH.isdisjoint(link + output):
-            ((source, folder),) = units.items()
-            words = [*self._host_words(source, folder), "-x", "none", *output]
-            run([Command(f"build {source}", words, folder)], verbose, deadline)
-        else:
-            run(
-                [self._compile(source, folder) for source, folder in units.items()],
-                verbose,
-                deadline,
-            )
-            link += output + (self._nvcc.runtime_flags(work, deadline) if self._nvcc else [])
-            words = [word for word in link if word not in host.FAST_MATH]
-            names = ", ".join(source.name for source in units)
-            run([Command(f"link {names}", words, work)], verbose, deadline)
+        self._compile_and_link(units, library, verbose, deadline)
 
         depfiles = [list(folder.glob("*.d")) for folder in units.values()]
         if not (library.is_file() and all(depfiles)):
@@ -140,6 +136,25 @@ class Recipe:
             run(list(map(self._preprocess, self.sources, units)), deadline=deadline)
             texts = [(folder / "unit.i").read_bytes() for folder in units]
         return [hashlib.sha256(t.replace(os.fsencode(work), b"")).hexdigest() for t in texts]
+
+    def _compile_and_link(
+        self, units: dict[Path, Path], library: Path, verbose: bool, deadline: Deadline
+    ) -> None:
+        output = ["-o", str(library), *self._ldflags]
+        link = [*self._compiler, *self._flags, *(str(f / "unit.o") for f in units.values())]
+        links_apart = self._nvcc or self.needs_zigs_runtimes
+
+        if len(units) == 1 and not links_apart and host.FAST_MATH.isdisjoint(link + output):
+            ((source, folder),) = units.items()
+            words = [*self._host_words(source, folder), "-x", "none", *output]
+            run([Command(f"build {source}", words, folder)], verbose, deadline)
+            return
+        run([self._compile(source, folder) for source, folder in units.items()], verbose, deadline)
+        work = self._work_folder(library.parent)
+        link += output + (self._nvcc.runtime_flags(work, deadline) if self._nvcc else [])
+        words = [word for word in link if word not in host.FAST_MATH]
+        names = ", ".join(source.name for source in units)
+        run([Command(f"link {names}", words, work)], verbose, deadline)
 
     def _work_folder(self, scratch: Path) -> Path:
         return plain_folder(scratch) if self._nvcc else scratch

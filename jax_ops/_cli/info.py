@@ -6,14 +6,16 @@ import platform
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib import metadata
+from pathlib import Path
 
 import jax
 
 from jax_ops import _bridge, _build
-from jax_ops._build import cpu, folders, host, nvrtc
+from jax_ops._build import cpu, folders, host, nvrtc, process
 
 _FOLDERS: dict[str, Callable[[], object]] = {
     "include": _build.include_dir,
@@ -92,7 +94,11 @@ def _devices() -> str:
 
 
 def _version(words: Sequence[str], line: int) -> str:
-    done = subprocess.run([*words, "--version"], capture_output=True, text=True, timeout=30)
+    with tempfile.TemporaryDirectory() as folder:
+        variables = process.environment(Path(folder))
+        done = subprocess.run(
+            [*words, "--version"], capture_output=True, text=True, timeout=30, env=variables
+        )
     lines = (done.stdout or done.stderr).strip().splitlines() or [f"status {done.returncode}"]
     return f"{lines[line]} ({shlex.join(words)})"
 

@@ -112,7 +112,7 @@ def test_sanitized_build_may_leave_symbols_to_the_runtime(project):
     [
         ("int g(int); int h = missing;", [], SourceError, r"f\.cc:1:.*missing"),
         ('#include "absent.h"', [], SourceError, r"absent\.h.*include_dirs"),
-        ("#error No space left", [], SourceError, "No space left(?!.*JAX_OPS_CACHE_DIR)"),
+        ("int h = missing; // Killed", [], SourceError, "Killed(?!.*memory)"),
         ("int g(int);", [], BuildError, r"g\(int\).*ldflags"),
         ("int g(int);", ["-labsent"], BuildError, r"absent.*-L<folder>"),
     ],
@@ -132,6 +132,7 @@ def test_errors_quote_the_compiler_and_give_the_fix(project, prelude, ldflags, k
         ("echo 'fatal error: No space left on device'; exit 1", "No space left.*disk space"),
         ("echo 'f.cc:1:1: fatal error: closing a.d: Disk quota exceeded'; exit 1", "disk space"),
         ("echo 'f.cc:1:1: fatal error: opening a.d: Permission denied'; exit 1", "writable"),
+        ("echo 'f.cc:1:1: error: unable to build C object: NoSpaceLeft'; exit 1", "disk space"),
         ("echo 'cc1plus: out of memory allocating 9 bytes'; exit 1", "ran out of memory"),
         ("echo 'g++: fatal error: Killed signal terminated program cc1plus'; exit 1", "memory"),
         ("echo 'f.cc:1:1: error: cut off'; kill -s KILL $$", "signal 9.*memory"),
@@ -155,7 +156,8 @@ def test_missing_compiler(project, monkeypatch):
         project.build()
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("PATH", str(project.folder))
-    with pytest.raises(NoCompilerError, match=r"No C\+\+ compiler found.*Install"):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(NoCompilerError, match=r"No C\+\+ compiler found.*`compiler` extra"):
         project.build()
 
 

@@ -166,7 +166,7 @@ class Native:
 
 
 def build_and_open(name: str, paths: Sequence[Path]) -> Loaded:
-    path = _build.build(paths, name=name)
+    path = _build.build(paths, name=name, freestanding=True)
     built.add(name)
     library.open_library(path, name, immutable=True, meaning=())
     return library.GENERATED[name]

@@ -1,7 +1,10 @@
 // The one symbol that a library exports, and the list of JO_LIBRARY blocks behind it.
 #pragma once
 
+// A generated kernel may be built with no exceptions, and so with no C++ library.
+#if defined(__cpp_exceptions)
 #include <exception>
+#endif
 
 #include "../abi.h"
 
@@ -21,14 +24,22 @@ struct Block {
   }
 };
 
+inline void run_blocks(const JoRegistry& registry) {
+  for (const Block* block = Block::first; block; block = block->next) block->declare(registry);
+}
+
 inline void declare_all(const JoRegistry* registry) {
+#if defined(__cpp_exceptions)
   try {
-    for (const Block* block = Block::first; block; block = block->next) block->declare(*registry);
+    run_blocks(*registry);
   } catch (const std::exception& error) {
     registry->fail(registry, error.what());
   } catch (...) {
     registry->fail(registry, "an exception that is not a std::exception");
   }
+#else
+  run_blocks(*registry);
+#endif
 }
 
 }  // namespace jo::detail
