@@ -8,9 +8,13 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from jax_ops._base.errors import BuildError
 from jax_ops._build import zig
 from jax_ops._build.cpu import native_flags
-from jax_ops._build.process import NoCompilerError
+from jax_ops._build.process import Command, Deadline, NoCompilerError, run
+
+# The first that knows -march=x86-64-v3. cmake/jax_ops-config.cmake has the same limit.
+_OLDEST_GCC = 11
 
 # cmake/jax_ops-config.cmake has the same flags. Naming -ftree-vectorize lifts GCC's -O2 from the
 # cost model that skips every loop of unknown length.
@@ -71,6 +75,22 @@ def _only_offers_to_install(program: str) -> bool:
         return False
     folders = (os.environ.get("DEVELOPER_DIR", ""), *_APPLE_TOOLS)
     return not any(map(os.path.isdir, folders))
+
+
+def old_gcc_advice(compiler: Sequence[str], folder: Path, deadline: Deadline) -> str:
+    """Empty unless the compiler is too old a GCC, whose own errors would point elsewhere."""
+    words = [*compiler, "-E", "-dM", "-x", "c++", os.devnull]
+    try:
+        (macros,) = run([Command("find the compiler's version", words, folder)], deadline=deadline)
+    except BuildError:
+        return ""
+    version = re.search(r"^#define __GNUC__ (\d+)$", macros, re.M)
+    if not version or int(version[1]) >= _OLDEST_GCC or "__clang__" in macros:
+        return ""
+    return (
+        f"{shlex.join(compiler)} is GCC {version[1]}, but jax_ops needs GCC {_OLDEST_GCC} or "
+        'later, or Clang. Set CXX to one: after `pip install ziglang`, to "python-zig c++".'
+    )
 
 
 def program_identity(words: Iterable[str]) -> list[object]:

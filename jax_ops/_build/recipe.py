@@ -102,7 +102,12 @@ class Recipe:
         """Builds `library` in its own empty folder, and returns the files the compilers read."""
         work = self._work_folder(library.parent)
         units = {source: _new(work / f"unit{index}") for index, source in enumerate(self.sources)}
-        self._compile_and_link(units, library, verbose, deadline)
+        try:
+            self._compile_and_link(units, library, verbose, deadline)
+        except BuildError as error:
+            if advice := host.old_gcc_advice(self._compiler, work, deadline):
+                raise NoCompilerError(f"{advice}\n\n{error}") from None
+            raise
 
         depfiles = [list(folder.glob("*.d")) for folder in units.values()]
         if not (library.is_file() and all(depfiles)):

@@ -42,6 +42,7 @@ __global__ void kernel(int* y) { *y = 1; }
 void launch(int* y) { kernel<<<1, 1>>>(y); }
 int g() { return level() ? 10 * BASE : 0; }
 """
+OLD_GCC = "set(CMAKE_CXX_COMPILER_ID GNU)\nset(CMAKE_CXX_COMPILER_VERSION 10.4.0)\n"
 
 
 def configure(project, package, *options, lists=LISTS):
@@ -160,3 +161,11 @@ def test_required_cuda_fails_without_nvcc(project, monkeypatch):
     monkeypatch.delenv("CUDACXX", raising=False)
     configured = configure(project, cmake_dir(), "-DJAX_OPS_CUDA=ON", "-DCMAKE_CUDA_COMPILER=")
     assert "nvcc was not found" in configured.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64's flags need GCC 11")
+def test_an_old_gcc_is_refused(project):
+    lists = LISTS.replace("find_package", OLD_GCC + "find_package")
+    configured = configure(project, cmake_dir(), "-DJAX_OPS_CUDA=OFF", lists=lists)
+    assert "GCC 10.4.0, but jax_ops needs GCC 11" in " ".join(configured.stderr.split())

@@ -161,6 +161,20 @@ def test_missing_compiler(project, monkeypatch):
         project.build()
 
 
+@pytest.mark.parametrize(
+    ("macros", "kind", "message"),
+    [
+        ("-D__GNUC__=10 -U__clang__", NoCompilerError, "is GCC 10, but .* GCC 11 or later.*oops"),
+        ("-D__GNUC__=11", SourceError, "oops"),
+        ("-D__GNUC__=4 -D__clang__=1", SourceError, "oops"),
+    ],
+)
+def test_a_failure_of_an_old_gcc_names_the_oldest(project, monkeypatch, macros, kind, message):
+    monkeypatch.setenv("CXX", f"{project.real_compiler} -U__GNUC__ {macros}")
+    with pytest.raises(kind, match=f"(?s){message}"):
+        project.build([project.source("oops")])
+
+
 def test_bad_sources(project):
     with pytest.raises(FileNotFoundError, match=r"absent\.cc"):
         project.build(["absent.cc"])
