@@ -29,6 +29,8 @@ _FLAGS = (
 )
 # The loop passes of -O3, without its inlining. Clang refuses these, and needs none.
 _GCC_FLAGS = ("-fvect-cost-model=dynamic", "-funswitch-loops", "-fversion-loops-for-strides")
+# With no frame pointer, Clang 22 spills vectors to unaligned slots, across two lines of the cache.
+_CLANG_FLAGS = ("-fno-omit-frame-pointer",)
 CXX_FLAGS = ("-std=c++17", "-fvisibility-inlines-hidden")
 
 # At a link, these add start-up code that switches the whole process to flush-to-zero.
@@ -110,7 +112,7 @@ def compile_flags(compiler: Sequence[str], cflags: Sequence[str]) -> list[str]:
     flags = [*([] if has_target else native_flags()), *cflags]
     if zig.is_zig(compiler):
         flags = [*zig.FLAGS, *map(zig.respell, flags)]
-    return [*_FLAGS, *(_GCC_FLAGS if is_gcc(compiler) else ()), *flags]
+    return [*_FLAGS, *(_GCC_FLAGS if is_gcc(compiler) else _CLANG_FLAGS), *flags]
 
 
 def is_gcc(compiler: Sequence[str]) -> bool:
