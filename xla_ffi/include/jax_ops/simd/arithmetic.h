@@ -75,6 +75,12 @@ JO_FN Vec<T, N> mul_add(const Vec<T, N>& a, const Exactly<Vec<T, N>>& b,
       r.raw = __builtin_ia32_vfmaddpd512_mask(a.raw, b.raw, c.raw, -1, 4);
 #endif
     }
+#elif JO_HAS_BUILTIN(__builtin_aarch64_fmav4sf) && !defined(__CUDACC__)
+    if constexpr (sizeof(T) == 4) {
+      r.raw = __builtin_aarch64_fmav4sf(a.raw, b.raw, c.raw);
+    } else {
+      r.raw = __builtin_aarch64_fmav2df(a.raw, b.raw, c.raw);
+    }
 #elif defined(JO_SIMD_NEON)
     r = c;
     if constexpr (sizeof(T) == 4) {
