@@ -64,8 +64,12 @@ inline constexpr bool is_lone_float = N == 1 && detail::is_float<T> && !detail::
 
 // As XLA's: a NaN wins, and -0 is less than 0. Of the two orders in which an instruction can take
 // its operands, each gives the other's answer where they are equal or unordered.
+// NEON's instructions need no such help.
 template <class T, int N>
 JO_FN Vec<T, N> minimum(const Vec<T, N>& a, const Vec<T, N>& b) {
+#if defined(JO_SIMD_NEON)
+  if constexpr (sizeof(a) >= 16) return at_most(a, b);
+#endif
   if constexpr (is_lone_float<T, N>) {
     return minimum(Vec<T, 16 / sizeof(T)>(a[0]), Vec<T, 16 / sizeof(T)>(b[0]))[0];
   } else if constexpr (detail::is_float<T>) {
@@ -77,6 +81,9 @@ JO_FN Vec<T, N> minimum(const Vec<T, N>& a, const Vec<T, N>& b) {
 }
 template <class T, int N>
 JO_FN Vec<T, N> maximum(const Vec<T, N>& a, const Vec<T, N>& b) {
+#if defined(JO_SIMD_NEON)
+  if constexpr (sizeof(a) >= 16) return at_least(a, b);
+#endif
   if constexpr (is_lone_float<T, N>) {
     return maximum(Vec<T, 16 / sizeof(T)>(a[0]), Vec<T, 16 / sizeof(T)>(b[0]))[0];
   } else if constexpr (detail::is_float<T>) {
