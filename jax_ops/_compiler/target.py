@@ -26,6 +26,10 @@ class Target:
     def is_gpu(self) -> bool:
         return self.platform != "cpu"
 
+    @property
+    def is_neon(self) -> bool:
+        return (self.vector_bytes, self.registers) == (16, 32)
+
     def lanes(self, dtype: np.dtype) -> int:
         """How many values of a type fill a register."""
         return max(self.vector_bytes // dtype.itemsize, 1)

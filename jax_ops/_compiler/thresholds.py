@@ -91,6 +91,7 @@ FUSED_STATEMENTS = 160  # In one body. A longer one spills what fusing would kee
 WIDEST = 64  # Lanes: four registers of AVX-512's float32.
 INTERLEAVED_BLOCK = 200  # Statements of a hot block, over all registers side by side. More spill.
 INTERLEAVED_STATEMENTS = 2000  # The same for a whole kernel. More take too long to build.
+SHARED_LOADS = 0.25  # Of the work, from which NEON gets two registers. By counts of instructions.
 SHORT_FOLD = 12  # The cost of a step that mostly waits for its total.
 SHORT_DRAW = 128  # That of a step that mostly waits for a random generator's rounds.
 PAIRED_STEP = 64  # That of a step whose loop's own instructions are worth halving.

@@ -139,7 +139,9 @@ def _tile(scope: Scope, y: Tensor, operands: Sequence[Axes], lanes: int | None) 
     if lanes < len(y.shape):
         pairs = zip(reused, operands)
         wanted = [axis for axis, own in pairs if axis is not None and own[lanes] is not None]
-        return {axis: _width(y.shape[axis], room * 3 // 8) for axis in wanted[:1]}
+        # On NEON each row's factor takes a register too, and twelve rows spill.
+        rows = room // 4 if scope.room.target.is_neon else room * 3 // 8
+        return {axis: _width(y.shape[axis], rows) for axis in wanted[:1]}
     if len(reused) == 2 and reused[0] is not None and reused[1] is not None:
         side = 3 if room <= 16 else 4
         return {

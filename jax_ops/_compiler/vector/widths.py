@@ -39,11 +39,14 @@ def for_items(
     ):
         return Width(lanes, lane)
     footprint = sum(b.size * b.held.itemsize for b in found.accesses if b in varying)
+    # NEON's products take no operand from memory, so a second register halves such loads.
+    shared = sum(count for b, count in found.accesses.items() if b not in varying)
+    least = 2 if target.is_neon and shared >= thresholds.SHARED_LOADS * found.work else 1
     registers = 1
     while (
         registers < thresholds.INDEPENDENT_CHAINS
         and registers * lanes < thresholds.WIDEST
-        and found.chain > registers * found.work
+        and (found.chain > registers * found.work or registers < least)
         and found.block_length * registers <= thresholds.INTERLEAVED_BLOCK
         and len(statements) * registers <= thresholds.INTERLEAVED_STATEMENTS
         and 2 * registers * lanes * target.threads <= items
