@@ -9,15 +9,29 @@ from typing import NamedTuple
 from jax_ops._build import cpu, sysctl
 
 _LINUX_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
-_REGISTER_BYTES = {"baseline": 16, "avx2": 32, "avx512": 64}  # NEON is ARM's baseline.
 # Sandboxes and virtual machines may report no caches. Few CPUs in use have smaller ones.
 _ASSUMED_L1, _ASSUMED_L2 = 32 << 10, 256 << 10
+
+
+class Registers(NamedTuple):
+    """The vector registers of an instruction set."""
+
+    width: int  # In bytes: `jo::lanes<char>`.
+    number: int
+
+
+REGISTERS = {
+    "baseline": Registers(16, 16),
+    "avx2": Registers(32, 16),
+    "avx512": Registers(64, 32),
+    "neon": Registers(16, 32),
+}
 
 
 class CpuSizes(NamedTuple):
     """In bytes. A cache counts whole, even where several cores share it."""
 
-    register: int  # Of a vector register in what `build` compiles: `jo::lanes<char>`.
+    registers: Registers  # Of what `build` compiles.
     l1: int  # For data.
     l2: int
     l3: int  # The same as `l2` where there is no third level, as on Apple Silicon.
@@ -34,7 +48,8 @@ def cpu_sizes() -> CpuSizes:
     """Those of this machine, with registers no wider than JAX_OPS_ISA allows."""
     caches = _macos_caches() if sys.platform == "darwin" else _linux_caches(_LINUX_CACHES)
     l1, l2 = caches.get(1) or _ASSUMED_L1, caches.get(2) or _ASSUMED_L2
-    return CpuSizes(_REGISTER_BYTES[cpu.best_level()], l1, l2, caches.get(3) or l2)
+    registers = REGISTERS["neon" if cpu.is_arm() else cpu.best_level()]
+    return CpuSizes(registers, l1, l2, caches.get(3) or l2)
 
 
 def _macos_caches() -> dict[int, int]:

@@ -1,9 +1,10 @@
 import os
+import platform
 import sys
 
 import pytest
 
-from jax_ops._build import capacity, cpu, cpu_sizes, sysctl, usable_cores
+from jax_ops._build import capacity, cpu_sizes, sysctl, usable_cores
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs affinity masks")
@@ -21,7 +22,7 @@ def test_cores_follow_the_affinity_mask():
 def test_registers_are_as_wide_as_in_a_build(project, monkeypatch, cap):
     monkeypatch.setenv("JAX_OPS_ISA", cap)
     project.source("jo::lanes<char>", "#include <jax_ops/simd/target.h>")
-    assert cpu_sizes().register == project.result()
+    assert cpu_sizes().registers.width == project.result()
 
 
 def test_caches_of_linux(project, monkeypatch):
@@ -41,5 +42,5 @@ def test_sizes_of_apple_silicon(monkeypatch):
     answers = {name: size.to_bytes(4, sys.byteorder) for name, size in known.items()}
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(sysctl, "_read", lambda name: answers.get(name, b""))
-    monkeypatch.setattr(cpu, "cpu_features", lambda: {"fp", "asimd"})
-    assert cpu_sizes() == (16, 128 << 10, 12 << 20, 12 << 20)
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    assert cpu_sizes() == ((16, 32), 128 << 10, 12 << 20, 12 << 20)

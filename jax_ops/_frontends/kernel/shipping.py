@@ -6,16 +6,24 @@ from pathlib import Path
 
 import jax
 
+from jax_ops._build import REGISTERS
 from jax_ops._frontends.kernel import native
 from jax_ops._frontends.kernel.targets import target_of
 
-# A wheel's library is compiled for several kinds of CPU. The bytes of a register on each:
-_REGISTERS = {"#if defined(__AVX512VL__)": 64, "#elif defined(__AVX2__)": 32, "#else": 16}
+# A wheel's library is compiled for several kinds of CPU.
+_TESTS = {
+    "avx512": "#if defined(__AVX512VL__)",
+    "avx2": "#elif defined(__AVX2__)",
+    "neon": "#elif defined(__aarch64__)",
+    "baseline": "#else",
+}
 
 
 def _for_any_cpu(kernel: native.Native, items: int) -> str:
-    sources = (kernel.source(target_of("cpu", size), items)[1].text for size in _REGISTERS.values())
-    return "".join(f"{test}\n{source}" for test, source in zip(_REGISTERS, sources)) + "#endif\n"
+    text = ""
+    for name, test in _TESTS.items():
+        text += f"{test}\n{kernel.source(target_of('cpu', REGISTERS[name]), items)[1].text}"
+    return text + "#endif\n"
 
 
 def kernels_of(scripts: list[Path]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Tells the compiler what the machine has, and whether anything can be built for it."""
 
 import os
-import platform as host
 from dataclasses import replace
 
 import jax
@@ -21,16 +20,13 @@ def default_platform() -> str:
     return "cuda" if _jax.simulating_cuda.value or jax.default_backend() != "cpu" else "cpu"
 
 
-def target_of(platform: str, register: int | None = None) -> Target:
-    """`register` is the bytes of one, for another CPU than this."""
+def target_of(platform: str, registers: _build.Registers | None = None) -> Target:
+    """`registers` are those of another CPU than this."""
     target = _compiler.GPU
     if platform == "cpu":
         sizes = _build.cpu_sizes()
-        register = register or sizes.register
-        count = 32 if register == 64 or host.machine() in ("arm64", "aarch64") else 16
-        target = _compiler.cpu(
-            register, count, _build.usable_cores(), (sizes.l1, sizes.l2, sizes.l3)
-        )
+        width, count = registers or sizes.registers
+        target = _compiler.cpu(width, count, _build.usable_cores(), (sizes.l1, sizes.l2, sizes.l3))
     size = os.environ.get("JAX_OPS_KERNEL_SIZE") or str(target.largest_kernel)
     if not size.isdecimal():
         raise ValueError(
