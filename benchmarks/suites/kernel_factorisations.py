@@ -1,8 +1,8 @@
 """Factorisations inside a kernel
 
 One float64 matrix at a time, under `jo.kernel(f, strict=True)`, against the LAPACK routine that
-`jax.jit` calls. Each call loops over eight matrices, so that dispatch counts for little. A solve has
-as many right-hand sides as rows.
+`jax.jit` calls. Each call loops over eight matrices, so that dispatch counts for little. A solve
+has as many right-hand sides as rows.
 """
 
 from collections.abc import Callable, Iterator

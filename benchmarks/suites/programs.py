@@ -9,7 +9,7 @@ each result is checked against that of `jax.jit`.
 Memory is how far the process's resident memory rises during a call, and its limit is twice that of
 `jax.jit` plus 100 MB; the row is that of the program which comes nearest. It needs Linux and glibc.
 A share of the FMA peak counts a division or an `exp` as one operation, and is missing where a while
-loop sets the count. `PROGRAMS` in the environment may name some of the programs, with spaces between.
+loop sets the count. `PROGRAMS` in the environment may name some programs, with spaces between.
 `brax_ant_positional` runs only if it is named, since Brax needs MuJoCo 3.3.7.
 """
 

@@ -45,8 +45,8 @@ def op_form(equation: Equation, platform: str, *operands: jax.Array, call: Call)
             _compiler.refused_p.bind(y, reason=reason)[0] if result.spec.saved else y
             for y, result in zip(values, call.results)
         ]
-    if reason := objection(equation):
-        raise Unsupported(reason)
+    if obstacle := objection(equation):
+        raise Unsupported(obstacle)
     return call.op.kernels[platform, call.dtypes](call, operands, 0)
 
 
