@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import jax
-
 from jax_ops.graph._backend import Backend, Step
+from jax_ops.graph._default.switches import is_on
 from jax_ops.graph._graph import Options
 from jax_ops.graph._regions import LoneLoops, Loops, Runs, Survey, Whole
 
@@ -12,7 +11,7 @@ from jax_ops.graph._regions import LoneLoops, Loops, Runs, Survey, Whole
 class WithKernels(Backend):
     """Another back end, and the options `loops` and `runs`.
 
-    If `loops` is None, it is on for a CPU alone. So is `runs`, unless `loops` is False.
+    If `loops` is None, it is on where the layers are. So is `runs`, unless `loops` is False.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -20,25 +19,14 @@ class WithKernels(Backend):
         self._backend = backend
 
     def _catches_vmap(self, options: Options) -> bool:
-        return (
-            options["loops"] in (True, None)
-            and _is_on(options, "loops", jax.default_backend() == "cpu")
-            and not options["int8"]
-        )
+        return options["loops"] in (True, None) and is_on(options, "loops") and not options["int8"]
 
     def steps(self, options: Options) -> Sequence[Step]:
-        on_cpu, survey = jax.default_backend() == "cpu", Survey()
-        has_loops = _is_on(options, "loops", on_cpu)
-        has_runs = _is_on(options, "runs", on_cpu and has_loops)
+        survey = Survey()
+        has_loops = is_on(options, "loops")
+        has_runs = is_on(options, "runs", has_loops)
         steps = list(self._backend.steps({name: options[name] for name in self._backend.options}))
         if has_runs:
             steps = [Runs(survey, with_products=True), *steps, Runs(survey, with_products=False)]
         steps = [Loops(survey), LoneLoops(survey), *steps] if has_loops else steps
         return [Whole(survey), *steps] if has_loops and has_runs else steps
-
-
-def _is_on(options: Options, name: str, default: bool) -> bool:
-    wanted = options[name]
-    if wanted not in (True, False, None):
-        raise TypeError(f"the option {name} must be True, False or None, not {wanted!r:.60}")
-    return default if wanted is None else bool(wanted)

@@ -212,3 +212,21 @@ def test_a_loop_on_each_device_of_a_pmap_is_compiled():
     assert_same(fast(*args), jax.vmap(f)(*args), 1e-4)
     slopes = jax.pmap(jax.grad(lambda *args: jo.optimize_for(f)(*args).sum(), 1))(*args)
     assert_same(slopes, jax.vmap(jax.grad(lambda *args: f(*args).sum(), 1))(*args), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 0),
+        ({"softmax": True}, 1),
+        ({"untimed": True}, 3),
+        ({"untimed": True, "loops": False}, 2),
+    ],
+)
+def test_a_gpu_gets_no_replacement_unless_asked(monkeypatch, options, expected):
+    def model(ys):
+        return jax.nn.softmax(ys), jax.nn.standardize(ys), batched(RATE, ys)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    program = jax.make_jaxpr(jo.optimize_for(model, **options))(YS)
+    assert str(program).count("jax_ops[") == expected

@@ -17,10 +17,10 @@ _SWITCHES = ("attention", "softmax", "cross_entropy", "norms", "dense", "pack")
 class _Default(Backend):
     def steps(self, options: Mapping[str, object]) -> Sequence[Callable[[Graph], None]]:
         for name, value in options.items():
-            if value not in (True, False):
+            if value not in (True, False) and not (value is None and name in _SWITCHES):
                 raise TypeError(f"the option {name} must be True or False, not {value!r:.60}")
         # Attention comes first, since with one head its products would pass for dense layers.
         return [softmaxes, norms, int8_weights, dense_layers]
 
 
-DEFAULT = _Default("default", options=dict.fromkeys(_SWITCHES, True) | {"int8": False})
+DEFAULT = _Default("default", options=dict.fromkeys(_SWITCHES) | {"int8": False, "untimed": False})

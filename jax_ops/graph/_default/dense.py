@@ -15,6 +15,7 @@ from jax_ops.graph._default.algebra import Algebra, Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import Groups, NearMiss
 from jax_ops.graph._default.layout import AxisView
+from jax_ops.graph._default.switches import is_on
 from jax_ops.nn import Int8Weight, linear
 
 _DEPTH = 100  # The first label of a contracted axis.
@@ -75,7 +76,7 @@ def products(graph: Graph) -> list[Node]:
 
 
 def dense_layers(graph: Graph) -> None:
-    for dot in products(graph) if graph.options["dense"] else ():
+    for dot in products(graph) if is_on(graph.options, "dense") else ():
         try:
             layer = find_layer(graph, dot)
             if layer and (layer.bias or layer.activation or _gains_alone(layer)):

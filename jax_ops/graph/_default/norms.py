@@ -11,11 +11,12 @@ from jax_ops.graph._default.algebra import Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import NearMiss
 from jax_ops.graph._default.layout import AxisView
+from jax_ops.graph._default.switches import is_on
 
 
 def norms(graph: Graph) -> None:
     """Starts from each sum of squares."""
-    for node in graph.nodes if graph.options["norms"] else ():
+    for node in graph.nodes if is_on(graph.options, "norms") else ():
         summed = fusion.sum_operand(node) if node in graph else None
         if not summed or not (base := _squared(summed[0])):
             continue

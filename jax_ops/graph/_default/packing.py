@@ -11,6 +11,7 @@ from jax_ops.graph import Graph, Value
 from jax_ops.graph._default import fusion, layout
 from jax_ops.graph._default.fusion import Groups
 from jax_ops.graph._default.layout import AxisView
+from jax_ops.graph._default.switches import is_on
 from jax_ops.nn import pack_weight
 
 # With fewer rows the kernel reads a weight where it lies. With more, the packing that it does
@@ -31,7 +32,7 @@ def choose(
         return None, None
     source, root = stored(w)
     transposed = source.named == [*groups[1], *groups[0]]
-    if graph.options["pack"] and root.is_constant and dtype == jnp.float32:
+    if is_on(graph.options, "pack") and root.is_constant and dtype == jnp.float32:
         # Packing also saves each call the making of any other weight.
         is_stored = root.node is None and root.dtype == dtype
         is_ready = is_stored and (transposed or source.named == [*groups[0], *groups[1]])

@@ -14,6 +14,7 @@ from jax_ops.graph._default import attention, fusion, layout
 from jax_ops.graph._default.algebra import Polynomial
 from jax_ops.graph._default.formulas import Formulas
 from jax_ops.graph._default.fusion import NearMiss
+from jax_ops.graph._default.switches import is_on
 
 
 def softmaxes(graph: Graph) -> None:
@@ -74,10 +75,10 @@ def _replace(graph: Graph, anchor: Node, formulas: Formulas, masks: attention.Ma
         found |= bool(weights) or any(y == log for _, y in formulas.candidates(graph))
         # As in x - logsumexp(x), where the shift and the logarithm are added, and so rounded.
         rounds = x != exp.args[0] and any(y == x - log for _, y in formulas.candidates(graph))
-        if weights and options["attention"]:
+        if weights and is_on(options, "attention"):
             with _noting(graph, anchor, "attention"):
                 attention.replace(graph, formulas.x, formulas.row, weights, masks, rounds)
-        if options["cross_entropy"] and "pick" in algebra.atoms:
+        if is_on(options, "cross_entropy") and "pick" in algebra.atoms:
             found = True
             with _noting(graph, anchor, "cross_entropy"):
                 _cross_entropy(graph, formulas, log, rounds)
@@ -85,7 +86,7 @@ def _replace(graph: Graph, anchor: Node, formulas: Formulas, masks: attention.Ma
             # The first value of each kind, so that its moves and casts share one call.
             for name, wanted in (("softmax", forms), ("log_softmax", (log,))):
                 for at in [at for at, y in formulas.candidates(graph) if y in wanted][::-1]:
-                    if options["softmax"] and not _is_moved(at.value):
+                    if is_on(options, "softmax") and not _is_moved(at.value):
                         groups = fusion.last_axes(formulas.x, formulas.row)
                         operands = [(formulas.x, groups)]
                         kernel = _log_softmax if name == "log_softmax" else _softmax
