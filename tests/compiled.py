@@ -11,23 +11,31 @@ from support import lowered
 import jax_ops as jo
 from jax_ops import _build, _compiler
 from jax_ops._compiler import pipeline
+from jax_ops._compiler.gpu import plans
 from jax_ops._compiler.rewrite import schedules
 
 TOLERANCES = {"float16": 2e-2, "bfloat16": 8e-2, "float32": 2e-5, "complex64": 5e-5}
+_ON_A_GPU = {"items": (False, False), "rows": (True, False), "maps": (True, True)}
 
 
 @contextmanager
 def lanes_for(what):
     """Overrules the choice between a lane for each of the "items", and lanes along the "rows".
+    A GPU has rows with "maps" too.
 
     It fails unless a kernel was planned, and every one came out that way.
     """
-    found, plan = [], _compiler.plan
+    found, plan, for_gpu = [], _compiler.plan, plans.schedules
 
     def choose(flow, convention, target, items):
         if what == "rows":
             return schedules.along_rows(flow, target, items)
         return schedules.across_items(flow, convention, target, items)
+
+    def on_a_gpu(*args):
+        return [
+            each for each in for_gpu(*args) if (each.has_rows, each.has_maps) == _ON_A_GPU[what]
+        ]
 
     def noted(*args):
         made = plan(*args)
@@ -36,6 +44,7 @@ def lanes_for(what):
 
     with (
         mock.patch.object(pipeline, "choose", choose),
+        mock.patch.object(plans, "schedules", on_a_gpu),
         mock.patch.object(_compiler, "plan", noted),
         mock.patch.multiple(_build, recall=lambda key: [], remember=lambda key, paths: None),
     ):

@@ -5,12 +5,14 @@ Code outside this package uses only what is named here.
 
 from jax_ops._compiler.derivatives.replay import Replay
 from jax_ops._compiler.derivatives.reversible import NoReverseMode
+from jax_ops._compiler.emit.cuda import for_cuda
 from jax_ops._compiler.emit.source import Signature, Source
 from jax_ops._compiler.flatten.flattener import Flattened, flatten
 from jax_ops._compiler.flatten.own import anywhere_p, call_op_p, check_p, map_p, refused_p
 from jax_ops._compiler.flatten.primitives import is_simple, is_slow_in_batches, picks_signs
 from jax_ops._compiler.flatten.writer import check_type, is_key
 from jax_ops._compiler.format2 import names as format2
+from jax_ops._compiler.gpu.plans import GpuPlan
 from jax_ops._compiler.pipeline import Plan, plan
 from jax_ops._compiler.profit.estimate import (
     Estimate,
@@ -36,6 +38,7 @@ __all__ = [
     "Description",
     "Estimate",
     "Flattened",
+    "GpuPlan",
     "Line",
     "Malformed",
     "NoReverseMode",
@@ -52,6 +55,7 @@ __all__ = [
     "cpu",
     "estimate",
     "flatten",
+    "for_cuda",
     "format2",
     "in_order",
     "is_key",

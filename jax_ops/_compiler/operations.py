@@ -111,6 +111,7 @@ OPERATIONS: dict[str, Operation] = {
     "any": Operation("{0}.any()", 2),
     **{f"fold_{name}": Operation(f"gen::fold({{0}}, gen::By_{name}())", 12) for name in FOLDS},
     # The same over the threads of a GPU's block.
+    "team_largest": Operation("warp.largest({0})", 20),
     **{f"team_{name}": Operation(f"Team::fold({{0}}, gen::By_{name}())", 60) for name in FOLDS},
 }
 

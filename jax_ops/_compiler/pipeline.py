@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.emit.cpu import for_cpu
-from jax_ops._compiler.emit.cuda import for_cuda
 from jax_ops._compiler.emit.source import Signature, Source
+from jax_ops._compiler.gpu import plans as gpu
 from jax_ops._compiler.lowering.items import lower
 from jax_ops._compiler.lowering.scope import Room
 from jax_ops._compiler.refusals import TooLarge, Unsupported
@@ -18,7 +18,7 @@ from jax_ops._compiler.rewrite.hoist import hoist
 from jax_ops._compiler.rewrite.layouts import arrange
 from jax_ops._compiler.rewrite.maps import form_maps, roll_up
 from jax_ops._compiler.rewrite.products import fuse_products, spell_out_products
-from jax_ops._compiler.rewrite.schedules import choose
+from jax_ops._compiler.rewrite.schedules import Schedule, choose
 from jax_ops._compiler.rewrite.share import share
 from jax_ops._compiler.rewrite.sums import into_sinks
 from jax_ops._compiler.rewrite.updates import add_in_place, update_last
@@ -29,7 +29,7 @@ from jax_ops._compiler.scalar.text import nest_text
 from jax_ops._compiler.scalar.verify import verify_nest
 from jax_ops._compiler.target import Target
 from jax_ops._compiler.tensor.description import Description
-from jax_ops._compiler.tensor.flow import Flow
+from jax_ops._compiler.tensor.flow import Convention, Flow
 from jax_ops._compiler.tensor.prune import prune
 from jax_ops._compiler.tensor.text import flow_text
 from jax_ops._compiler.tensor.verify import verify_flow
@@ -39,7 +39,6 @@ from jax_ops._compiler.vector.memory import Memory, place
 from jax_ops._compiler.vector.outline import outline, share_code
 from jax_ops._compiler.vector.packing import pack_math
 from jax_ops._compiler.vector.rows import join_rows
-from jax_ops._compiler.vector.teams import for_teams, team_size
 from jax_ops._compiler.vector.threads import share_loops
 from jax_ops._compiler.vector.traffic import prefetch_rows, stream_results
 from jax_ops._compiler.vector.vectorise import vectorise
@@ -51,22 +50,15 @@ Form = TypeVar("Form", Flow, Nest)
 class Plan:
     nest: Nest
     memory: Memory
-    team: int  # The threads of a GPU that share an item, or 0.
 
     def for_cpu(self, signature: Signature) -> Source:
         return for_cpu(self.nest, self.memory, signature)
 
-    def for_cuda(self, signature: Signature, header: str) -> Source:
-        """`header` declares the kernel, whose parameter is `jo_launch`."""
-        return for_cuda(self.nest, self.memory, self.team, signature, header)
-
     @property
     def lanes(self) -> str:
         """What feeds them, in words."""
-        if self.team:
-            return f"each item has a block of {self.team} threads of the GPU, along its rows"
-        if not isinstance(items := self.nest.items, Vectors):
-            return "each item has a thread of the GPU"
+        items = self.nest.items
+        assert isinstance(items, Vectors)
         if items.width.lanes > 1:
             return f"each item has a lane, {items.width.lanes} at a time"
         statements = self.nest.body.walk()
@@ -76,16 +68,29 @@ class Plan:
         return "the elements along an item's rows" + ", which threads share" * has_threads
 
 
-def plan(description: Description, target: Target, items: int) -> Plan:
+def plan(description: Description, target: Target, items: int) -> Plan | gpu.GpuPlan:
     """For about so many items in a group. Raises Unsupported."""
     run, convention = _Runner(description.name), description.convention
     flow = run(round_states, run.show("flatten", description.flow))
     flow = run(share, flow)
     flow = run(prune, flow)
+    if target.is_gpu:
+        return gpu.fastest(
+            gpu.schedules(flow, target, items),
+            lambda each: gpu.finish(
+                _lowered(flow, convention, each, target, run), each, target, items, run
+            ),
+        )
     schedule = choose(flow, convention, target, items)
+    return _for_cpu(_lowered(flow, convention, schedule, target, run), schedule, target, items, run)
+
+
+def _lowered(
+    flow: Flow, convention: Convention, schedule: Schedule, target: Target, run: "_Runner"
+) -> Nest:
     if schedule.has_maps:
         flow = run(hoist, flow)
-        flow = run(form_maps, flow, target)
+        flow = run(form_maps, flow, target.for_maps)
     elif schedule.lane and written_out(flow) > thresholds.ROLLED_UP:
         flow = run(roll_up, flow)
     flow = run(spell_out_products, flow)
@@ -106,27 +111,26 @@ def plan(description: Description, target: Target, items: int) -> Plan:
     nest = run(fuse, nest)
     if (size := len(nest.body.walk())) > target.largest_kernel:
         raise TooLarge(f"it has {size:,} statements, and the limit is {target.largest_kernel:,}")
+    return nest
 
-    team = team_size(nest) if target.is_gpu else 0
-    if target.is_gpu:
-        nest = run(for_teams, nest)
-    else:
-        nest = run(vectorise, nest, schedule.lane, items, target)
-        nest = run(join_rows, nest, target)
-        nest = run(eliminate, nest)
-        nest = run(pack_math, nest, target)
-        nest = run(share_loops, nest)
-        nest = run(stream_results, nest)
-        nest = run(prefetch_rows, nest, target)
-        nest = run(outline, nest)
+
+def _for_cpu(nest: Nest, schedule: Schedule, target: Target, items: int, run: "_Runner") -> Plan:
+    nest = run(vectorise, nest, schedule.lane, items, target)
+    nest = run(join_rows, nest, target)
+    nest = run(eliminate, nest)
+    nest = run(pack_math, nest, target)
+    nest = run(share_loops, nest)
+    nest = run(stream_results, nest)
+    nest = run(prefetch_rows, nest, target)
+    nest = run(outline, nest)
     nest = run(share_code, nest)
-    memory = place(nest, target, team)
+    memory = place(nest)
     if memory.size > target.workspace:
         raise Unsupported(
             f"it needs {memory.size / 2**30:.1f} GB of memory for each thread, "
             f"and a kernel may take {target.workspace >> 30} GB"
         )
-    return Plan(nest, memory, team)
+    return Plan(nest, memory)
 
 
 class _Runner:

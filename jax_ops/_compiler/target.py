@@ -1,6 +1,6 @@
 """The machine that a kernel is planned for. Nothing else in the compiler asks about the machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,8 @@ class Target:
     largest_kernel: int = 150_000  # Statements.
     # Of a GPU.
     processors: int = 0
+    resident_blocks: int = 0  # That each of them can hold.
+    resident_threads: int = 0
     shared_memory: int = 0  # Bytes that a block may declare.
     most_arrays: int = 0  # That fit among a kernel's parameters.
 
@@ -29,6 +31,17 @@ class Target:
     @property
     def is_neon(self) -> bool:
         return (self.vector_bytes, self.registers) == (16, 32)
+
+    @property
+    def for_maps(self) -> "Target":
+        """To a map, a GPU's warp is a vector."""
+        return replace(self, vector_bytes=WARP * self.vector_bytes) if self.is_gpu else self
+
+    def resident(self, threads: int, shared_bytes: int = 0) -> int:
+        """How many blocks of so many threads a GPU can hold."""
+        by_memory = self.caches[0] // max(shared_bytes, 1)
+        by_threads = self.resident_threads // threads
+        return self.processors * min(self.resident_blocks, by_threads, by_memory)
 
     def lanes(self, dtype: np.dtype) -> int:
         """How many values of a type fill a register."""
@@ -45,11 +58,13 @@ GPU = Target(
     "cuda",
     vector_bytes=4,
     registers=255,
-    threads=132 * 2048,
+    threads=132 * 512,  # Each processor has 128 lanes, and a result takes four cycles.
     caches=(256 << 10, 50 << 20, 50 << 20),
     workspace=1 << 30,  # kMostWorkspace of cuda_launcher.cc, for all threads together.
     dispatch=thresholds.XLA_LAUNCH,
     processors=132,
-    shared_memory=40 << 10,
+    resident_blocks=32,
+    resident_threads=2048,
+    shared_memory=47 << 10,  # The rest is for the folds of gen::Team.
     most_arrays=128,
 )

@@ -14,7 +14,6 @@ TRANSPOSING = 6  # For each vector of a square: its load, its store and its shar
 MISS_PENALTIES = (0, 1, 4, 9)  # For a vector from each level of the cache, and from memory.
 CROWDING_STRIDE = 1024  # Bytes. Lines that lie a multiple apart share 4 of L1's 64 sets.
 RELOADED = 2  # For a vector of a matrix that a product uses once: it waits for the load.
-SECTOR = 8  # Elements of float32 that a GPU fetches to give one thread one.
 WORTH_A_THREAD = 60_000  # About 10 us, in which a sleeping thread of XLA's pool starts.
 ASSUMED_STEPS = (
     64  # Of a while loop. It is a guess, and only weighs a loop against what is around it.
@@ -103,9 +102,21 @@ REFILLED_STEP = 100  # The least cost of its loop's step: about what a round's m
 ROUND_WORK = 2  # Of the steps between two refills, as a multiple of what one costs.
 SHORTEST_ROUND = 3  # Steps. A lane whose last step ends a round idles for the next.
 LONGEST_ROUND = 128  # Steps. Few loops are so long that such rounds would gain.
-STEPS_OF_A_THREAD = 4  # Along a row on a GPU, so that loads overlap.
-LARGEST_TEAM = 256  # Threads of a GPU's block.
-LOCAL_BYTES = 256  # Of a buffer that a GPU's thread may keep in registers.
+
+# ---- GPUs. Suite: kernel_gpu. These follow from an H100's sizes, and none has been timed. ----
+
+SECTOR = 8  # Elements of float32 that a GPU fetches to give one thread one.
+BARRIER = 8  # A value takes some 30 cycles through shared memory, and an instruction 4.
+ATOMIC_ADD = 16  # A warp's adds to one element take turns, or are first summed by five shuffles.
+STAGED_ELEMENT = 4  # Its address, its load and its store, and a share of the waits.
+STEPS_OF_A_THREAD = 4  # Along a row, so that loads overlap.
+LARGEST_TEAM = 256  # Threads of a block.
+LOCAL_BYTES = 256  # Of a thread's buffers that may be in registers at once. At 384, ptxas spills.
+SHARED_BUFFERS = 40 << 10  # Bytes of a team's buffers in shared memory. The rest is for tiles.
+STAGED_ROW = 128  # Bytes. Wherever they start, they use four fifths of the sectors that they touch.
+LARGEST_TILE = 8448  # Bytes: 64 floats for each thread, or 32 doubles, and their padding.
+STAGED_BYTES = 24 << 10  # In a warp's tiles at once, which leaves a processor nine warps.
+REPEATED_BY_PHASES = 500  # The cost of a value that is computed again, and not kept: half a launch.
 
 # ---- Building. Suite: kernel_builds. ----
 

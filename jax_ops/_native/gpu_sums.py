@@ -12,26 +12,56 @@ copy for each. There the adds stay atomic, and stages only bound how many terms 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_ops._base import _dtypes
 from jax_ops._core import keys
-from jax_ops._core.call import Call
+from jax_ops._core.call import Call, Shape
 from jax_ops._core.definition import Arrays, Lowering
 
 STAGE_BYTES = 1 << 28
 # The copies may be this many times the size of the call's own arrays.
 MOST_GROWTH = 8
 ATOMIC_STAGE_ITEMS = 1 << 16
+ASSUMED_SIZE = 1 << 12  # Of a symbolic dimension.
 
 Axes = Sequence[tuple[int, ...]]  # For each result, the leading axes that it is summed over.
 
 
-def run(kernel: Lowering, call: Call, operands: Arrays, tile_axes: int) -> Arrays:
+def adds_atomically(call: Call, operands: Sequence[Any]) -> bool:
+    """Whether a copy of its sums for each item would dwarf the call."""
+    # A key can only name its items' places in the random stream where all axes are mapped.
+    if call.schema.is_random:
+        return False
+    arrays = [(x.shape, x.dtype) for x in operands]
+    arrays += [(shape, r.dtype) for shape, r in zip(call.result_shapes(operands), call.results)]
+    own_bytes = sum(_size(shape) * dtype.itemsize for shape, dtype in arrays)
+    copies = _size(call.batch_shape(operands)) * _copy_bytes(call, _summed(call, operands))
+    return copies > max(STAGE_BYTES, MOST_GROWTH * own_bytes)
+
+
+def _size(shape: Shape) -> int:
+    return math.prod(ASSUMED_SIZE if jax.export.is_symbolic_dim(n) else n for n in shape)
+
+
+def _summed(call: Call, operands: Sequence[Any]) -> Axes:
     batch, shapes = call.batch_shape(operands), call.result_shapes(operands)
-    summed = [tuple(k for k, size in enumerate(batch) if shape[k] != size) for shape in shapes]
+    return [tuple(k for k, size in enumerate(batch) if shape[k] != size) for shape in shapes]
+
+
+def _copy_bytes(call: Call, summed: Axes) -> int:
+    results = (result for result, axes in zip(call.results, summed) if axes)
+    return sum(_size(r.core) * _dtypes.compute(r.dtype).itemsize for r in results)
+
+
+def run(
+    kernel: Lowering, call: Call, operands: Arrays, tile_axes: int, *, can_add: bool = True
+) -> Arrays:
+    """Unless it `can_add` atomically, the kernel always gets a copy for each item."""
+    summed = _summed(call, operands)
     if not any(summed):
         return kernel(call, operands, tile_axes)
     results = [
@@ -39,28 +69,22 @@ def run(kernel: Lowering, call: Call, operands: Arrays, tile_axes: int) -> Array
         for result, axes in zip(call.results, summed)
     ]
     inner = replace(call, results=tuple(results))
-
-    items = math.prod(batch)
-    copy_bytes = sum(math.prod(r.core) * r.dtype.itemsize for r, on in zip(results, summed) if on)
-    own_bytes = sum(x.size * x.dtype.itemsize for x in operands)
-    own_bytes += sum(math.prod(shape) * r.dtype.itemsize for shape, r in zip(shapes, results))
-    is_symbolic = jax.export.is_symbolic_dim(own_bytes)
-    too_large = not is_symbolic and items * copy_bytes > max(STAGE_BYTES, MOST_GROWTH * own_bytes)
-    # A key can only name its items' places in the random stream where all axes are mapped.
-    if too_large and not call.schema.is_random:
+    shapes = [*(x.shape for x in operands), *call.result_shapes(operands)]
+    if can_add and adds_atomically(call, operands):
         most_items = ATOMIC_STAGE_ITEMS
     else:
-        operands = keys.for_pieces(call, operands, batch)
+        operands = keys.for_pieces(call, operands, call.batch_shape(operands))
         inner = replace(inner, mapped=tuple(range(call.rank)))
-        most_items = 0 if is_symbolic else max(STAGE_BYTES // max(copy_bytes, 1), 1)
+        most_items = max(STAGE_BYTES // max(_copy_bytes(call, summed), 1), 1)
 
     def stage(arrays: Arrays) -> Arrays:
         values = zip(kernel(inner, arrays, tile_axes), summed)
         return [y.sum(axes, y.dtype, keepdims=True) if axes else y for y, axes in values]
 
-    totals = (
-        _in_stages(stage, call, operands, summed, most_items) if most_items else stage(operands)
-    )
+    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        totals = stage(operands)
+    else:
+        totals = _in_stages(stage, call, operands, summed, most_items)
     return [total.astype(result.dtype) for total, result in zip(totals, call.results)]
 
 

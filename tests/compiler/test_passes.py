@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiled import lanes_for
 from jax import lax
 from support import ROOT
 
@@ -234,7 +235,8 @@ def test_outline_and_share_code(around):
 
 
 def test_for_teams(around):
-    after = around("for_teams", jnp.sum, (1000,), target=_compiler.GPU)[1]
+    with lanes_for("rows"):
+        after = around("for_teams", jnp.sum, (1000,), target=_compiler.GPU)[1]
     assert "team_add" in after and "shared" in after
     assert "team_add" not in around("for_teams", jnp.sum, (3,), target=_compiler.GPU)[1]
 

@@ -24,10 +24,12 @@ BODY = """{
 }"""
 
 
-@pytest.mark.parametrize("items, grid, block", [(5, 1, 5), (300, 3, 128)])
+@pytest.mark.parametrize("items, grid, block", [(5, 1, 5), (300, 10, 32)])
 def test_threads_take_whole_items_and_have_workspace(simulator, items, grid, block):
     schema = parse("flip(x: float32[2]) -> float32[2]")
-    launch = device.Launch("flip", (), args=1, results=1, trailing=0, item_bytes=8)
+    launch = device.Launch(
+        "flip", (), args=1, results=1, trailing=0, item_bytes=8, threads=block, block_items=block
+    )
     source = f"#include <jax_ops/nvrtc/function.h>\n{launch.header()} {BODY}"
     digest, (kernel,) = device.build("flip", source, [launch])
     op, slots = Definition(schema), [np.dtype("float32")] * 2

@@ -26,7 +26,7 @@ using detail::PackedValue;
 
 constexpr int64_t kMostBlocks = (int64_t(1) << 31) - 1, kMostAlongZ = 65535;
 constexpr unsigned kElementwiseBlock = 256;
-constexpr int64_t kItemsBlock = 128, kMostWorkspace = int64_t(1) << 30;
+constexpr int64_t kMostWorkspace = int64_t(1) << 30;
 constexpr int kGeometryValues = 7;  // Three for the grid, three for the block, and shared bytes.
 
 struct Launcher {
@@ -38,9 +38,12 @@ struct Launcher {
   int64_t width;               // For an elementwise kernel, the elements of a thread.
   bool stacks_items;           // Whether the grid's z is free to count items.
   std::vector<int64_t> unfilled;  // The results that hold nothing until a thread writes them.
-  // For a kernel whose threads each take whole items in turn, the workspace that a thread needs.
+  // For a kernel whose blocks take whole items in turn, the workspace that an item needs.
   std::optional<int64_t> item_bytes;
-  int64_t team;  // If not 0, a block of so many threads stands for each of those threads.
+  int64_t threads, block_items;  // Of such a block, and the items that it has at once.
+  // If there are any, each is a launch that gives every item so many blocks. The workspace is then
+  // the item's, and lasts from one to the next.
+  std::vector<int64_t> phases;
 
   // Whether the call's last attributes are its geometry. The other two kinds need none.
   bool has_geometry() const { return !width && !item_bytes; }
@@ -75,7 +78,7 @@ const void* upload_list(const JoCall& call, CudaStream& stream, JoParam param,
 
 std::vector<char> pack(const Launcher& launcher, const JoCall& call, CudaStream& stream) {
   std::vector<char> bytes;
-  append(bytes, LaunchHeader{call, 0, nullptr});
+  append(bytes, LaunchHeader{call, 0, nullptr, 0});
   auto add_slots = [&](const JoSlot* slots, int64_t count, int64_t room) {
     for (int64_t k = 0; k < room; ++k) {
       append(bytes, k < count && slots[k].count ? *slots[k].arrays : JoArray{});
@@ -116,18 +119,44 @@ void launch_elementwise(const Launcher& launcher, const JoCall& call, CudaStream
                 parameters);
 }
 
+template <class T>
+void set_field(std::vector<char>& parameters, size_t offset, T value) {
+  std::memcpy(parameters.data() + offset, &value, sizeof(value));
+}
+
+void add_workspace(std::vector<char>& parameters, const JoCall& call, int64_t bytes) {
+  if (!bytes) return;
+  set_field(parameters, offsetof(LaunchHeader, workspace),
+            Run::of(&call).runtime.allocate_on_device(bytes));
+}
+
 void launch_in_turn(const Launcher& launcher, const JoCall& call, CudaStream& stream) {
   const int64_t items = product(call.batch_shape, call.batch_rank), bytes = *launcher.item_bytes;
-  const int64_t most = bytes ? std::max<int64_t>(kMostWorkspace / bytes, 1) : kMostBlocks;
-  const int64_t block = launcher.team ? 1 : std::min({kItemsBlock, items, most});  // In items.
-  const int64_t blocks = std::min((items + block - 1) / block, most / block);
+  const int64_t block = launcher.block_items;
+  const int64_t most = bytes ? std::max<int64_t>(kMostWorkspace / (block * bytes), 1) : kMostBlocks;
+  const int64_t blocks = std::min((items + block - 1) / block, most);
   std::vector<char> parameters = pack(launcher, call, stream);
-  if (bytes) {
-    void* workspace = Run::of(&call).runtime.allocate_on_device(blocks * block * bytes);
-    std::memcpy(parameters.data() + offsetof(LaunchHeader, workspace), &workspace, sizeof(void*));
-  }
-  const unsigned threads = launcher.team ? launcher.team : block;
+  add_workspace(parameters, call, blocks * block * bytes);
+  const unsigned threads = launcher.threads;
   stream.launch(launcher.symbol, {{unsigned(blocks), 1, 1}, {threads, 1, 1}, 0}, parameters);
+}
+
+// The grid's y counts items: as many at once as the workspace has room for.
+void launch_in_phases(const Launcher& launcher, const JoCall& call, CudaStream& stream) {
+  const int64_t items = product(call.batch_shape, call.batch_rank), bytes = *launcher.item_bytes;
+  const int64_t most = bytes ? std::max<int64_t>(kMostWorkspace / bytes, 1) : items;
+  const int64_t step = std::min({items, most, kMostAlongZ});
+  std::vector<char> parameters = pack(launcher, call, stream);
+  add_workspace(parameters, call, step * bytes);
+  for (int64_t first = 0; first < items; first += step) {
+    set_field(parameters, offsetof(LaunchHeader, first), first);
+    const unsigned count = std::min(step, items - first), threads = launcher.threads;
+    for (int64_t phase = 0; phase < int64_t(launcher.phases.size()); ++phase) {
+      set_field(parameters, offsetof(LaunchHeader, phase), phase);
+      const unsigned blocks = launcher.phases[phase];
+      stream.launch(launcher.symbol, {{blocks, count, 1}, {threads, 1, 1}, 0}, parameters);
+    }
+  }
 }
 
 void require_nothing_to_write(const Launcher& launcher, const JoCall& call) {
@@ -152,7 +181,7 @@ void launch_items(const Launcher& launcher, const JoCall& call, CudaStream& stre
   const int64_t items = product(call.batch_shape, call.batch_rank);
   const int64_t step = launcher.stacks_items ? kMostAlongZ : 1;
   for (int64_t first = 0; first < items; first += step) {
-    std::memcpy(parameters.data() + offsetof(LaunchHeader, first), &first, sizeof(first));
+    set_field(parameters, offsetof(LaunchHeader, first), first);
     if (launcher.stacks_items) geometry.grid[2] = std::min(step, items - first);
     stream.launch(launcher.symbol, geometry, parameters);
   }
@@ -165,6 +194,8 @@ int run(const void* functor, const JoCall* call) {
     CudaStream stream(*launcher.module, call->stream);
     if (launcher.has_geometry()) {
       launch_items(launcher, *call, stream);
+    } else if (!launcher.phases.empty()) {
+      launch_in_phases(launcher, *call, stream);
     } else {
       (launcher.width ? launch_elementwise : launch_in_turn)(launcher, *call, stream);
     }
@@ -190,15 +221,17 @@ Kernel make_kernel(std::shared_ptr<CudaModule> module, std::string symbol, int32
                    std::vector<int32_t> dtypes, const std::vector<ParamFields>& fields,
                    int64_t args, int64_t results, int64_t trailing, int64_t width,
                    bool stacks_items, std::vector<int64_t> unfilled,
-                   std::optional<int64_t> item_bytes, int64_t team, bool has_checks) {
+                   std::optional<int64_t> item_bytes, int64_t threads, int64_t block_items,
+                   std::vector<int64_t> phases, bool has_checks) {
   std::vector<JoParam> params, attrs;
   for (const auto& [role, dtype, rank, is_optional, is_list] : fields) {
     params.push_back({role, dtype, rank, is_optional, is_list, {}});
     if (role >= JO_ROLE_NUMBER) attrs.push_back(params.back());
   }
   // Never freed, like a library's functors: compiled programs hold it.
-  auto* launcher = new Launcher{module, symbol,       args,     results,    attrs, trailing,
-                                width,  stacks_items, unfilled, item_bytes, team};
+  auto* launcher =
+      new Launcher{module,       symbol,   args,       results, attrs,       trailing, width,
+                   stacks_items, unfilled, item_bytes, threads, block_items, phases};
   const int32_t form = width ? JO_FORM_ELEMENTWISE : JO_FORM_WHOLE;
   const bool uploads = std::any_of(attrs.begin(), attrs.end(), [](JoParam p) { return p.is_list; });
   const uint64_t traits = (width ? JO_TRAIT_WIDE_RESULTS : 0) |
@@ -216,7 +249,7 @@ const Extension extension([](nb::module_& m) {
       });
   m.def("cuda_kernel", make_kernel, "module"_a, "symbol"_a, "purpose"_a, "dtypes"_a, "params"_a,
         "args"_a, "results"_a, "trailing"_a, "width"_a, "stacks_items"_a, "unfilled"_a,
-        "item_bytes"_a.none(), "team"_a, "has_checks"_a);
+        "item_bytes"_a.none(), "threads"_a, "block_items"_a, "phases"_a, "has_checks"_a);
 });
 
 }  // namespace

@@ -172,6 +172,7 @@ class Scope:
         """
         size = _dtypes.compute(dtype).itemsize
         is_crowded = shape[0] * size % thresholds.CROWDING_STRIDE == 0 and prod(shape[1:]) > 4
+        is_crowded &= not self.room.target.is_gpu
         spaced = self.allocate((shape[0] + is_crowded * 64 // size, *shape[1:]), dtype, 0)
         return Stored(self.b, spaced.buffer, shape, dtype, spaced.strides)
 

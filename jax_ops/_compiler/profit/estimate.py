@@ -6,6 +6,8 @@ from jax_ops._base import _jax, jaxprs
 from jax_ops._base.jaxprs import Equation
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.flatten.primitives import facts_of
+from jax_ops._compiler.gpu.plans import GpuPlan
+from jax_ops._compiler.pipeline import plan
 from jax_ops._compiler.profit.xla import OwnTime, copy_time, product_sizes, xla_time
 from jax_ops._compiler.refusals import Line
 from jax_ops._compiler.rewrite.schedules import choose
@@ -56,8 +58,14 @@ def estimate(
         + thresholds.CALL_PER_ARRAY * (len(flow.inputs) + len(flow.outputs))
     )
     products = filter(None, (large_product(each, items) for each in _jax.equations(jaxpr)))
+    if target.is_gpu:
+        found = plan(description, target, items)
+        assert isinstance(found, GpuPlan)
+        time = found.time
+    else:
+        time = choose(flow, convention, target, items).time
     return Estimate(
-        call + choose(flow, convention, target, items).time + copy_time(jaxpr, items, target),
+        call + time + copy_time(jaxpr, items, target),
         call,
         xla_time(jaxpr, mapped, items, target, own),
         next(products, None),

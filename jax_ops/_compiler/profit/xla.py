@@ -165,6 +165,8 @@ class _Estimator:
                 side, 8
             )
             time.work = items * (count * each + facts.cost * largest.size * side / 2 / speed)
+            if self._target.is_gpu:  # Its libraries give each matrix a block.
+                time.work /= min(items * count, self._target.processors) or 1
             time.traffic = float("inf")
         else:
             last = next((n for n in reversed(largest.shape) if n > 1), items)

@@ -83,9 +83,9 @@ def _with_lanes(instruction: Instruction, target: Target, zeros: Set[Tensor]) ->
 def _is_squat(spread: Spread, target: Target) -> bool:
     """Whether its arrays stay in the cache anyway, and fill the lanes as well along other axes.
 
-    A map would then only add transpositions.
+    A map would then only add transpositions. On a GPU it also saves barriers.
     """
-    if any(dimension.is_length for dimension in spread.values()):
+    if target.is_gpu or any(dimension.is_length for dimension in spread.values()):
         return False
     length = next(iter(spread.values())).size
     arrays = [x for each, dimension in spread.items() for x, _ in _axes(each, dimension)]

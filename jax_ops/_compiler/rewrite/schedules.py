@@ -1,8 +1,8 @@
-"""Chooses what fills the lanes of a kernel: the call's items, or the arrays of one item."""
+"""Chooses what fills the lanes of a CPU: the call's items, or the arrays of one item."""
 
 from dataclasses import dataclass
 from itertools import compress
-from math import inf, prod
+from math import inf
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from jax_ops._compiler import thresholds
 from jax_ops._compiler.rewrite import costs
 from jax_ops._compiler.rewrite.maps import form_maps
 from jax_ops._compiler.rewrite.recurrences import may_split
-from jax_ops._compiler.target import WARP, Target
+from jax_ops._compiler.target import Target
 from jax_ops._compiler.tensor import work
 from jax_ops._compiler.tensor.flow import Convention, Flow
 
@@ -27,7 +27,7 @@ class Schedule:
 
 
 def choose(flow: Flow, convention: Convention, target: Target, items: int) -> Schedule:
-    if items == 1 and not target.is_gpu:
+    if items == 1:
         return along_rows(flow, target, items)
     across = across_items(flow, convention, target, items)
     # Forming maps takes time, so it is tried only where they could win.
@@ -35,7 +35,7 @@ def choose(flow: Flow, convention: Convention, target: Target, items: int) -> Sc
         least = _in_parallel(items, _least_in_rows(flow, target.lanes(across.lane)), target)
         if across.time < least * thresholds.OTHER_AXIS_GAIN:
             return across
-    if across.time < inf and not _has_rows(flow):
+    if across.time < inf and not has_rows(flow):
         return across
     return min(across, along_rows(flow, target, items), key=lambda option: option.time)
 
@@ -44,10 +44,6 @@ def across_items(flow: Flow, convention: Convention, target: Target, items: int)
     own = [x for x, is_shared in zip(flow.inputs, convention.shared) if not is_shared]
     results = compress(flow.outputs, (not adds for adds in convention.summed))
     moved = sum(x.size for x in (*own, *results) if x.size > 1)
-    if target.is_gpu:
-        # A thread to itself reads its item's elements from sectors that its warp does not share.
-        each = 1 + work.work(*flow.instructions) + thresholds.SECTOR * moved
-        return Schedule(each * -(-items // target.threads), False)
     found = costs.Across(flow, own, target)
     each = found.cost + thresholds.TRANSPOSING * moved
     fits = found.footprint * min(found.lanes, 2 * items) <= target.workspace
@@ -59,11 +55,6 @@ def across_items(flow: Flow, convention: Convention, target: Target, items: int)
 
 
 def along_rows(flow: Flow, target: Target, items: int) -> Schedule:
-    if target.is_gpu:
-        each = 1 + sum(
-            times * _in_a_team(work.space(i)) * work.cost_each(i) for i, times in work.counted(flow)
-        )
-        return Schedule(each * -(-items * WARP // target.threads), True)
     threads = target.threads if items < target.threads else 1
     each = 1 + costs.alone(form_maps(flow, target), target, threads // items or 1)
     return Schedule(_in_parallel(items, each, target), True, True, threads=threads)
@@ -80,7 +71,7 @@ def _least_in_rows(flow: Flow, lanes: int, is_mapped: bool = False) -> float:
     return total
 
 
-def _has_rows(flow: Flow) -> bool:
+def has_rows(flow: Flow) -> bool:
     sizes = (size for each in flow.walk() for size in work.space(each))
     has_maps = any(each.kind == "map" for each in flow.walk())
     return has_maps or max(sizes, default=0) >= thresholds.SHORTEST_ROW
@@ -89,14 +80,3 @@ def _has_rows(flow: Flow) -> bool:
 def _in_parallel(count: int, each: float, target: Target) -> float:
     threads = min(target.threads, max(int(count * each / thresholds.WORTH_A_THREAD), 1))
     return -(-count // threads) * each
-
-
-def _in_a_team(space: tuple[int, ...]) -> float:
-    points, longest = prod(space), max(space, default=1)
-    if longest < thresholds.SHORTEST_ROW or not points:
-        return points
-    return (
-        points
-        / longest
-        * (-(-longest // min(max(WARP, longest // 4), thresholds.LARGEST_TEAM)) + 1)
-    )

@@ -98,18 +98,6 @@ class Packed(ir.Statement):
         return OPERATIONS[self.name].cost + len(self.operands) + len(self.results)
 
 
-class Shared(ir.Loop):
-    """The threads of a GPU's block take its steps in turn. Each has results of its own."""
-
-
-class Wait(ir.Statement):
-    """The threads of a GPU's block wait for each other."""
-
-
-class StoreOnce(ir.Store):
-    """One thread of a GPU's block stores what all have computed, between two waits."""
-
-
 @dataclass(eq=False)
 class LoadRun(ir.Load):
     """Neighbouring elements, one for each lane or for each of the first `n`."""

@@ -5,9 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from jax_ops._compiler import thresholds
 from jax_ops._compiler.scalar import ir
-from jax_ops._compiler.target import Target
 from jax_ops._compiler.vector import ir as vir
 
 Span = tuple[float, float]  # From the first statement that needs a buffer to the last.
@@ -27,38 +25,28 @@ class Workspace:
 class Memory:
     main: Workspace
     of_threads: dict[vir.Threads, Workspace]  # What each thread has for itself in such a statement.
-    local: list[ir.Buffer]  # On a GPU, those that are a thread's own arrays or in shared memory.
 
     @property
     def size(self) -> int:
         return self.main.size + max((own.size for own in self.of_threads.values()), default=0)
 
 
-def place(nest: ir.Nest, target: Target, team: int) -> Memory:
-    """`team` is the threads of a GPU that share an item."""
-    spans, sizes, homes = _survey(nest)
-    sums = [buffer for buffer in nest.results if buffer.block is nest.body and not target.is_gpu]
+def place(nest: ir.Nest) -> Memory:
+    spans, sizes, homes = survey(nest)
+    sums = [buffer for buffer in nest.results if buffer.block is nest.body]
     spans |= dict.fromkeys(sums, (0, float("inf")))
     given = {*nest.arguments, *nest.results} - set(sums)
     needed = [buffer for buffer in nest.buffers() if buffer not in given]
-    local: list[ir.Buffer] = []
-    if team:
-        local = needed if sum(sizes[buffer] for buffer in needed) <= target.shared_memory else []
-    elif target.is_gpu:
-        local = [buffer for buffer in needed if sizes[buffer] <= thresholds.LOCAL_BYTES]
 
-    def packed(home: vir.Threads | None) -> Workspace:
-        own = [b for b in needed if homes.get(b.block) is home and b not in local]
-        return _packed(
-            [(b, spans[b], sizes[b]) for b in own], 8 if target.is_gpu and not team else _LINE
+    def at(home: vir.Threads | None) -> Workspace:
+        return packed(
+            [(b, spans[b], sizes[b]) for b in needed if homes.get(b.block) is home], _LINE
         )
 
-    return Memory(
-        packed(None), {home: packed(home) for home in dict.fromkeys(homes.values()) if home}, local
-    )
+    return Memory(at(None), {home: at(home) for home in dict.fromkeys(homes.values()) if home})
 
 
-def _survey(
+def survey(
     nest: ir.Nest,
 ) -> tuple[dict[ir.Buffer, Span], dict[ir.Buffer, int], dict[ir.Block, vir.Threads | None]]:
     """Each buffer's span and bytes, and the threads that each block runs on."""
@@ -96,7 +84,7 @@ def _survey(
     return spans, sizes, homes
 
 
-def _packed(buffers: Sequence[tuple[ir.Buffer, Span, int]], alignment: int) -> Workspace:
+def packed(buffers: Sequence[tuple[ir.Buffer, Span, int]], alignment: int) -> Workspace:
     workspace = Workspace()
     taken: list[tuple[int, int, float]] = []  # Ranges of bytes, each with when it is free again.
     for buffer, (first, last), size in sorted(buffers, key=lambda row: row[1][0]):

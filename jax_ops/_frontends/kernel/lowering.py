@@ -23,6 +23,7 @@ from jax_ops._frontends.kernel.native import MANY, Native, blaming_us
 from jax_ops._frontends.kernel.settings import Settings
 from jax_ops._frontends.kernel.targets import require_compiler, target_of
 from jax_ops._frontends.kernel.tracing import plainly, policy
+from jax_ops._native import gpu_sums
 
 _LEAST_SAVED = 512  # Elements of a group that make up for the lanes which it leaves empty.
 
@@ -51,6 +52,9 @@ def plan_batch(call: Call, operands: Sequence[Any], platform: str, tile_axes: in
         is_it or r.dtype not in _dtypes.HALVES for is_it, r in zip(is_summed, call.results)
     )
 
+    # On a GPU a kernel sums by atomic adds, along any axes.
+    is_atomic = platform != "cpu" and gpu_sums.adds_atomically(call, operands)
+
     def grouped(outer: int) -> Batch:
         items = _count(batch[outer:])
 
@@ -58,7 +62,7 @@ def plan_batch(call: Call, operands: Sequence[Any], platform: str, tile_axes: in
             return platform == "cpu" and items > 1 and all(n == 1 for n in shape[outer : call.rank])
 
         shared = tuple(is_flat(x.shape) for x in operands)
-        summed = tuple(is_it and is_flat(shape) for is_it, shape in zip(is_summed, shapes))
+        summed = tuple(on and (is_atomic or is_flat(shape)) for on, shape in zip(is_summed, shapes))
         return Batch(outer, items, Convention(shared, summed, widened), _count(batch[:outer]))
 
     def saving(option: Batch) -> int:
@@ -169,14 +173,18 @@ class Emitter:
         batch = plan_batch(call, operands, platform, tile_axes)
         self._lowered[platform, batch.convention] = None
         try:
-            if self.objection(platform, batch):
-                return self.in_jax(call, operands)
-            require_compiler(platform)
-            values = self._run(platform, batch, call, operands, tile_axes)
+            if not self.objection(platform, batch):
+                require_compiler(platform)
+                return conform(
+                    call, operands, self._run(platform, batch, call, operands, tile_axes)
+                )
         except Unsupported as reason:
             self._settings.refuse(str(reason))
+        if platform == "cpu":
             return self.in_jax(call, operands)
-        return conform(call, operands, values)
+        return gpu_sums.run(
+            lambda own, arrays, _: self.in_jax(own, arrays), call, operands, 0, can_add=False
+        )
 
     def _run(
         self, platform: str, batch: Batch, call: Call, operands: Arrays, tile_axes: int
@@ -203,7 +211,8 @@ class Emitter:
         op = Definition(schema)
         attrs = Attrs(op, {"group": prod(sizes[batch.outer :]) if batch.outer else 0})
         counts = (1,) * len(arrays), (1,) * len(results)
-        own = Call(op, attrs, (), (), *counts, results, call.rank, tuple(range(batch.outer)))
+        mapped = {*range(batch.outer), *(call.mapped if platform != "cpu" else ())}
+        own = Call(op, attrs, (), (), *counts, results, call.rank, tuple(sorted(mapped)))
         return kernel(own, arrays, tile_axes)
 
     def in_jax(self, call: Call, operands: Arrays) -> Arrays:

@@ -14,7 +14,7 @@ import numpy as np
 from jax_ops import _bridge, _build, _compiler
 from jax_ops._base import _dtypes
 from jax_ops._base.errors import BuildError
-from jax_ops._compiler import Description, Plan, Signature, Target, Unsupported
+from jax_ops._compiler import Description, GpuPlan, Plan, Signature, Target, Unsupported
 from jax_ops._core.definition import Lowering
 from jax_ops._frontends.kernel.targets import built, require_compiler, target_of
 from jax_ops._frontends.strings import device
@@ -69,18 +69,23 @@ class Native:
             for row in (description.arguments, description.results)
         )
         schema = schema_of(self.name, arguments, results)
+        if platform != "cpu":  # Its threads add to a sum, which must start from 0.
+            pairs = zip(schema.results, description.convention.summed)
+            schema = replace(
+                schema, results=tuple(replace(y, fill=0) if on else y for y, on in pairs)
+            )
         self.schema = replace(schema, attrs=(Attribute("group", "int"),))
         self._dtypes = [dtype for _, dtype in (*description.arguments, *description.results)]
         self._kernels: dict[int, Lowering] = {}  # By the number of items.
 
-    def source(self, target: Target, items: int) -> tuple[Plan, _compiler.Source]:
+    def source(self, target: Target, items: int) -> tuple[Plan | GpuPlan, _compiler.Source]:
         """Raises Unsupported."""
         with blaming_us():
             plan, params = _compiler.plan(self.description, target, items), self._params()
         initialisers = [f"{{JO_ROLE_{Role(p.role).name}, {p.dtype}, {p.rank}}}" for p in params]
         signature = Signature(self.name, str(self.schema), initialisers, self._labels)
-        if target.is_gpu:
-            return plan, plan.for_cuda(signature, self._launch(plan).header())
+        if isinstance(plan, GpuPlan):
+            return plan, _compiler.for_cuda(plan, signature, self._launch(plan).header())
         return plan, plan.for_cpu(signature)
 
     def _params(self) -> list[device.Param]:
@@ -94,7 +99,7 @@ class Native:
         params.insert(count, device.attribute_param(self.schema.attrs[0]))
         return params
 
-    def _launch(self, plan: Plan) -> device.Launch:
+    def _launch(self, plan: GpuPlan) -> device.Launch:
         counts = len(self.schema.args), len(self.schema.results)
         return device.Launch(
             self.name,
@@ -102,7 +107,9 @@ class Native:
             *counts,
             0,
             item_bytes=plan.memory.size,
-            team=plan.team,
+            threads=plan.memory.threads,
+            block_items=plan.memory.block_items,
+            phases=plan.phases,
         )
 
     def kernel(self, items: int) -> Lowering:
@@ -152,6 +159,7 @@ class Native:
                 f"on a GPU a kernel takes and gives at most {target.most_arrays} arrays"
             )
         plan, source = self.source(target, items)
+        assert isinstance(plan, GpuPlan)
         try:
             digest, (kernel,) = device.build(
                 self.name, source.text, [self._launch(plan)], may_fuse=False

@@ -9,6 +9,7 @@ import jax
 
 from jax_ops import _compiler
 from jax_ops._base import _jax, jaxprs
+from jax_ops._build import nvrtc
 from jax_ops._compiler import NoReverseMode, Target, Unsupported
 from jax_ops._core import arguments
 from jax_ops._core.attrs import Attrs
@@ -167,6 +168,8 @@ def _run_derivative(call: Call, derived: ItemFunction, arrays: Arrays) -> Arrays
     program."""
     if not derived.has("while") and not call.schema.is_random:
         op, platform = derived.definition, default_platform()
+        if platform != "cpu" and not derived.settings.strict and (reason := nvrtc.obstacle()):
+            raise Unavailable(reason)
         own, operands, _ = arguments.prepare(op, arrays, Attrs(op, {}))
         with suppress(Unsupported):
             batch = plan_batch(own, operands, platform)

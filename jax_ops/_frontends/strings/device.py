@@ -43,7 +43,9 @@ class Launch(NamedTuple):
     stacks_items: bool = False
     unfilled: tuple[int, ...] = ()
     item_bytes: int | None = None
-    team: int = 0
+    threads: int = 0
+    block_items: int = 1
+    phases: tuple[int, ...] = ()
 
     def header(self, qualifiers: str = "") -> str:
         """The kernel's declaration, whose parameter is `jo_launch`."""

@@ -20,10 +20,10 @@ struct PackedValue {
 };
 
 struct LaunchHeader {
-  JoCall call;    // For its batch axes. Its pointers mean nothing on the device.
-  int64_t first;  // The item that this launch starts at.
-  void*
-      workspace;  // Where each thread takes whole items: `item_bytes` for each thread of the grid.
+  JoCall call;      // For its batch axes. Its pointers mean nothing on the device.
+  int64_t first;    // The item that this launch starts at.
+  void* workspace;  // Of a generated kernel: `item_bytes` for each item that runs at once.
+  int64_t phase;    // Which of an item's launches this is.
 };
 
 // An array that is absent is all zeros. The last value only keeps that member from being empty.

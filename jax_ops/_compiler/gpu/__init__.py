@@ -1,0 +1,1 @@
+"""Gives a nest the threads, blocks and memory of a GPU."""
