@@ -1,8 +1,8 @@
 """Writes a suite's page of the docs: its method, a table, a plot and the machine."""
 
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks import machine
@@ -24,7 +24,16 @@ class ShareRow(Row):
     least_share: float = 0.85
 
 
+@dataclass
+class CountRow(Row):
+    """A row of counts, each in a column of its own. It has no `figures`."""
+
+    cells: Mapping[str, str] = field(default_factory=dict)
+
+
 def line(row: Row) -> str:
+    if isinstance(row, CountRow):
+        return f"{row.work}: " + "; ".join(f"{name} {text}" for name, text in row.cells.items())
     figures = ", ".join(f"{name} {_amount(x, row.unit)}" for name, x in row.figures.items())
     notes = [_ratio(row), _target(row) and f"target {_target(row)} {_verdict(row)}", _share(row)]
     return "; ".join([f"{row.work}: {figures}", *filter(None, notes)])
@@ -106,6 +115,9 @@ def _table(rows: Sequence[Row]) -> str:
         columns[name] = [
             _amount(r.figures[name], r.unit) if name in r.figures else "" for r in rows
         ]
+    counts = [row.cells if isinstance(row, CountRow) else {} for row in rows]
+    for name in (name for cells in counts for name in cells):
+        columns[name] = [cells.get(name, "") for cells in counts]
     columns["ratio"] = [_ratio(row) for row in rows]
     columns["target"] = [_target(row) for row in rows]
     columns["result"] = [_verdict(row).replace("MISSED", "**MISSED**") for row in rows]
