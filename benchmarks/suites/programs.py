@@ -4,7 +4,7 @@ The programs of `benchmarks/programs`, whose libraries are not edited. A program
 user would give to `jax.jit`, with any `vmap` inside. Each row puts `jo.optimize_for` or `jo.kernel`
 around the job, or `jo.kernel` around one item with `vmap` outside. The peer is the better of
 `jax.jit` of the job and of `lax.map` over its items. Each program runs in a process of its own, and
-each result is checked against that of `jax.jit`.
+each result is checked against that of `jax.jit`, in float64 if float32 parts from it.
 
 Memory is how far the process's resident memory rises during a call, and its limit is twice that of
 `jax.jit` plus 100 MB; the row is that of the program which comes nearest. It needs Linux and glibc.
@@ -27,12 +27,10 @@ import jax_ops as jo
 from benchmarks import harness, programs
 from benchmarks.harness import OURS, Row
 from benchmarks.kernels import operations
-from benchmarks.kernels.workloads import is_float
 
 WRAPPERS = ("optimize_for(job)", "kernel(job)")
 OUTSIDE = "vmap(kernel(f))"
-# Contacts and adaptive steps amplify rounding, so this share of the elements may part, or as many
-# as part under `jax.jit` itself when its arguments are rounded otherwise.
+# Contacts and adaptive steps amplify rounding, so this share of the elements may part.
 _MOST_APART = 0.02
 _TARGETS = {
     "ppo_train": 1.5,
@@ -81,14 +79,12 @@ def share_apart(got: Any, due: Any) -> float:
     return apart / size
 
 
-def chaos(function: Callable[..., Any], args: Any) -> float:
-    """The most that a function parts from itself when its arguments move by a rounding."""
-
-    def nudged(x: jax.Array, units: int) -> jax.Array:
-        return x * (1 + units * np.finfo(x.dtype).eps) if is_float(x) else x
-
-    others = (jax.tree.map(partial(nudged, units=k), args) for k in (-2, -1, 1, 2))
-    return max(share_apart(function(*other), function(*args)) for other in others)
+def agrees_in_float64(program: programs.Program, form: str) -> bool:
+    """In float32, one rounding can change an agent's action, and with it all that follows."""
+    with jax.enable_x64():
+        f, args, axes = program.make()
+        ours, plain = (forms(f, axes)[each](*args) for each in (form, "jit"))
+        return share_apart(ours, plain) == 0
 
 
 def measure(module: str, name: str) -> Measured:
@@ -97,11 +93,11 @@ def measure(module: str, name: str) -> Measured:
     jax.config.update("jax_enable_x64", program.x64)
     f, args, axes = program.make()
     racers, results = {}, {}
-    for form, function in (functions := forms(f, axes)).items():
+    for form, function in forms(f, axes).items():
         racers[form] = partial(lambda function: jax.block_until_ready(function(*args)), function)
         results[form] = racers[form]()
         apart = share_apart(results[form], results["jit"])
-        if apart > _MOST_APART and form != "lax.map" and apart > chaos(functions["jit"], args):
+        if apart > _MOST_APART and form != "lax.map" and not agrees_in_float64(program, form):
             raise AssertionError(f"{name}: {apart:.1%} of the results of {form} differ from jit's")
     memory = {form: harness.risen_bytes(racer) for form, racer in racers.items()}
     flops = operations.count(f if axes is None else jax.vmap(f, axes), *args)

@@ -40,7 +40,7 @@ from jax_ops._compiler.vector.outline import outline, share_code
 from jax_ops._compiler.vector.packing import pack_math
 from jax_ops._compiler.vector.rows import join_rows
 from jax_ops._compiler.vector.threads import share_loops
-from jax_ops._compiler.vector.traffic import prefetch_rows, stream_results
+from jax_ops._compiler.vector.traffic import prefetch_rows, prefetch_tapes, stream_results
 from jax_ops._compiler.vector.vectorise import vectorise
 
 Form = TypeVar("Form", Flow, Nest)
@@ -122,6 +122,7 @@ def _for_cpu(nest: Nest, schedule: Schedule, target: Target, items: int, run: "_
     nest = run(share_loops, nest)
     nest = run(stream_results, nest)
     nest = run(prefetch_rows, nest, target)
+    nest = run(prefetch_tapes, nest, target)
     nest = run(outline, nest)
     nest = run(share_code, nest)
     memory = place(nest)

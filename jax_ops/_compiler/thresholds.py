@@ -10,6 +10,7 @@ number stands the fact or the measurement that it follows from, and above each g
 LATENCY = 8  # Until a product or a sum can be read: four cycles.
 GATHERED_LANE = 2  # A load and an insertion.
 FOLDING = 12  # Of a vector's lanes: three shuffles and sums, each waiting for the last.
+ROW = 2  # To begin one: its loop, its indices, and what is broadcast along it.
 TRANSPOSING = 6  # For each vector of a square: its load, its store and its share of the shuffles.
 MISS_PENALTIES = (0, 1, 4, 9)  # For a vector from each level of the cache, and from memory.
 CROWDING_STRIDE = 1024  # Bytes. Lines that lie a multiple apart share 4 of L1's 64 sets.
@@ -51,6 +52,7 @@ HOISTED = 8  # The least cost of an operation that is worth a store and a load o
 MOST_SEEDS = 40  # Instructions of one body from which a map is sought. It bounds the search's time.
 LEAST_MAPPED_WORK = 32  # Less fits in a few vectors, and is better written out.
 REPEATED_SHARE = 0.25  # Of a loop's work that each vector of a map's items may do again.
+SHORT_LOOPS = 1.5  # By which the loops within a map's item exceed their estimate.
 SPLIT_STEPS = 32  # Of a scan, that fill the vectors of a map over them.
 SQUAT = 4  # An axis is long if it is so many times another, and so many arrays should fit in L2.
 FEW_ITEMS = 128  # Of a map: so few vectors that a last, partial one wastes much.
@@ -105,6 +107,7 @@ LONGEST_ROUND = 128  # Steps. Few loops are so long that such rounds would gain.
 
 # ---- GPUs. Suite: kernel_gpu. These follow from an H100's sizes, and none has been timed. ----
 
+PREFETCHED = 4096  # Bytes ahead of a pass over memory: a page.
 SECTOR = 8  # Elements of float32 that a GPU fetches to give one thread one.
 BARRIER = 8  # A value takes some 30 cycles through shared memory, and an instruction 4.
 ATOMIC_ADD = 16  # A warp's adds to one element take turns, or are first summed by five shuffles.

@@ -30,6 +30,7 @@ from jax_ops.graph._nodes import weights_of
 from jax_ops.graph._registry import Choice
 
 _CACHED_SIGNATURES = 256
+_CONSTANT_ELEMENTS = 4096
 # For errors of tracing, by the name of their class, since Flax may not be installed.
 _HINTS = {
     "ConcretizationTypeError": "optimize_for traces floats as it does arrays. Name one that "
@@ -105,7 +106,7 @@ class _Plan:
     updates: bool  # Whether `run` returns a pair: the result, and the new values of variables.
     explain: Callable[[], Explanation]
     # If no argument is static, donated or updated: `run` for the arguments as the user gives them.
-    direct: jax.stages.Wrapped | None
+    direct: Callable[..., Any] | None
 
 
 class _UnknownSignature(Exception):
@@ -113,6 +114,17 @@ class _UnknownSignature(Exception):
 
 
 _is_planned = ContextVar("is_planned", default=False)  # The arguments are known to fit the plan.
+
+
+def _with_weights(function: Callable[..., object], held: Sequence[jax.Array]) -> Callable[..., Any]:
+    """The function, jitted, with its first argument given.
+
+    Passing an array takes a microsecond, so a few numbers are better off as constants.
+    """
+    is_free = all(not jaxprs.is_tracer(x) and not getattr(x, "committed", False) for x in held)
+    if is_free and sum(x.size for x in held) <= _CONSTANT_ELEMENTS:
+        return jax.jit(functools.partial(function, held))
+    return functools.partial(jax.jit(function), held)
 
 
 class Optimized:
@@ -139,14 +151,14 @@ class Optimized:
         # Finding a plan takes microseconds for each leaf. jit's own cache does it far faster.
         if is_eager and (only := self._only) and only.direct:
             try:
-                return only.direct(only.weights, *args, **kwargs)
+                return only.direct(*args, **kwargs)
             except (_UnknownSignature, TypeError, OverflowError):
                 self._only = None
         plan, arrays = self._plan((args, kwargs))
         if is_eager and plan.direct:
             self._only, token = plan if len(self._plans) == 1 else None, _is_planned.set(True)
             try:
-                return plan.direct(plan.weights, *args, **kwargs)
+                return plan.direct(*args, **kwargs)
             finally:
                 _is_planned.reset(token)
         result = plan.run(plan.weights, *arrays)
@@ -278,7 +290,7 @@ class Optimized:
         jitted = jax.jit(run, donate_argnums=[1 + k for k in donated])
         is_plain = not (signature.static or donated or updates)
         replaced = [array for array in snapshot if id(array) in session.weights.sources]
-        fast = jax.jit(direct) if is_plain else None
+        fast = _with_weights(direct, held) if is_plain else None
         return _Plan(signature, snapshot, held, replaced, jitted, bool(updates), explain, fast)
 
     def _donate(self, signature: CallTypes, updates: Mapping[int, object]) -> list[int]:

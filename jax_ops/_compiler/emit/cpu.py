@@ -240,9 +240,7 @@ class _Printer(Printer):
         self.add(f"gen::store({', '.join(args)});", s.line)
 
     def _prefetch(self, s: vir.Prefetch) -> None:
-        self.add(
-            f"gen::prefetch<N>({self.buffers[s.buffer]}, {self.index(s.index + s.buffer.size)});"
-        )
+        self.add(f"gen::prefetch<N>({self.buffers[s.buffer]}, {self.index(s.index)});")
 
     def _reaching(self, s: vir.Gather | vir.Scatter) -> str:
         """The buffer, the index and the places, as generated/places.h takes them."""

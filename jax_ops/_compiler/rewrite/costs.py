@@ -132,7 +132,9 @@ def _alone(instruction: Instruction, target: Target) -> float:
     if instruction.kind == "dot":
         folded = range(len(instruction.outputs[0].shape), len(shape))
     return missing + min(
-        points // n * (-(-n // lanes) * each + (thresholds.FOLDING if axis in folded else 0.5))
+        points
+        // n
+        * (-(-n // lanes) * each + (thresholds.FOLDING if axis in folded else thresholds.ROW))
         for axis, n in enumerate(shape)
         if n >= thresholds.SHORTEST_ROW
     )

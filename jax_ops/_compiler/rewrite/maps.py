@@ -72,7 +72,7 @@ def _with_lanes(instruction: Instruction, target: Target, zeros: Set[Tensor]) ->
     if instruction.kind != "map":
         return instruction.with_bodies(lambda body: form_maps(body, target, zeros))
     across, inside = costs.ways_to_map(instruction, target)
-    if across < inside:
+    if across < inside * thresholds.SHORT_LOOPS:
         (body,) = instruction.bodies
         lane = costs.Across(body, body.inputs, target).lane
         return replace(instruction, params=instruction.params | {"lanes": lane})

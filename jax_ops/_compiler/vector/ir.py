@@ -206,7 +206,7 @@ class Stage(ir.Statement):
 
 @dataclass(eq=False)
 class Prefetch(ir.Statement):
-    """Asks for the vector of elements that the next item has at this index of an argument."""
+    """Asks for the vector of elements at this index, which may lie past the buffer's end."""
 
     buffer: Buffer
     index: ir.Affine

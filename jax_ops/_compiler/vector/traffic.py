@@ -1,5 +1,6 @@
 """Keeps memory busy while a CPU works through long rows, one item at a time."""
 
+from jax_ops._compiler import thresholds
 from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.target import Target
 from jax_ops._compiler.vector import ir as vir
@@ -55,5 +56,25 @@ def prefetch_rows(nest: ir.Nest, target: Target) -> ir.Nest:
         if along and fits and buffer in read and buffer.block is body:
             loop, lanes = max(reversed(along), key=lambda pair: estimate(pair[0].body).work)
             step = 1 if isinstance(loop, vir.Peeled) else lanes
-            loop.body.statements.insert(0, vir.Prefetch(buffer, ir.Affine(((loop.counter, step),))))
+            index = ir.Affine(((loop.counter, step),), buffer.size)
+            loop.body.statements.insert(0, vir.Prefetch(buffer, index))
+    return nest
+
+
+def prefetch_tapes(nest: ir.Nest, target: Target) -> ir.Nest:
+    """What a gradient kept of each step comes from memory. The hardware stops at each page's end."""
+    for block in (block for s in nest.body.walk() for block in s.blocks):
+        asked = set[ir.Buffer]()
+        for s in list(block.statements):
+            if not isinstance(s, vir.LoadRun | vir.StoreRun) or s.buffer in (
+                *nest.arguments,
+                *nest.results,
+                *asked,
+            ):
+                continue
+            size = s.buffer.dtype.itemsize
+            if s.buffer.size * size > target.caches[2] // 4 and isinstance(s.index, ir.Affine):
+                asked.add(s.buffer)
+                ahead = vir.Prefetch(s.buffer, s.index + thresholds.PREFETCHED // size)
+                block.statements.insert(block.statements.index(s), ahead)
     return nest
