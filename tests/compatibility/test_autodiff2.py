@@ -23,6 +23,7 @@ needs_x86_linux = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("file", [pytest.param("libsolver.so", marks=needs_x86_linux), "solver.cc"])
+@pytest.mark.slow
 def test_new_and_stored_programs_are_right_or_refused(file, tmp_path):
     with tarfile.open(Path(__file__).with_name("autodiff2.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")

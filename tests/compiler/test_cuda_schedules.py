@@ -16,7 +16,10 @@ import jax_ops as jo
 from jax_ops._build import nvrtc
 from jax_ops._native import gpu_sums
 
-pytestmark = pytest.mark.skipif(not nvrtc.find_nvrtc(), reason="NVRTC is not installed")
+pytestmark = [
+    pytest.mark.skipif(not nvrtc.find_nvrtc(), reason="NVRTC is not installed"),
+    pytest.mark.slow,
+]
 
 
 @pytest.fixture(autouse=True)

@@ -79,6 +79,7 @@ def normed(x, w):
 
 
 @pytest.mark.parametrize("function", [normed, lambda x, w: jax.nn.softmax(x)])
+@pytest.mark.slow
 def test_a_backward_pass_over_rows_takes_the_sums_or_the_result(function):
     args, batched = (normal(5, 300), normal(300)), jax.vmap(strict(function), (0, None))
     assert "_bwd_" in lowered(jax.grad(lambda *xs: jax.tree.leaves(batched(*xs))[0][0, 0]), *args)

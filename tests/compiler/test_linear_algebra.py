@@ -16,8 +16,9 @@ slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)
 
 @pytest.mark.parametrize(
     ("size", "lanes", "dtype"),
-    [(7, "items", float), (19, "rows", float), slow(18, "items", complex), slow(70, "rows", float)],
+    [(7, "items", float), (18, "items", complex), (70, "rows", float)],
 )
+@pytest.mark.slow
 def test_panels(size, lanes, dtype, x64):
     def solves(a, b):
         definite = a @ a.T.conj() + size * jnp.eye(size)

@@ -37,7 +37,8 @@ def test_reverse_mode_through_a_while_loop_of_any_length(x64):
     check_gradient(spiral, rates, normal(13, 2, dtype=float), steps, reference=reference, tol=1e-8)
 
 
-@pytest.mark.parametrize("outer", [jax.jacfwd, pytest.param(jax.jacrev, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.slow
 def test_a_while_loop_has_second_derivatives(outer, x64):
     def second(function):
         return outer(jax.grad(lambda rate: function(rate, jnp.array([1.0, 0.5]), 300)[1]))(0.01)

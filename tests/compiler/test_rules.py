@@ -172,6 +172,7 @@ def test_arguments_results_and_errors_are_as_under_jit():
         jnp.log(leaked[0])
 
 
+@pytest.mark.slow
 def test_a_schema_kernel_reads_its_globals_again_after_clear_caches():
     factor = 2
     op = strict("scaled(x: T) -> T")(lambda x: factor * x)

@@ -39,6 +39,7 @@ def test_an_item_does_not_touch_the_whole_of_a_table_that_it_reads():
     np.testing.assert_allclose(jax.grad(loss)(table), due, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_additions_to_a_shared_gradient():
     def power(a, x):
         for _ in range(1100):

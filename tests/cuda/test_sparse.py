@@ -30,6 +30,8 @@ WAYS = [
     pytest.param("no nvcc", marks=needs_nvrtc),
 ]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=WAYS)
 def library(request):

@@ -47,6 +47,7 @@ def logits_in_numpy(params, tokens):
     return norm(x, params["norm"]) @ table.T
 
 
+@pytest.mark.slow
 def test_all_three_ways_generate_the_likeliest_tokens(variables, capsys):
     texts = llama.compare(CONFIG, variables, PROMPT, 12)
     assert texts["float32"] == texts["jax.jit"] and len(set(texts["float32"])) > 3

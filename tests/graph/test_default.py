@@ -199,6 +199,7 @@ def copied_heads(x):
         (8, 2, lambda x: jnp.tile(x, (1, 1, 2, 1)), False),
     ],
 )
+@pytest.mark.slow
 def test_grouped_heads_are_not_repeated(queries, heads, repeat, is_dropped):
     def f(q, k, v, mask):
         return by_hand(lambda s: jnp.where(mask, s, -1e9))(q, repeat(k), repeat(v))
@@ -211,6 +212,7 @@ def test_grouped_heads_are_not_repeated(queries, heads, repeat, is_dropped):
 
 
 @pytest.mark.parametrize(("groups", "expected"), [((2, 3), "attention"), ((3, 2), "softmax")])
+@pytest.mark.slow
 def test_grouped_heads_that_are_merged_for_the_softmax(groups, expected):
     def f(q, k, v, bias):
         s = jnp.einsum("btkgd,bskd->btkgs", q.reshape(2, 8, 2, 3, 8), k).reshape(2, 8, 6, 8)
@@ -265,6 +267,7 @@ LOWEST = np.finfo(np.float32).min
 @pytest.mark.parametrize(
     ("fill", "low"), [(LOWEST, LOWEST), (-1e9, LOWEST), (-1e9, -np.inf), (-np.inf, LOWEST)]
 )
+@pytest.mark.slow
 def test_a_bias_at_left_padding_competes_with_the_mask(fill, low):
     def f(q, k, v, bias):
         return by_hand(lambda s: jnp.where(TRIANGLE, s + bias, fill))(q, k, v)

@@ -51,6 +51,7 @@ def test_a_vmap_inside_keeps_its_items(wrap):
 
 
 @both_wrappers
+@pytest.mark.slow
 def test_a_loop_around_a_vmap_with_grad_inside(wrap):
     job = jax.value_and_grad(lambda *xs: stepped(*xs).sum(), (0, 1))
     fast = wrap(job)

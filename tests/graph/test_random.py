@@ -77,6 +77,7 @@ class Whimsical(Take):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_values_and_gradients_are_unchanged(seed):
     rng = random.Random(seed)
     f = random_function(rng, 10, 2)

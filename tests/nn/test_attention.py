@@ -164,6 +164,7 @@ def test_empty_sizes(sizes):
         (jnp.float16, "usual"),
     ],
 )
+@pytest.mark.slow
 def test_error_is_within_twice_jaxs(dtype, data):
     dout, q, k, v = qkv(width=64, batch=1)
     bias, mask = normal(1, N, T, S), random_mask(1, 1, T, S)
@@ -200,6 +201,7 @@ def test_a_row_of_the_most_negative_bias_has_even_weights():
     ids=["tiles", "half", "few queries", "tiny"],
 )
 @pytest.mark.parametrize("hiding", ["causal", "mask", "window and lengths"])
+@pytest.mark.slow
 def test_padding_by_a_bias_equals_jaxs(t, s, width, dtype, hiding):
     """Each head has a fill of its own, on the first keys of one sequence and on all of another."""
     fills = np.float32([LOWEST, HIDDEN, -np.inf, np.nextafter(HIDDEN, 0), -1e30, -3e38])

@@ -91,6 +91,7 @@ def assert_at_most_twice_the_error(name, args):
         ("float32", (7, 43, 10)),
     ],
 )
+@pytest.mark.slow
 def test_error_is_at_most_twice_plain_jaxs(name, dtype, shape):
     args = [(2 * x).astype(jnp.dtype(dtype)) for x in arguments(name, *shape)]
     assert "@jax_ops" in lowered(OPS[name][0], *args)
@@ -177,6 +178,7 @@ def test_weight_gradients_over_many_rows():
 
 
 @each_op
+@pytest.mark.slow
 def test_forward_mode_and_second_order(name):
     def derivatives(function, *args):
         loss = lambda *xs: jnp.sin(function(*xs)).sum()

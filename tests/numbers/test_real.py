@@ -19,6 +19,7 @@ def by_jax(name, *args):
 
 @forms
 @pytest.mark.parametrize("name", [name for name, (_, reference) in REAL.items() if reference])
+@pytest.mark.slow
 def test_value_and_partials(harness, name, form):
     x, y, z = np.random.default_rng(0).uniform(-3, 3, (3, 16))
     x = abs(x) if name in POSITIVE else x / 3 if name in WITHIN_ONE else x

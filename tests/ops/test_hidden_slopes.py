@@ -37,6 +37,7 @@ def root_at(square, unit, how, dtype):
 
 @pytest.mark.parametrize("mode", [by_tape, by_tangents])
 @pytest.mark.parametrize("how", [*STOPS, "own guess"])
+@pytest.mark.slow
 def test_a_first_guess_that_passes_is_refused_in_any_units(how, mode, x64):
     for unit, dtype in zip(UNITS * 2, [np.float32, np.float64] * 3):
         refused(mode, *root_at(1, unit, how, dtype))
@@ -95,6 +96,7 @@ HARMLESS = {
 
 @pytest.mark.parametrize("how", HARMLESS)
 @pytest.mark.parametrize("n", [5, 60])
+@pytest.mark.slow
 def test_kinks_counts_and_jumps_keep_the_derivative_that_jax_gives(n, how):
     noise, level = normal(40, n), np.float32(0.5)
     x = np.concatenate([noise, np.round(2 * noise) / 2, level + noise / 100])

@@ -62,7 +62,7 @@ def prefetch_rows(nest: ir.Nest, target: Target) -> ir.Nest:
 
 
 def prefetch_tapes(nest: ir.Nest, target: Target) -> ir.Nest:
-    """What a gradient kept of each step comes from memory. The hardware stops at each page's end."""
+    """What a gradient kept of each step comes from memory. Hardware stops at each page's end."""
     for block in (block for s in nest.body.walk() for block in s.blocks):
         asked = set[ir.Buffer]()
         for s in list(block.statements):
