@@ -1,6 +1,6 @@
 """Generates text with SmolLM2-135M, in plain Flax: under jax.jit, optimize_for, and int8 weights.
 
-It downloads 270 MB, and needs `pip install flax huggingface_hub safetensors tokenizers`.
+It downloads 270 MB, and needs `pip install flax huggingface_hub safetensors "tokenizers<1"`.
 """
 
 import argparse
