@@ -49,18 +49,23 @@ JO_FN Vec<T, N> times_sign(const Vec<T, N>& x, const Vec<T, N>& y) {
   return bit_cast<T>(bits_of(x) ^ (bits_of(y) & Format<T>::sign_bit));
 }
 
+template <class T, int N, class... C>
+JO_FN Vec<T, N> two_chains(const Vec<T, N>& x, const Vec<T, N>& square, const Vec<T, N>& high,
+                           const Vec<T, N>& low, T next, C... rest) {
+  if constexpr (sizeof...(C) == 0) {
+    return mul_add(mul_add(high, x, low), x, next);
+  } else {
+    return two_chains<T, N>(x, square, low, mul_add(high, square, next), rest...);
+  }
+}
+
 // Coefficients come highest order first. The polynomials of exp and log for doubles are two chains
 // in x^2 up to their last term, which halves the wait. Longer ones, as atan's, would lose accuracy.
 template <class T, int N, class... C>
 JO_FN Vec<T, N> horner(const Vec<T, N>& x, T first, C... rest) {
   constexpr int count = sizeof...(C);
   if constexpr (sizeof(T) == 8 && count >= 6 && count <= 10) {
-    const T c[] = {T(rest)...};
-    const Vec<T, N> square = x * x;
-    Vec<T, N> sums[] = {first, c[0]};
-#pragma GCC unroll 32
-    for (int k = 1; k < count - 1; ++k) sums[~k & 1] = mul_add(sums[~k & 1], square, c[k]);
-    return mul_add(mul_add(sums[count & 1], x, sums[~count & 1]), x, c[count - 1]);
+    return two_chains<T, N>(x, x * x, first, rest...);
   } else {
     Vec<T, N> sum = first;
     ((sum = mul_add(sum, x, rest)), ...);
