@@ -50,7 +50,7 @@ def is_worth_a_look(xla: float) -> bool:
 def estimate(
     jaxpr: _jax.Jaxpr, description: Description, target: Target, items: int, own: OwnTime
 ) -> Estimate:
-    flow, convention = prune(share(description.flow)), description.convention
+    flow, convention = description.flow, description.convention
     mapped = [not is_shared for is_shared in convention.shared[: len(jaxpr.in_avals)]]
     call = (
         target.dispatch
@@ -63,7 +63,7 @@ def estimate(
         assert isinstance(found, GpuPlan)
         time = found.time
     else:
-        time = choose(flow, convention, target, items).time
+        time = choose(prune(share(flow)), convention, target, items).time
     return Estimate(
         call + time + copy_time(jaxpr, items, target),
         call,

@@ -64,17 +64,13 @@ def prefetch_rows(nest: ir.Nest, target: Target) -> ir.Nest:
 def prefetch_tapes(nest: ir.Nest, target: Target) -> ir.Nest:
     """What a gradient kept of each step comes from memory. Hardware stops at each page's end."""
     for block in (block for s in nest.body.walk() for block in s.blocks):
-        asked = set[ir.Buffer]()
+        skipped = {*nest.arguments, *nest.results}
         for s in list(block.statements):
-            if not isinstance(s, vir.LoadRun | vir.StoreRun) or s.buffer in (
-                *nest.arguments,
-                *nest.results,
-                *asked,
-            ):
+            if not isinstance(s, vir.LoadRun | vir.StoreRun) or s.buffer in skipped:
                 continue
             size = s.buffer.dtype.itemsize
             if s.buffer.size * size > target.caches[2] // 4 and isinstance(s.index, ir.Affine):
-                asked.add(s.buffer)
+                skipped.add(s.buffer)
                 ahead = vir.Prefetch(s.buffer, s.index + thresholds.PREFETCHED // size)
                 block.statements.insert(block.statements.index(s), ahead)
     return nest
