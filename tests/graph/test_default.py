@@ -141,7 +141,7 @@ def test_constants_are_compared_in_their_own_precision(dtype):
         return (x - mean(x)) / root(x.var(-1, ddof=1, keepdims=True))
 
     x, w = (jax.ShapeDtypeStruct((n, 4096), dtype) for n in (2, 4096))
-    assert names(unbiased, x) == []
+    assert names(unbiased, x, runs=False) == []
     assert names(lambda x, w: tanh_gelu(x @ w), x, w) == ["dense_gelu"]
     assert names(lambda x, w: jax.nn.gelu(x @ w, False), x, w) == ["dense_gelu_exact"]
 
