@@ -125,7 +125,7 @@ def test_partial_access_stays_within_n(vectors, dtype, n):
 @pytest.mark.parametrize(("dtype", "n"), SHAPES)
 def test_convert_agrees_with_xla(vectors, dtype, n):
     a = operands(dtype)[0]
-    for to in ["float32", "float64", "int32", "uint64"] if "float" in dtype else ["float32"]:
+    for to in ["float32", "float64", *["int32", "uint64"] * ("float" in dtype)]:
         with enable_x64():
             expected = np.asarray(lax.convert_element_type(device_put(a), to))
         assert_same(vectors(f"to {to}", a, lanes=n, dtype=to), expected, to)

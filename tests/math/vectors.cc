@@ -81,8 +81,8 @@ bool serve_lanes(const Request& r) {
   }
   if (r.asks("partial")) return partial<V, T>(r), true;
   if (r.asks("to float32")) return convert<float, T, N>(r);
+  if (r.asks("to float64")) return convert<double, T, N>(r);
   if constexpr (is_float<T>) {
-    if (r.asks("to float64")) return convert<double, T, N>(r);
     if (r.asks("to int32")) return convert<int32_t, T, N>(r);
     if (r.asks("to uint64")) return convert<uint64_t, T, N>(r);
   }

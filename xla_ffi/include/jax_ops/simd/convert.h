@@ -21,6 +21,14 @@ JO_FN Vec<U, N> cast(const Vec<T, N>& v) {
     return concat(cast<U>(low(v)), cast<U>(high(v)));
   } else if constexpr (is_float<U> && sizeof(T) < 4) {
     return cast<U>(cast<int32_t>(v));
+#if defined(JO_SIMD_X86) && !defined(__AVX512DQ__) && !defined(__FAST_MATH__)
+  } else if constexpr (is_same<T, int64_t> && is_same<U, double>) {
+    // There is no such instruction. Each half becomes the digits of a double, which is exact.
+    const auto bits = bit_cast<uint64_t>(v);
+    const auto upper = bit_cast<double>(bits >> 32 ^ 0x4530000080000000);
+    const auto lower = bit_cast<double>((bits & 0xffffffff) | 0x4330000000000000);
+    return (upper - (0x1p84 + 0x1p63 + 0x1p52)) + lower;
+#endif
   } else {
     Vec<U, N> r;
 #if defined(JO_SIMD_X86) && defined(__AVX2__)
