@@ -79,6 +79,8 @@ class _Passing:
         self._missing: defaultdict[tuple[Block, int], list[Register]] = defaultdict(list)
         self._find(top, top, set(), (), ())
         self._insert(top, ())
+        for block in (block for s in reversed(top.walk()) for block in s.blocks):
+            block.statements = [new for s in block.statements for new in self._in_place(s)]
 
     def _find(
         self,
@@ -132,3 +134,36 @@ class _Passing:
 
     def _stores(self, registers: Sequence[Register]) -> list[ir.Statement]:
         return [ir.Store(self._slots[r], 0, r) for r in registers if r in self._slots]
+
+    def _in_place(self, loop: ir.Statement) -> list[ir.Statement]:
+        """What a loop passes to a function stays in its buffer from step to step."""
+        if not isinstance(loop, ir.Loop) or self._slots.keys().isdisjoint(loop.carried):
+            return [loop]
+        body, before, after = loop.body, list[ir.Statement](), list[ir.Statement]()
+        places = {s: k for k, s in enumerate(body.walk())}
+        accesses: defaultdict[Buffer | None, list[ir.Access]] = defaultdict(list)
+        for s in places:
+            if isinstance(s, ir.Access):
+                accesses[s.buffer].append(s)
+        kept, leaves = [], places[loop.exit] if loop.exit else 0
+        for row in zip(loop.carried, loop.starts, loop.nexts, loop.results):
+            carried, start, following, result = row
+            if not (slot := self._slots.get(carried)) or result.lanes != carried.lanes:
+                kept.append(row)
+                continue
+            slot.block, (first, *_, last) = self._homes[result], accesses.pop(slot)
+            before.append(ir.Store(slot, 0, start))
+            after.append(ir.Load(slot, 0, results=[result]))
+            body.statements[places[first]] = ir.Load(slot, 0, results=[carried])
+            # The next value goes straight there, if by then nothing needs the old one.
+            later = [] if following in loop.carried else accesses[self._slots.get(following)]
+            is_made = later and isinstance(later[0], ir.Store) and following.lanes == carried.lanes
+            if is_made and places[later[0]] > max(places[last], leaves):
+                while later:
+                    later.pop().buffer = slot
+            else:
+                body.statements.append(ir.Store(slot, 0, following))
+        loop.carried, loop.starts, loop.nexts, loop.results = (
+            [row[k] for row in kept] for k in range(4)
+        )
+        return [*before, loop, *after]
