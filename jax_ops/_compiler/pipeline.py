@@ -95,7 +95,7 @@ def _lowered(
         flow = run(roll_up, flow)
     flow = run(spell_out_products, flow)
     flow = run(prune, flow)
-    flow = run(into_sinks, flow, convention.summed)
+    flow = run(into_sinks, flow, convention.summed, target)
     flow = run(prune, flow)
     flow = run(add_in_place, flow)
     flow = run(arrange, flow)

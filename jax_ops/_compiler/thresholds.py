@@ -56,6 +56,10 @@ SHORT_LOOPS = 1.5  # By which the loops within a map's item exceed their estimat
 SPLIT_STEPS = 32  # Of a scan, that fill the vectors of a map over them.
 SQUAT = 4  # An axis is long if it is so many times another, and so many arrays should fit in L2.
 FEW_ITEMS = 128  # Of a map: so few vectors that a last, partial one wastes much.
+GRAZED = 4  # An array's elements for each operation on it, from which its copy would be most.
+LONGEST_COLUMN = (
+    512  # Of a table, for a map's item. A vector of longer ones leaves the first cache.
+)
 STORED_PENALTY = 2  # For each element that leaves a map: a store and a load.
 TILED_REUSE = 4  # Reads of each element that repay a tile of registers, or a transposed copy.
 SUMMED_IN_REGISTERS = 8  # Elements of a map's total. Half of AVX2's registers.
@@ -97,6 +101,8 @@ SHORT_FOLD = 12  # The cost of a step that mostly waits for its total.
 SHORT_DRAW = 128  # That of a step that mostly waits for a random generator's rounds.
 PAIRED_STEP = 64  # That of a step whose loop's own instructions are worth halving.
 WASTED_SHARE = 0.125  # Of a row that its last, partial vector may add.
+PEELED_STATEMENTS = 200  # Of a map's step that is written twice, to spare the others its masks,
+PEELED_STEPS = 16  # if there are so many.
 STAGED_PER_ACCESS = 8  # Elements that are transposed for the price of one gather.
 PACKING_REACH = 96  # Statements that may wait for a vector of dear operations to fill.
 REFILLS = 4  # Items for each lane of each thread, from which a lane that is done takes another.

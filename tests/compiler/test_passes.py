@@ -21,6 +21,7 @@ from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.scalar.verify import verify_nest
 from jax_ops._compiler.tensor.flow import Tensor
 from jax_ops._compiler.tensor.verify import verify_flow
+from jax_ops._compiler.vector.costs import estimate
 from jax_ops._frontends.kernel.expansions import expander
 
 AVX2 = _compiler.cpu(32, 16, 2, (32 << 10, 512 << 10, 32 << 20))
@@ -88,6 +89,7 @@ def test_share(around):
         around("share", lambda x, y: jnp.sin(x * y) + jnp.cos(y * x), (3,), (3,)), "mul"
     ) == (2, 1)
     assert counts(around("share", lambda x: x.T.T[::-1][::-1] + 0, (3, 4)), "view") == (4, 0)
+    assert counts(around("share", lambda x: x.sum(1), (3, 1)), "reduce") == (1, 0)
     assert counts(around("share", lambda x, y: (x / 3, x / y), (), ()), "div") == (2, 1)
 
 
@@ -128,6 +130,60 @@ def test_a_loop_has_no_items_along_an_axis_on_which_elements_meet(mix):
         return [each.size for each in Dimensions(set())[loop]]
 
     assert 11 in sizes(jnp.sin) and 11 not in sizes(mix)
+
+
+def record_rows(table, at):
+    def step(table, k):
+        row = jnp.sin(table[k - 1]) / table[k - 1].sum()
+        return lax.cond(k > 0, lambda: table.at[k].set(row), lambda: table), None
+
+    return lax.scan(step, table, at.astype(int))[0]
+
+
+def pull_rows(table, at):
+    def loss(table):
+        return jnp.tanh(table[at.astype(int)].sum(1)).sum()
+
+    return jax.grad(loss)(table)
+
+
+def pull_entries(table, at):
+    def loss(table):
+        return jax.vmap(lambda k: jnp.tanh(table[k, jnp.arange(64)].sum()))(at.astype(int)).sum()
+
+    return jax.grad(loss)(table)
+
+
+def pull_steps(table, at):
+    def loss(table):
+        step = lambda h, k: (jnp.tanh(h + table[k]), None)
+        return lax.scan(step, table[0], at.astype(int))[0].sum()
+
+    return jax.grad(loss)(table)
+
+
+@pytest.mark.parametrize("function", [record_rows, pull_rows, pull_entries, pull_steps])
+def test_a_step_that_touches_a_row_of_a_table_costs_no_more_for_a_longer_one(function):
+    def work(rows):
+        nest = _compiler.plan(describe(function, (rows, 64), (5000,)), AVX2, 1).nest
+        return estimate(nest.body).work
+
+    # The result is written a few times over, and not once for each step.
+    assert work(4000) - work(2000) < 2000 * 64 * 3
+
+
+def test_rows_that_are_gathered_and_summed_keep_their_lanes(around):
+    def passed(h, ends):
+        messages = jnp.tanh(h[ends[0].astype(int)])
+        return jax.ops.segment_sum(messages, ends[1].astype(int), len(h))
+
+    after = around("vectorise", passed, (2000, 32), (2, 10000))[1]
+    assert "loadrun" in after and not re.search(r"gather|scatter", after)
+
+
+def test_a_matrix_is_updated_in_place_from_its_own_row():
+    relax = lambda d: lax.fori_loop(0, 99, lambda k, d: jnp.minimum(d, d[:, k, None] + d[k]), d)
+    assert _compiler.plan(describe(relax, (100, 100)), AVX2, 1).memory.size < 100 * 100
 
 
 def test_spell_out_products(around):
@@ -187,6 +243,7 @@ def test_vectorise(around):
     halve = lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
     after = around("vectorise", halve, (), items=8)[1]
     assert "float32x8" in after and "= any" in after and "= select" in after
+    assert "peeled" in around("vectorise", lambda x: jnp.sin(x).sum(0), (1001, 2))[1]
     assert "float32x" not in around("vectorise", halve, ())[1]
     assert "peeled" in around("vectorise", looped(lambda x: x + x[0]), (101,))[1]
     assert (

@@ -83,6 +83,40 @@ def test_rows_of_three_are_gathered_and_added_to():
     agrees(forces, normal(300, 3), near, having="gen::put<true>", tol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_tables_of_groups_are_looked_up_and_added_to(dtype, x64):
+    def loss(tables, groups, y):
+        looked_up = (table.at[k].get(mode="fill", fill_value=1) for table, k in zip(tables, groups))
+        return ((sum(looked_up) - y) ** 2).sum()
+
+    sizes, rng = (3, 7, 20, 90, 3000), np.random.default_rng(0)
+    tables, y = [normal(size, dtype=dtype) for size in sizes], normal(1003, dtype=dtype)
+    slopes = jax.value_and_grad(loss)
+    kernel, plain = strict(slopes), jax.jit(slopes)
+    # Some lie outside their table, and some count from its end.
+    drawn = [rng.integers(-2, size + 2, len(y)) for size in sizes]
+    source = kernel.explain(tables, drawn, y).source
+    assert "InShortTable" in source and "InTable" in source
+    ramps = [np.arange(len(y)) // 2 + size - 500 for size in sizes]
+    for groups in (drawn, [np.sort(k) for k in drawn], [-np.sort(-k) for k in drawn], ramps):
+        assert_same(kernel(tables, groups, y), plain(tables, groups, y), 1e3 * np.finfo(dtype).eps)
+
+
+def test_a_long_loop_keeps_its_state_in_place():
+    def function(x):
+        def step(state):
+            k, a, b, c = state
+            for _ in range(420):
+                a = abs(a * 0.9 - b) + c
+            return k + 1, a / 9, state[1], c
+
+        return lax.while_loop(lambda state: state[0] < 5 * state[3], step, (0, x, -x, abs(x)))
+
+    x = normal(19)
+    assert "part1" in strict(function).explain(x[0]).source
+    assert_same(jax.vmap(strict(function))(x), jax.vmap(function)(x), 1e-3)
+
+
 def test_a_long_sort_is_stable():
     def both(x, flags):
         return jnp.argsort(x), lax.sort((flags, x, jnp.arange(len(x))), num_keys=2)

@@ -39,6 +39,21 @@ def test_an_item_does_not_touch_the_whole_of_a_table_that_it_reads():
     np.testing.assert_allclose(jax.grad(loss)(table), due, rtol=1e-5)
 
 
+@pytest.mark.parametrize("items", [3, 5000, 100_000])
+def test_groups_of_items_add_to_a_table_and_to_a_scale(items):
+    def loss(table, scale, at, wrap):
+        item = lambda table, scale, k: jnp.tanh(table[k] * scale).sum()
+        return jax.vmap(jax.vmap(wrap(item), (None, None, 0)))(table, scale, at).sum()
+
+    at = np.random.default_rng(0).integers(0, 50, (2, items))
+    table, scale = normal(2, 50, 40), abs(normal(2))
+    found = jax.grad(loss, (0, 1))(table, scale, at, strict)
+    with jax.enable_x64(True):
+        due = jax.grad(loss, (0, 1))(np.float64(table), np.float64(scale), at, jax.jit)
+    for ours, plain in zip(found, due):
+        np.testing.assert_allclose(ours, plain, atol=2e-5 * abs(np.asarray(plain)).max())
+
+
 @pytest.mark.slow
 def test_a_long_chain_of_additions_to_a_shared_gradient():
     def power(a, x):

@@ -35,7 +35,10 @@ def for_cpu(nest: ir.Nest, memory: Memory, signature: Signature) -> Source:
     p = _Printer(nest, memory, signature)
     with p.scope(nest.body):
         p.block(nest.body)
-    numbers = (f"{{{p.numbers[total]}, {total.size}}}" for total, _ in items.sums)
+    numbers = (
+        f"{{{p.numbers[total]}, {total.size}, {interval * (total.lanes == 1)}}}"
+        for total, interval in items.sums
+    )
     sums = [f"constexpr gen::Summed sums[] = {{{', '.join(numbers)}}};"] if items.sums else []
     cost = int(min(1 + estimate(items.body).work, 2**40))
     plan = [quoted(signature.schema), "params", len(signature.params), "run", items.width.lanes]
@@ -50,13 +53,12 @@ def for_cpu(nest: ir.Nest, memory: Memory, signature: Signature) -> Source:
         "}",
         "",
         f"constexpr JoParam params[] = {{{', '.join(signature.params)}}};",
-        *sums,
         f"constexpr gen::Plan plan{{{', '.join(map(str, plan))}}};",
         "jo::detail::Block block(gen::declare<plan>);",
     ]
     declarations = [f"bool part{k}({_PARAMETERS});" for k in range(len(p.parts))]
     head = preamble(p, "jax_ops/generated/cpu.h", signature.name)
-    return Source("\n".join([*head, *declarations]), p.parts, "\n".join(main))
+    return Source("\n".join([*head, *sums, *declarations]), p.parts, "\n".join(main))
 
 
 def _types(width: vir.Width) -> str:
@@ -80,6 +82,7 @@ class _Printer(Printer):
         self._memory, self._items = memory, nest.items
         assert isinstance(self._items, vir.Vectors)
         self._is_across, self._place = self._items.width.lanes > 1, _Place(self._items.width)
+        self._sums = {total: k for k, (total, _) in enumerate(self._items.sums)}
         self._streamed = {
             s.buffer for s in nest.body.walk() if isinstance(s, vir.StoreRun) and s.streams
         }
@@ -122,7 +125,10 @@ class _Printer(Printer):
             if buffer.lanes not in (1, place.width.lanes):
                 return False
             base, workspace = ("main", main) if buffer in main.offsets else ("own", own)
-            self.add(f"{kind}* const {name} = ({kind}*)({base} + {workspace.offsets[buffer]});")
+            address = f"({kind}*)({base} + {workspace.offsets[buffer]})"
+            if buffer in self._sums:
+                address = f"task.sum(sums, {self._sums[buffer]}, {address})"
+            self.add(f"{kind}* const {name} = {address};")
             return True
         is_own = buffer.block is self._items.body
         if buffer not in self.numbers or (is_own and not place.has_item):
@@ -138,13 +144,9 @@ class _Printer(Printer):
         return True
 
     def _vectors(self, s: vir.Vectors) -> None:
-        first = 0
-        for total, interval in s.sums:
-            name = self.buffers[total]
-            self.add(
-                f"gen::Sum sum_{name}({name}, task.totals + {first}, {total.size}, {interval});"
-            )
-            first += total.size
+        for k, (total, interval) in enumerate(s.sums):
+            name, totals = self.buffers[total], f"task.totals_of(sums, {k})"
+            self.add(f"gen::Sum sum_{name}({name}, {totals}, {total.size}, {interval});")
         step = "gen::kQueued" if s.refills else "N"
         with self.braces(f"for (int64_t item = task.first; item < task.last; item += {step})"):
             count = f"gen::Items<{step}>{{task, item}}.count()"
@@ -243,11 +245,14 @@ class _Printer(Printer):
         self.add(f"gen::prefetch<N>({self.buffers[s.buffer]}, {self.index(s.index)});")
 
     def _reaching(self, s: vir.Gather | vir.Scatter) -> str:
-        """The buffer, the index and the places, as generated/places.h takes them."""
+        """The buffer, the index and the places, as places.h and tables.h take them."""
         places, lanes = s.places, self._place.width.lanes
         if places.each and places.agree and places.common:
             common = f"{self.number(places.agree)}, {self.number(places.common)}"
             text = f"gen::Agreeing<N>{{{self.value(places.each, lanes)}, {common}}}"
+        elif places.each and places.span:
+            kind = "InShortTable" if places.is_short else "InTable"
+            text = f"gen::{kind}<N, {places.span}>{{{self.value(places.each, lanes)}}}"
         elif places.each:
             text = f"gen::Listed<N>({self.value(places.each, lanes)})"
         else:

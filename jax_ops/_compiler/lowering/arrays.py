@@ -136,11 +136,14 @@ class Scalars(Array):
             for place, is_it in others:
                 value = self._b.op("select", is_it, self.values[place], value)
             return value
+        return self.table().at(position)
+
+    def table(self) -> Stored:
         if self._table is None or not self._b.sees(self._table.buffer.block):
             dtype = ir.INDEX if self.dtype == BOOL else self.values[0].dtype
             buffer = self._b.table(dtype, [_held(self._b, value, dtype) for value in self.values])
             self._table = Stored(self._b, buffer, self.shape, self.dtype, self._strides)
-        return self._table.at(position)
+        return self._table
 
     def put(self, position: Position, value: Register) -> None:
         """Only for an array that nothing else holds, and outside any loop of its writer."""
@@ -152,8 +155,11 @@ class Scalars(Array):
         """The places that a position may stand for, each with whether it does."""
         b = self._b
         ranges = [[i] if isinstance(i, int) else range(n) for n, i in zip(self.shape, position)]
+        # A mask is cheapest where it is made as wide as the values that it chooses among.
+        wide = np.dtype(np.int64) if self.dtype.itemsize == 8 else ir.INDEX
+        indices = [b.op("convert", b.value(index), dtype=wide) for index in position]
         for place in product(*ranges):
-            tests = (b.op("eq", b.value(index), b.value(k)) for index, k in zip(position, place))
+            tests = (b.op("eq", index, b.constant(k, wide)) for index, k in zip(indices, place))
             is_it = reduce(lambda x, y: b.op("and", x, y), tests, b.constant(True, BOOL))
             yield sum(k * stride for k, stride in zip(place, self._strides)), is_it
 

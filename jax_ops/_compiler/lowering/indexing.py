@@ -86,6 +86,9 @@ def gather(scope: Scope, instruction: Instruction) -> Sequence[Array]:
     array = scope.cheap(x) if y.size > x.size else scope[x]
     indices = scope.cheap(where) if y.size > where.size else scope[where]
     outside = scope[fill].at(())
+    is_row = len(x.shape) == 1 and x.size > 2 and x.dtype.itemsize >= 4
+    if isinstance(array, Scalars) and is_row and scope.is_table(x):
+        array = array.table()  # One permutation, in place of a select for each element.
 
     def element(position: Position) -> Register:
         if x.size == 0:

@@ -53,6 +53,9 @@ def view(scope: Scope, instruction: Instruction) -> Sequence[Array]:
     sources = [axis.source for axis in axes if axis.source is not None]
     keeps_cuts = all(axis.step == 1 for axis in axes) and len(set(sources)) == len(sources)
     array = scope.cheap(x) if y.size > x.size else scope.in_pieces(x) if keeps_cuts else scope[x]
+    # With a copy of the row that it spreads, a step can overwrite the matrix as it reads it.
+    if y.size >= thresholds.SHORTEST_ROW * x.size and scope.owns_around(array, y.size):
+        array = scope.copy(array)
     return [scope.view(array, y.shape, axes)]
 
 

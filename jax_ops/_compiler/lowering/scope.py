@@ -108,6 +108,19 @@ class Scope:
             return self._arrays[tensor]
         return self._parent.in_pieces(tensor)
 
+    def owns_around(self, array: Array, size: int) -> bool:
+        """Whether it is part of a buffer of that size which this scope may overwrite."""
+        return (
+            isinstance(array, Stored) and array.buffer in self._owned and array.buffer.size == size
+        )
+
+    def is_table(self, tensor: Tensor) -> bool:
+        """Whether it is the same in all of a CPU's lanes, which each have an item."""
+        home = self
+        while tensor not in home._arrays and home._parent:
+            home = home._parent
+        return bool(self.room.lane) and not home.room.lane and not self.room.target.is_gpu
+
     def __getitem__(self, tensor: Tensor) -> Array:
         if (array := self.in_pieces(tensor)).cuts:
             array = self._arrays[tensor] = self.copy(array)

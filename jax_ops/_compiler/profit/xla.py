@@ -143,7 +143,7 @@ class _Estimator:
                 time.add(self.body(body, [any(xs)] * len(jaxprs.unpack(body)[0].invars)))
             return time
         avals = [x.aval for x in (*equation.invars, *equation.outvars) if hasattr(x.aval, "shape")]
-        if not avals:
+        if not avals or (name == "reduce_sum" and avals[0].size == avals[1].size):
             return time
         moved = avals[-1:] if name in ("gather", "dynamic_slice") else avals
         if _is_update(name):

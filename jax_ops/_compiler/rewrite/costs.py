@@ -10,7 +10,7 @@ from jax_ops._base import _dtypes
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.target import Target
 from jax_ops._compiler.tensor import dependence, work
-from jax_ops._compiler.tensor.flow import Flow, Instruction, Tensor
+from jax_ops._compiler.tensor.flow import INDEXING, Flow, Instruction, Tensor
 
 _BY_WIDTH: dict[int, np.dtype] = {
     1: np.dtype(np.int8),
@@ -29,7 +29,7 @@ def lane_type(widths: Counter[int]) -> np.dtype:
 
 def _width(instruction: Instruction) -> int:
     """Of its widest values. Indices are no values."""
-    is_indexed = instruction.kind in ("add_into", "gather", "scatter", "slice_at", "update_at")
+    is_indexed = instruction.kind in (*INDEXING, "add_into")
     tensors = instruction.inputs[:1] if is_indexed else [*instruction.inputs, *instruction.outputs]
     return max((_dtypes.compute(x.dtype).itemsize for x in tensors), default=4)
 
@@ -118,14 +118,15 @@ def alone(flow: Flow, target: Target, threads: int = 1) -> float:
 def _alone(instruction: Instruction, target: Target) -> float:
     shape, each = work.space(instruction), work.cost_each(instruction)
     lanes, points = target.vector_bytes // _width(instruction), prod(shape)
-    if (
-        instruction.kind == "scatter"
-        or not points
-        or max(shape, default=0) < thresholds.SHORTEST_ROW
-    ):
+    # What a vector takes along each axis. Within a window, its lanes reach neighbours.
+    along = {axis: each for axis, n in enumerate(shape) if n >= thresholds.SHORTEST_ROW}
+    if window := instruction.params.get("window"):
+        for axis in along.keys() - window.offsets:
+            along[axis] += lanes * thresholds.GATHERED_LANE
+            if instruction.kind == "scatter":
+                del along[axis]
+    if not points or not along:
         return points * each
-    if instruction.kind == "gather":
-        each += lanes * thresholds.GATHERED_LANE
     stored = [y for y in instruction.outputs if _is_stored(instruction, y)]
     missing = cache_penalty(2 * _bytes(stored), target) * _bytes(stored) / target.vector_bytes
     folded = instruction.params.get("axes", ()) if instruction.kind == "reduce" else ()
@@ -133,10 +134,9 @@ def _alone(instruction: Instruction, target: Target) -> float:
         folded = range(len(instruction.outputs[0].shape), len(shape))
     return missing + min(
         points
-        // n
-        * (-(-n // lanes) * each + (thresholds.FOLDING if axis in folded else thresholds.ROW))
-        for axis, n in enumerate(shape)
-        if n >= thresholds.SHORTEST_ROW
+        // (n := shape[axis])
+        * (-(-n // lanes) * cost + (thresholds.FOLDING if axis in folded else thresholds.ROW))
+        for axis, cost in along.items()
     )
 
 

@@ -20,9 +20,10 @@ from jax_ops._compiler.rewrite import costs
 from jax_ops._compiler.rewrite.axes import Axis, Dimension, Dimensions, item_of, without
 from jax_ops._compiler.rewrite.recurrences import split_scan
 from jax_ops._compiler.rewrite.share import zeros_of
+from jax_ops._compiler.rewrite.updates import grazed_by
 from jax_ops._compiler.target import Target
 from jax_ops._compiler.tensor import dependence, work
-from jax_ops._compiler.tensor.flow import Flow, Instruction, Reading, Tensor
+from jax_ops._compiler.tensor.flow import INDEXING, Flow, Instruction, Reading, Tensor
 from jax_ops._compiler.tensor.prune import prune
 
 Spread = dict[Instruction, Dimension]
@@ -49,14 +50,14 @@ def roll_up(flow: Flow, outer_zeros: Set[Tensor] = frozenset()) -> Flow:
 
 def _mapped(flow: Flow, zeros: Set[Tensor], target: Target | None) -> list[Instruction]:
     """With a target, the maps are to get its lanes."""
-    dimensions = Dimensions(zeros)
+    dimensions, grazed = Dimensions(zeros), grazed_by(flow, zeros)
     instructions, tried = flow.instructions, set[Instruction]()
     anchors = {each: work.work(each) for each in instructions if each.kind in _ANCHORS}
     seeds = sorted(anchors, key=lambda each: -anchors[each])[: thresholds.MOST_SEEDS]
     for seed in seeds:
         if seed in tried or anchors[seed] < thresholds.LEAST_MAPPED_WORK:
             continue
-        level = _Level(flow.with_instructions(instructions), dimensions, tried)
+        level = _Level(flow.with_instructions(instructions), dimensions, tried, grazed)
         if spreads := [level.spread(seed, each) for each in level.usable(seed)]:
             best = max(spreads, key=lambda spread: (level.merit(spread), spread[seed].size))
             before = set(instructions)
@@ -78,6 +79,22 @@ def _with_lanes(instruction: Instruction, target: Target, zeros: Set[Tensor]) ->
         return replace(instruction, params=instruction.params | {"lanes": lane})
     mapped = instruction.with_bodies(lambda body: form_maps(body, target, zeros))
     return replace(mapped, params=mapped.params | {"lanes": None})
+
+
+def _cuts_rows(loop: Dimension) -> bool:
+    """Whether it runs along the rows that a loop looks up in a long table, or updates there.
+
+    Each vector of items would copy its columns of the whole table.
+    """
+
+    def is_cut(table: Tensor, own: Dimension) -> bool:
+        is_long = table.size > thresholds.LONGEST_COLUMN * own.size
+        return is_long and own.reads.get(0) == len(table.shape) - 1
+
+    return any(
+        _cuts_rows(own) or (each.kind in INDEXING and is_cut(each.inputs[0], own))
+        for each, own in loop.chosen.items()
+    )
 
 
 def _is_squat(spread: Spread, target: Target) -> bool:
@@ -103,8 +120,14 @@ def _is_squat(spread: Spread, target: Target) -> bool:
 class _Level:
     """The instructions of one body. Those that are `taken` join no further map."""
 
-    def __init__(self, flow: Flow, dimensions: Dimensions, taken: set[Instruction]) -> None:
-        self._flow, self._dimensions, self._taken = flow, dimensions, taken
+    def __init__(
+        self,
+        flow: Flow,
+        dimensions: Dimensions,
+        taken: set[Instruction],
+        grazed: Mapping[Instruction, Set[Tensor]],
+    ) -> None:
+        self._flow, self._dimensions, self._taken, self._grazed = flow, dimensions, taken, grazed
         self._makers = {
             y: (each, k) for each in flow.instructions for k, y in enumerate(each.outputs)
         }
@@ -122,12 +145,15 @@ class _Level:
         return [dimension for dimension in long if self._is_worthwhile(each, dimension)]
 
     def _is_worthwhile(self, each: Instruction, dimension: Dimension) -> bool:
+        grazed = () if dimension.is_length else self._grazed.get(each, ())
+        if grazed and any(each.reads[k] in grazed for k in dimension.reads):
+            return False
         if dependence.is_control(each) and not dimension.is_length:
             # What a loop does beside the items, each vector of items would do again.
             inside = (inner for body in each.bodies for inner in body.instructions)
             others = work.work(*(inner for inner in inside if inner not in dimension.chosen))
             own = work.work(*dimension.chosen) / dimension.size
-            return others <= own * thresholds.REPEATED_SHARE
+            return others <= own * thresholds.REPEATED_SHARE and not _cuts_rows(dimension)
         if (
             each.kind == "dot"
             and len(dimension.reads) == 1

@@ -74,6 +74,8 @@ class _Sharer:
         kept.append(new)
 
     def _simplified(self, new: Instruction) -> list[Instruction]:
+        if new.kind == "reduce" and new.inputs[0].size == new.outputs[0].size > 0:
+            new = replace(new, kind="reshape", params={})
         if new.kind == "reshape" and (readings := _as_view(new)) is not None:
             new = replace(new, kind="view", params={"axes": readings})
         if new.kind == "view":

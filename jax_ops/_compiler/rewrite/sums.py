@@ -12,10 +12,11 @@ from jax_ops._base import _dtypes
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.rewrite.share import zeros_of
 from jax_ops._compiler.rewrite.updates import operands_of, sole_makers, updates_of_zeros
+from jax_ops._compiler.target import Target
 from jax_ops._compiler.tensor.flow import LOOPS, UPDATES, Flow, Instruction, Tensor
 
 
-def into_sinks(flow: Flow, summed: Sequence[bool]) -> Flow:
+def into_sinks(flow: Flow, summed: Sequence[bool], target: Target) -> Flow:
     """Gives a sink to each `summed` result, and to each large sum of a map."""
     zeros = zeros_of(flow)
 
@@ -31,9 +32,10 @@ def into_sinks(flow: Flow, summed: Sequence[bool]) -> Flow:
         instructions = []
         for old in body.instructions:
             if old.kind == "map":
-                rows = zip(old.outputs, old.params["folds"])
-                chosen = [fold == "add" and has_sink(y) for y, fold in rows]
-                instructions.append(replace(old, bodies=(with_sinks(old.bodies[0], chosen),)))
+                (inner,) = old.bodies
+                rows = zip(inner.outputs, old.params["folds"])
+                chosen = [fold == "add" and _has_sink(inner, y, target) for y, fold in rows]
+                instructions.append(replace(old, bodies=(with_sinks(inner, chosen),)))
             else:
                 instructions.append(old.with_bodies(of_maps))
         return body.with_instructions(instructions)
@@ -41,9 +43,13 @@ def into_sinks(flow: Flow, summed: Sequence[bool]) -> Flow:
     return with_sinks(flow, summed)
 
 
-def has_sink(total: Tensor) -> bool:
+def _has_sink(body: Flow, term: Tensor, target: Target) -> bool:
     """Whether a map's sum is too large for registers."""
-    return total.is_float and total.size > thresholds.SUMMED_IN_REGISTERS
+    most = thresholds.SUMMED_IN_REGISTERS
+    # A scatter into registers takes a masked addition for each, and into a sink one for each lane.
+    if any(each.kind == "scatter" and term in each.outputs for each in body.instructions):
+        most = min(most, target.for_maps.lanes(term.dtype))
+    return term.is_float and term.size > most
 
 
 class _Adder:

@@ -7,7 +7,8 @@ import numpy as np
 
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.rewrite.share import zeros_of
-from jax_ops._compiler.tensor.flow import UPDATES, Flow, Instruction, Tensor
+from jax_ops._compiler.tensor import dependence, work
+from jax_ops._compiler.tensor.flow import INDEXING, UPDATES, Flow, Instruction, Tensor
 
 Makers = Mapping[Tensor, Instruction]
 
@@ -16,6 +17,31 @@ def sole_makers(flow: Flow) -> Makers:
     """What makes each tensor that has one reader."""
     uses = Counter(flow.uses())
     return {y: each for each in flow.instructions for y in each.outputs if uses[y] == 1}
+
+
+def grazed_by(flow: Flow, zeros: Set[Tensor]) -> dict[Instruction, set[Tensor]]:
+    """For each instruction, the arrays that it touches little of and that nothing here computes.
+
+    A map along such an array would write all of it, and in a loop would do so at each step.
+    """
+    found, computed = {}, set[Tensor]()
+    for each in flow.instructions:
+        given = {x for x in each.reads if x in zeros or x not in computed}
+        if each.kind in INDEXING or dependence.is_control(each):
+            touched = each.outputs[0].size if each.kind == "slice_at" else work.work(each)
+            found[each] = given = {x for x in given if x.size > thresholds.GRAZED * touched}
+        elif each.kind not in ("add", "reshape", "view") or not given.issuperset(each.reads):
+            given = set()
+        sizes = {x.size for x in given}
+        computed.update(y for y in each.outputs if y.size not in sizes)
+    # Updates of zeros cost only themselves if they end in a sum, and else all that is read of them.
+    read = set[Tensor]()
+    for each in reversed(flow.instructions):
+        if not read.isdisjoint(each.outputs) and each in found:
+            found[each] -= zeros
+        if not (read.isdisjoint(each.outputs) and computed.isdisjoint(each.outputs)):
+            read.update(each.reads)
+    return found
 
 
 def add_in_place(flow: Flow) -> Flow:

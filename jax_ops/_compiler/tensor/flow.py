@@ -46,6 +46,7 @@ Shape = tuple[int, ...]
 CALLEE = ("op", "library", "schema", "variant", "hash", "layout", "attrs")  # As in JoCallee.
 LOOPS = ("scan", "while")
 UPDATES = ("update_at", "scatter")
+INDEXING = (*UPDATES, "gather", "slice_at")
 MOVES = ("view", "reshape", "concatenate", "pad", "slice_at", "update_at", "gather", "check")
 
 

@@ -129,6 +129,10 @@ class Places:
     # If given, where all the lanes that count `agree` on `each`, it is `common`.
     agree: Register | None = None
     common: Register | None = None
+    # If given, `each` may be anything below this, in a table that the lanes share. The access then
+    # visits all of a short table, and else tests whether the lanes name only a few neighbours.
+    span: int = 0
+    is_short: bool = False
 
     @property
     def registers(self) -> list[Register]:

@@ -6,12 +6,14 @@ needs it. Only stores, and the values that such a statement gives, have to heed 
 
 from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
+from math import inf
 
 import numpy as np
 
 from jax_ops._compiler.refusals import Line
 from jax_ops._compiler.scalar import ir
 from jax_ops._compiler.scalar.ir import BOOL, INDEX, Affine, Block, Buffer, Index, Register
+from jax_ops._compiler.target import Target
 from jax_ops._compiler.vector import ir as vir
 from jax_ops._compiler.vector.ir import Places
 from jax_ops._compiler.vector.varying import Varying
@@ -74,14 +76,15 @@ class Step:
 
 
 class Lanes:
-    def __init__(self, varying: Varying, step: Step) -> None:
-        self._varying, self._step = varying, step
+    def __init__(self, varying: Varying, step: Step, target: Target) -> None:
+        self._varying, self._step, self._target = varying, step, target
         self._out = Writer(Block())
         self._mask: Register | None = None  # The lanes that the current block runs for.
         self._masks: dict[Block, Register | None] = {}
         self._known: dict[Hashable, Places] = {}  # Those that the current block can see.
         self._breaks: dict[ir.Break, Register] = {}  # The mask of the lanes that go on.
         self._products: dict[Register, Sequence[Register]] = {}
+        self._spans: dict[Register, float] = {}  # Integers from 0 to below this.
 
     def widen(self, things: Sequence[Register | Buffer]) -> None:
         for thing in things:
@@ -132,7 +135,19 @@ class Lanes:
             s.args = [self._out.op("select", self._mask, s.args[0], constant(0, s.args[0].dtype))]
         if s.name == "mul" and s.results[0].dtype.kind == "f":
             self._products[s.results[0]] = s.args
+        elif s.results[0].dtype.kind in "iu":
+            self._note_span(s)
         self._out.add(s)
+
+    def _note_span(self, s: ir.Op) -> None:
+        """Follows the operations that clamp an index."""
+        (y, *_), bound, span = s.results, s.args[-1].constant, self._spans.get(s.args[0])
+        if s.name == "max" and bound == 0:
+            self._spans[y] = inf
+        elif s.name == "min" and span and bound is not None and int(bound) >= 0:
+            self._spans[y] = int(bound) + 1
+        elif s.name == "convert" and span and span <= np.iinfo(y.dtype).max:
+            self._spans[y] = span
 
     def _if(self, s: ir.If) -> None:
         if not self._varying.diverges(s):
@@ -196,7 +211,7 @@ class Lanes:
         step, out = self._step, self._out
         buffer = step.copies.get(s.buffer, s.buffer)
         self.widen([buffer] if buffer not in step.spread else [])
-        index, places = self._split(s.index, buffer)
+        index, places = self._split(s, buffer)
         is_own = self._varying.is_inside(buffer) and buffer not in step.spread
         if not isinstance(s, ir.Store):
             if places == Places(stride=1, n=step.n) and buffer.lanes == 1:
@@ -270,9 +285,9 @@ class Lanes:
             return self._out.op("fma", *factors, old)
         return self._out.op("add", old, value)
 
-    def _split(self, index: Index, buffer: Buffer) -> tuple[Index, Places | None]:
-        """The part of an index that all lanes have, and what each adds to it, if anything."""
-        step, stride = self._step, 0
+    def _split(self, s: ir.Access, buffer: Buffer) -> tuple[Index, Places | None]:
+        """The part of its index that all lanes have, and what each adds to it, if anything."""
+        step, stride, index = self._step, 0, s.index
         common: Index = ir.offset_of(index)
         wide: list[tuple[Register, int]] = []
         for register, factor in ir.terms_of(index):
@@ -289,6 +304,9 @@ class Lanes:
             wide.append((step.counter, stride))
         if not wide:
             return common, None
+        is_plain = [factor for _, factor in wide] == [1]
+        if is_plain and (in_table := self._in_table(s, buffer, wide[0][0])):
+            return common, in_table
         # Items that take the same steps have the same index, and an access is then one instruction.
         is_copy = buffer in step.copies.values()
         may_agree = (buffer.lanes > 1 or not step.counter) and buffer not in step.spread
@@ -297,6 +315,19 @@ class Lanes:
         if key not in self._known:
             self._known[key] = self._places(wide, may_agree)
         return common, self._known[key]
+
+    def _in_table(self, s: ir.Access, buffer: Buffer, each: Register) -> Places | None:
+        """For a table that all lanes read or add to, such as one of a model's groups."""
+        step, span, adds = self._step, self._spans.get(each, inf), isinstance(s, ir.Accumulate)
+        is_copy = buffer in step.copies.values()
+        is_table = is_copy or (buffer.lanes == 1 and buffer not in step.spread)
+        is_wide = buffer.dtype == buffer.held and buffer.dtype.itemsize >= 4
+        if not (span < inf and is_table and is_wide and (adds or isinstance(s, ir.Load))):
+            return None
+        # A lane by itself costs about what a register of the table does, or a masked addition.
+        lanes = self._target.lanes(buffer.dtype)
+        is_short = span <= (lanes * is_copy if adds else lanes * lanes // 2)
+        return Places(each, span=int(span), is_short=is_short) if is_short or step.counter else None
 
     def _places(self, terms: Sequence[tuple[Register, int]], may_agree: bool) -> Places:
         out = self._out

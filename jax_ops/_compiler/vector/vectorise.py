@@ -106,12 +106,12 @@ def _across_items(
     is_apart = any(array in spread for s in body.walk() for array in s.reads)
     may_refill = has_many and not sums and not is_apart
     if may_refill and (item := refill(body, seeds, stages, count, width.lanes)):
-        Lanes(Varying(body, [*seeds, item]), Step(width.lanes)).block(body)
+        Lanes(Varying(body, [*seeds, item]), Step(width.lanes), target).block(body)
         return width, True
     start = Writer(Block([*stages[: len(read)]]))
     counted = start.op("first_lanes", count, dtype=BOOL, lanes=width.lanes)
     step = Step(width.lanes, counted=counted, spread=spread)
-    Lanes(Varying(body, seeds), step).block(body, start.block.statements)
+    Lanes(Varying(body, seeds), step, target).block(body, start.block.statements)
     body.statements += stages[len(read) :]
     return width, False
 
@@ -168,9 +168,14 @@ class _Loop:
         self._out.add(ir.Loop(counter, buffer.size, inner.block, [], [], [], Order()))
 
     def _may_overlap(self) -> bool:
-        if self._old.order.lane:
-            return True
         statements = self._old.body.walk()
+        if self._old.order.lane:
+            # A step that overlaps must not count twice, so each sum takes a mask at every step.
+            has_sums = self._old.carried or any(isinstance(s, ir.Accumulate) for s in statements)
+            is_plain = not any(isinstance(s, ir.Conditional | ir.Call) for s in statements)
+            is_short = len(statements) <= thresholds.PEELED_STATEMENTS
+            has_many = self._old.steps >= thresholds.PEELED_STEPS * self._lanes
+            return not (has_sums and is_plain and is_short and has_many)
         written = {b for s in statements for b in s.writes if not self._varying.is_inside(b)}
         is_repeatable = written.isdisjoint(b for s in statements for b in s.reads)
         return self._count >= self._lanes and is_repeatable and not self._old.carried
@@ -195,7 +200,7 @@ class _Loop:
         if count % lanes and not is_peeled:
             step.counted = start.op("ge", old.counter, due, dtype=BOOL)
         begun, old.body.statements = old.body.statements, kept
-        rewriter = Lanes(self._varying, step)
+        rewriter = Lanes(self._varying, step, self._target)
         rewriter.widen(old.carried)
         out = rewriter.block(old.body, begun)
         nexts = old.nexts

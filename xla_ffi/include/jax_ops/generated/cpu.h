@@ -16,7 +16,7 @@
 #endif
 
 #include "../detail/manifest.h"
-#include "places.h"
+#include "tables.h"
 
 namespace jo::generated {
 
@@ -35,12 +35,22 @@ JO_APART inline int64_t offset_of(const JoCall& call, const JoArray& array, int6
   return offset + item * array.strides[0];
 }
 
+struct Summed {
+  int array;
+  int64_t size;  // In real numbers.
+  // With no more steps than this, an element takes so few terms that it needs no total in double.
+  // A group's first task then adds to the result itself, and any other to an array of that type.
+  int64_t plain_steps = 0;
+};
+
 struct Task {
   const JoCall& call;
   int64_t first, last;
   char* workspace;
   double* totals;  // Of its summed results, one after the other.
   bool is_alone;   // Whether there are too few tasks to keep the threads busy.
+  int64_t steps;   // Of its whole group.
+  bool is_first;   // In that.
 
   // The arguments are numbered first, and then the results.
   const JoArray& array(int k) const {
@@ -55,6 +65,22 @@ struct Task {
   template <class T>
   T* buffer(int64_t offset) const {
     return reinterpret_cast<T*>(workspace + offset);
+  }
+  bool is_plain(const Summed& sum) const { return steps <= sum.plain_steps; }
+  double* place_of(const Summed* sums, int s) const {
+    double* place = totals;
+    while (s--) place += sums[s].size;
+    return place;
+  }
+  // Where items add to a sum, and the totals in double that this is emptied into, if any.
+  template <class Element>
+  Element* sum(const Summed* sums, int s, Element* recent) const {
+    if (!is_plain(sums[s])) return recent;
+    return is_first ? item<Element>(sums[s].array, first)
+                    : reinterpret_cast<Element*>(place_of(sums, s));
+  }
+  double* totals_of(const Summed* sums, int s) const {
+    return is_plain(sums[s]) ? nullptr : place_of(sums, s);
   }
   // Whether a result is so large that it would leave the cache before anything reads it.
   bool should_stream(int k, int64_t item_bytes) const {
@@ -184,6 +210,7 @@ class Sum {
 
  private:
   JO_APART void flush() {
+    if (!totals_) return;
     if constexpr (detail::is_vec<Element>) {
       auto counted = Element::iota() < items_;
       for (int64_t k = 0; k < size_; ++k) totals_[k] += reduce_sum(select(counted, recent_[k], 0));
@@ -204,11 +231,6 @@ class Sum {
   double* totals_;
   int64_t size_;
   int interval_, pending_ = 0, items_ = 0;
-};
-
-struct Summed {
-  int array;
-  int64_t size;  // In real numbers.
 };
 
 struct Plan {
@@ -246,11 +268,13 @@ class Driver {
     totals_size_ = divide_up(totals_size_, 16) * 16;  // No two tasks write to one cache line.
     if (parts_ > 1 || plan.cost > kWorthAThread) {
       const int64_t threads = call.host->num_threads(&call);
-      is_alone_ = groups_ * parts_ < threads;
       // Each task has totals to clear and add up, so large ones call for few tasks.
       const double worth = double(plan.cost) * vectors_ * groups_ / (256.0 * threads * plan.lanes);
       const int64_t each = plan.refills ? 2 : !totals_size_ ? 16 : worth < totals_size_ ? 1 : 4;
       parts_ = clamped(parts_, 1, divide_up(threads * each, groups_));
+      const double repaid = 1 + double(plan.cost) * vectors_ / (4 * totals_size_ + 1);
+      if (repaid < parts_) parts_ = repaid;
+      is_alone_ = groups_ * parts_ < threads;
     }
   }
 
@@ -269,40 +293,52 @@ class Driver {
     return 0;
   }
 
+  Task task_of(int64_t group, int64_t part, char* workspace = nullptr) const {
+    auto bound = [&](int64_t k) {
+      return group * group_ + clamped(vectors_ * k / parts_ * plan_.lanes, 0, group_);
+    };
+    double* totals = totals_ + (group * parts_ + part) * totals_size_;
+    return {call_, bound(part), bound(part + 1), workspace, totals, is_alone_, vectors_, part == 0};
+  }
+
   int run_tasks(int64_t begin, int64_t end) const {
     char* workspace = static_cast<char*>(call_.host->allocate(&call_, plan_.workspace, 0));
     if (!workspace) return 1;
     for (int64_t task = begin; task < end; ++task) {
-      auto bound = [&](int64_t part) {
-        return task / parts_ * group_ + clamped(vectors_ * part / parts_ * plan_.lanes, 0, group_);
-      };
-      double* totals = totals_ + task * totals_size_;
-      for (int64_t k = 0; k < totals_size_; ++k) totals[k] = 0;
-      plan_.run(
-          {call_, bound(task % parts_), bound(task % parts_ + 1), workspace, totals, is_alone_});
+      const Task own = task_of(task / parts_, task % parts_, workspace);
+      for (int s = 0; s < plan_.num_sums; ++s) {
+        double* totals = own.totals_of(plan_.sums, s);
+        if (totals) __builtin_memset(totals, 0, 8 * plan_.sums[s].size);
+      }
+      plan_.run(own);
     }
     finish_streams();
     return 0;
   }
 
   void write_sums(int64_t group) const {
-    double* totals = totals_ + group * parts_ * totals_size_;
-    for (int64_t part = 1; part < parts_; ++part) {
-      for (int64_t k = 0; k < totals_size_; ++k) totals[k] += totals[part * totals_size_ + k];
+    const Task first = task_of(group, 0);
+    for (int s = 0; s < plan_.num_sums; ++s) {
+      const int32_t dtype = first.array(plan_.sums[s].array).dtype;
+      const bool is_single = dtype == JO_FLOAT32 || dtype == JO_COMPLEX64;
+      is_single ? write_sum<float>(first, s) : write_sum<double>(first, s);
     }
-    const Task whole{call_, 0, 0, nullptr, nullptr, false};
-    for (int s = 0; s < plan_.num_sums; totals += plan_.sums[s++].size) {
-      const auto [array, size] = plan_.sums[s];
-      const int32_t dtype = whole.array(array).dtype;
-      auto write = [&, size = size](auto* to) {
-        for (int64_t k = 0; k < size; ++k) to[k] = totals[k];
-      };
-      if (dtype == JO_FLOAT32 || dtype == JO_COMPLEX64) {
-        write(whole.item<float>(array, group * group_));
-      } else {
-        write(whole.item<double>(array, group * group_));
+  }
+
+  template <class T>
+  void write_sum(const Task& first, int s) const {
+    const Summed& sum = plan_.sums[s];
+    T* const result = first.item<T>(sum.array, first.first);
+    double* const totals = first.place_of(plan_.sums, s);
+    auto add_others = [&](auto* to) {
+      for (int64_t part = 1; part < parts_; ++part) {
+        const auto from = reinterpret_cast<decltype(to)>(totals + part * totals_size_);
+        for (int64_t k = 0; k < sum.size; ++k) to[k] += from[k];
       }
-    }
+    };
+    if (first.is_plain(sum)) return add_others(result);
+    add_others(totals);
+    for (int64_t k = 0; k < sum.size; ++k) result[k] = totals[k];
   }
 
   const Plan& plan_;
