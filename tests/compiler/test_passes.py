@@ -231,6 +231,13 @@ def test_lower_and_eliminate(around):
     assert counts(around("eliminate", lambda x: jnp.sin(x)[1], (3,)), "sin") == (3, 1)
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: x.sum(0), lambda x: lax.scan(lambda a, b: (b, a), x[0], x)]
+)
+def test_a_long_loop_with_an_empty_step_is_not_written_out(function):
+    assert len(_compiler.plan(describe(function, (2003, 7)), AVX2, 1).nest.body.walk()) < 200
+
+
 def test_fuse(around):
     assert counts(around("fuse", lambda x: (jnp.sin(x), jnp.cos(x)), (300,)), "loop") == (2, 1)
     assert counts(around("fuse", lambda x: (y := jnp.sin(x), y[::-1] + y), (300,)), "loop") == (

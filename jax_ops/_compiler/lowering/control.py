@@ -85,7 +85,8 @@ def _enter(scope: Scope, loop: Instruction) -> _Step:
 def is_short(length: int, body: Flow) -> bool:
     """Whether a loop is better written out."""
     is_simple = not any(instruction.bodies for instruction in body.instructions)
-    return is_simple and length * len(body.instructions) <= thresholds.UNROLLED_INSTRUCTIONS
+    size = max(len(body.instructions), 1)  # An empty step still passes its inputs on.
+    return is_simple and length * size <= thresholds.UNROLLED_INSTRUCTIONS
 
 
 def allocate_stack(scope: Scope, y: Tensor) -> Stored:

@@ -153,4 +153,8 @@ def ways_to_map(instruction: Instruction, target: Target) -> tuple[float, float]
     products = ((each, times) for each, times in work.counted(body) if each.kind == "dot")
     reloaded = sum(times * _bytes(shared.intersection(each.inputs)) for each, times in products)
     inside = 1 + alone(body, target) + thresholds.RELOADED * reloaded / target.vector_bytes
-    return vectors * (items.cost + thresholds.TRANSPOSING * moved), length * inside
+    # A total that is small is held in registers, and takes an instruction for each element.
+    totals = (y.size for y, fold in zip(body.outputs, instruction.params["folds"]) if fold)
+    folding = sum(size for size in totals if size <= thresholds.SUMMED_IN_REGISTERS)
+    across = items.cost + thresholds.TRANSPOSING * moved
+    return vectors * (across + folding), length * (inside + folding)
