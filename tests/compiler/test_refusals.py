@@ -131,6 +131,17 @@ def test_limits_of_size(monkeypatch):
         strict(jnp.sin)(1.0)
 
 
+def test_a_strict_function_raises_for_a_part_beside_its_vmap(monkeypatch):
+    def function(ys, xs):
+        smooth = lambda y: lax.scan(lambda a, b: (jnp.sin(a) + b, None), 0.0, y)[0]
+        power = lax.fori_loop(0, 1000, lambda _, x: jnp.tanh(x @ x @ x), xs)
+        return jax.vmap(smooth)(ys), power
+
+    monkeypatch.setenv("JAX_OPS_KERNEL_SIZE", "120")
+    with pytest.raises(jo.BuildError, match="JAX_OPS_KERNEL_SIZE"):
+        jax.jit(strict(function)).lower(normal(4000, 1000), normal(4, 4))
+
+
 def test_a_long_chain_of_views_compiles():
     turned = lambda x: functools.reduce(lambda y, _: y.T, range(1101), -x)
     assert_same(strict(turned)(normal(6, 6)), -normal(6, 6).T)

@@ -35,10 +35,8 @@ class Around:
     """It counts the `kernels` that it has met or made."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._barriers = (
-            replace(settings, is_asked_for=False, strict=False, is_alone=False),
-            Barriers(settings),
-        )
+        self._settings = replace(settings, is_asked_for=False, is_alone=False)
+        self._barriers = Barriers(settings)
         self.kernels = 0
 
     def __call__(self, jaxpr: _jax.Jaxpr, *operands: jax.Array) -> list[jax.Array]:
