@@ -107,11 +107,6 @@ def phases_of(nest: ir.Nest) -> list[Phase]:
     return [s for s in nest.items.body.statements if isinstance(s, Phase)]
 
 
-def blocks_in(block: ir.Block) -> set[ir.Block]:
-    """With itself."""
-    return {block, *(inner for s in block.walk() for inner in s.blocks)}
-
-
 def tile_bytes(rows: int, width: int, itemsize: int) -> int:
     """As gen::Tile lays it out. Rows of odd length fall on different banks."""
     return rows * (width | 1) * itemsize

@@ -59,7 +59,7 @@ def _bytes(buffer: Buffer) -> int:
 
 def _of_threads(nest: ir.Nest) -> set[ir.Block]:
     loops = (s for s in nest.body.walk() if isinstance(s, gir.Shared))
-    return {block for loop in loops for block in gir.blocks_in(loop.body)}
+    return {block for loop in loops for block in loop.body.blocks()}
 
 
 def place(nest: ir.Nest, team: int, shared: Mapping[Buffer, int]) -> Memory:
@@ -73,7 +73,7 @@ def place(nest: ir.Nest, team: int, shared: Mapping[Buffer, int]) -> Memory:
     sizes |= tiles
     placed, of_threads = {*nest.arguments, *nest.results, *tiles, *shared}, _of_threads(nest)
     phases = gir.phases_of(nest)
-    of_items = {block for s in phases if s.width == 1 for block in gir.blocks_in(s.body)}
+    of_items = {block for s in phases if s.width == 1 for block in s.body.blocks()}
     own, of_block, of_item = (list[Buffer]() for _ in range(3))
     for buffer in (b for b in nest.buffers() if b not in placed):
         if not team or buffer.block in of_threads:

@@ -33,17 +33,13 @@ def stage(nest: ir.Nest, team: int, shared: Mapping[Buffer, int], target: Target
     if team != WARP:
         return nest
     maps = [s for s in nest.body.walk() if isinstance(s, gir.Shared) and s.order.lane]
-    inside = {block for s in nest.body.walk() if gir.is_for_threads(s) for block in _blocks(s)}
+    inside = set(Block([s for s in nest.body.walk() if gir.is_for_threads(s)]).blocks())
     arrays = {b for b in nest.buffers() if b not in shared and b.block not in inside}
     if not gir.phases_of(nest):
         _Stager(arrays, nest.items.body, _Own.NOTHING).run(room // 4)
     for loop in maps:
         _Stager(arrays, loop.body, _Own.STEP, loop.counter).run(room - room // 4)
     return nest
-
-
-def _blocks(s: ir.Statement) -> list[Block]:
-    return [block for inner in s.walk() for block in inner.blocks]
 
 
 class _Own(Enum):
@@ -118,7 +114,7 @@ class _Stager:
         self, arrays: Set[Buffer], body: Block, own: _Own, lane: Register | None = None
     ) -> None:
         self._arrays, self._body, self._own, self._lane = arrays, body, own, lane
-        self._inside = gir.blocks_in(body)
+        self._inside = set(body.blocks())
         self._in_rows = {each for s in body.walk() if gir.is_for_threads(s) for each in s.walk()}
 
     def run(self, room: int) -> None:
@@ -154,7 +150,7 @@ class _Stager:
     def _runs(self, block: Block, counter: Register | None) -> list[_Run]:
         """Those that may have a tile for all of the block, and would gain by it."""
         uses: defaultdict[Buffer, list[_Use]] = defaultdict(list)
-        inside = gir.blocks_in(block)
+        inside = set(block.blocks())
         younger = inside - {self._body}
         for access, counts, is_certain in _accesses(block, {}, True):
             # A buffer that begins inside the block is not yet there when the block's tiles open.

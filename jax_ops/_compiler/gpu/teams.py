@@ -51,7 +51,7 @@ def _rewrite(block: Block, place: _Place) -> None:
         if isinstance(s, ir.Loop) and gir.is_for_threads(s):
             own = _Place(place.sums, False)
             if s.order.lane:
-                own = _Place(place.sums, False, s, gir.blocks_in(s.body), True)
+                own = _Place(place.sums, False, s, set(s.body.blocks()), True)
             _rewrite(s.body, own)
             _share(s, out)
         elif isinstance(s, ir.Accumulate) and (kind := _atomic(s, place)):

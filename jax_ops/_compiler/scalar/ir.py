@@ -89,6 +89,10 @@ class Block:
                 found += block.walk()
         return found
 
+    def blocks(self) -> list[Block]:
+        """Itself, and then every block inside it."""
+        return [self, *(block for statement in self.walk() for block in statement.blocks)]
+
 
 @dataclass(eq=False, kw_only=True)
 class Statement:

@@ -79,7 +79,7 @@ class _Passing:
         self._missing: defaultdict[tuple[Block, int], list[Register]] = defaultdict(list)
         self._find(top, top, set(), (), ())
         self._insert(top, ())
-        for block in (block for s in reversed(top.walk()) for block in s.blocks):
+        for block in reversed(top.blocks()):
             block.statements = [new for s in block.statements for new in self._in_place(s)]
 
     def _find(

@@ -15,7 +15,7 @@ from jax_ops._compiler.vector import ir as vir
 
 
 def pack_math(nest: ir.Nest, target: Target) -> ir.Nest:
-    for block in [nest.body, *(block for s in nest.body.walk() for block in s.blocks)]:
+    for block in nest.body.blocks():
         if sum(map(_is_packable, block.statements)) > 1:
             left, block.statements = deque(block.statements), []
             while left:

@@ -13,7 +13,7 @@ Moving = vir.Gather | vir.Scatter
 
 
 def join_rows(nest: ir.Nest, target: Target) -> ir.Nest:
-    for block in [nest.body, *(block for s in nest.body.walk() for block in s.blocks)]:
+    for block in nest.body.blocks():
         gone: set[ir.Statement] = set()
         for alike in _alike(block):
             for row in _rows(alike, target):

@@ -63,7 +63,7 @@ def prefetch_rows(nest: ir.Nest, target: Target) -> ir.Nest:
 
 def prefetch_tapes(nest: ir.Nest, target: Target) -> ir.Nest:
     """What a gradient kept of each step comes from memory. Hardware stops at each page's end."""
-    for block in (block for s in nest.body.walk() for block in s.blocks):
+    for block in nest.body.blocks():
         skipped = {*nest.arguments, *nest.results}
         for s in list(block.statements):
             if not isinstance(s, vir.LoadRun | vir.StoreRun) or s.buffer in skipped:
