@@ -102,6 +102,16 @@ def test_tables_of_groups_are_looked_up_and_added_to(dtype, x64):
         assert_same(kernel(tables, groups, y), plain(tables, groups, y), 1e3 * np.finfo(dtype).eps)
 
 
+def test_additions_to_an_array_in_turn_share_one_pass():
+    def deposit(grid, x):
+        cell, part = jnp.floor(x).astype(int), x % 1
+        return grid.at[cell].add(1 - part).at[cell + 1].add(part)
+
+    args = normal(200), 70 * normal(5001)
+    agrees(deposit, *args, having="gen::put<true>", tol=1e-4)
+    assert strict(deposit).explain(*args).source.count("gen::put<true>") == 2
+
+
 def test_a_long_loop_keeps_its_state_in_place():
     def function(x):
         def step(state):

@@ -381,4 +381,4 @@ _also("random_bits random_fold_in random_split threefry2x32", in_xla="alone", co
 _also("random_gamma random_poisson", in_xla="scalar", cost=3000)
 _also("cholesky geqrf householder_product lu triangular_solve tridiagonal_solve", in_xla="library")
 _also("eigh svd", in_xla="library", cost=20)
-_also("fft", in_xla="scalar", cost=12)
+_also("fft", in_xla="scalar", cost=4)

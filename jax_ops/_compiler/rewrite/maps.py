@@ -20,7 +20,7 @@ from jax_ops._compiler.rewrite import costs
 from jax_ops._compiler.rewrite.axes import Axis, Dimension, Dimensions, item_of, without
 from jax_ops._compiler.rewrite.recurrences import split_scan
 from jax_ops._compiler.rewrite.share import zeros_of
-from jax_ops._compiler.rewrite.updates import grazed_by
+from jax_ops._compiler.rewrite.updates import as_sums, grazed_by
 from jax_ops._compiler.target import Target
 from jax_ops._compiler.tensor import dependence, work
 from jax_ops._compiler.tensor.flow import INDEXING, Flow, Instruction, Reading, Tensor
@@ -36,6 +36,9 @@ _FREE = ("empty", "iota", "view")
 
 def form_maps(flow: Flow, target: Target, outer_zeros: Set[Tensor] = frozenset()) -> Flow:
     zeros = outer_zeros | zeros_of(flow)
+    if not target.is_gpu and any(each.kind == "scatter" for each in flow.instructions):
+        flow = as_sums(flow, zeros)
+        zeros |= zeros_of(flow)
     parts = (part for each in _mapped(flow, zeros, target) for part in split_scan(each, target))
     return flow.with_instructions([_with_lanes(each, target, zeros) for each in parts])
 

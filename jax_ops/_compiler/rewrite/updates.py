@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Set
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from jax_ops._compiler.tensor import dependence, work
 from jax_ops._compiler.tensor.flow import INDEXING, UPDATES, Flow, Instruction, Tensor
 
 Makers = Mapping[Tensor, Instruction]
+
+_WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def sole_makers(flow: Flow) -> Makers:
@@ -42,6 +45,25 @@ def grazed_by(flow: Flow, zeros: Set[Tensor]) -> dict[Instruction, set[Tensor]]:
         if not (read.isdisjoint(each.outputs) and computed.isdisjoint(each.outputs)):
             read.update(each.reads)
     return found
+
+
+def as_sums(flow: Flow, zeros: Set[Tensor]) -> Flow:
+    """Many additions to an array become additions to zeros, which a map's items can share."""
+    instructions: list[Instruction] = []
+    for old in flow.instructions:
+        is_sum = old.kind == "scatter" and old.params["combine"] == "add"
+        is_sum = is_sum and (x := old.inputs[0]) not in zeros and x.dtype in _WIDE
+        if not is_sum or old.inputs[2].size < thresholds.GRAZED * x.size:
+            instructions.append(old)
+        else:
+            zero, filled, added = (Tensor(shape, x.dtype) for shape in ((), x.shape, x.shape))
+            instructions += [
+                Instruction("constant", [], [zero], {"value": np.zeros((), x.dtype)}),
+                Instruction("view", [zero], [filled], {"axes": ()}),
+                replace(old, inputs=[filled, *old.inputs[1:]], outputs=[added]),
+                Instruction("add", [x, added], old.outputs, line=old.line),
+            ]
+    return flow.with_instructions(instructions)
 
 
 def add_in_place(flow: Flow) -> Flow:
