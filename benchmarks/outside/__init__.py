@@ -1,1 +1,1 @@
-"""Peers from outside JAX, for `suites/outside_peers.py`: plain C++, MuJoCo's C and CmdStan."""
+"""Peers from outside JAX: plain C++, MuJoCo's C and CmdStan."""

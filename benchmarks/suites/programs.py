@@ -31,7 +31,7 @@ from benchmarks.kernels import operations
 WRAPPERS = ("optimize_for(job)", "kernel(job)")
 OUTSIDE = "vmap(kernel(f))"
 # Contacts and adaptive steps amplify rounding, so this share of the elements may part.
-_MOST_APART = 0.02
+MOST_APART = 0.02
 _TARGETS = {
     "ppo_train": 1.5,
     "lennard_jones": 4,
@@ -97,7 +97,7 @@ def measure(module: str, name: str) -> Measured:
         racers[form] = partial(lambda function: jax.block_until_ready(function(*args)), function)
         results[form] = racers[form]()
         apart = share_apart(results[form], results["jit"])
-        if apart > _MOST_APART and form != "lax.map" and not agrees_in_float64(program, form):
+        if apart > MOST_APART and form != "lax.map" and not agrees_in_float64(program, form):
             raise AssertionError(f"{name}: {apart:.1%} of the results of {form} differ from jit's")
     memory = {form: harness.risen_bytes(racer) for form, racer in racers.items()}
     flops = operations.count(f if axes is None else jax.vmap(f, axes), *args)
