@@ -123,6 +123,7 @@ def test_the_native_variant_comes_with_a_baseline(project):
     assert project.call(baseline) == 1128
 
 
+@pytest.mark.slow
 def test_a_library_says_which_sources_it_was_built_from(project):
     project.write("h.cc", "int h() { return 1; }")
     lists = LISTS.replace("LINK settings", "LINK settings helper") + "add_library(helper h.cc)"

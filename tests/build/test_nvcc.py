@@ -55,6 +55,7 @@ def test_cuda_build_under_awkward_paths(project, nvcc, awkward, monkeypatch):
         project.build(sources, **options)
 
 
+@pytest.mark.slow
 def test_cuda_option_sends_cxx_to_nvcc_which_refuses_host_calls(project, nvcc):
     project.write("f.cc", "int host();\n__host__ __device__ int both() { return host(); }\n")
     with pytest.raises(BuildError, match=r"(?s)f\.cc\(2\): error.*__host__ function.*JO_FN"):

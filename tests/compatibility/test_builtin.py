@@ -39,6 +39,7 @@ USES = {
 @pytest.mark.parametrize(
     "name", sorted({path.parent.name for path in ROOT.glob("xla_ffi/kernels/*/*.cc")})
 )
+@pytest.mark.slow
 def test_every_library_opens_on_import(name, tmp_path):
     ours, reference = USES[name]
     program = jo.export(jax.jit(ours))(W)

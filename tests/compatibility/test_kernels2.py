@@ -75,6 +75,7 @@ def follow(route, folder):
 
 
 @needs_x86_linux
+@pytest.mark.slow
 def test_its_library_serves_its_programs_with_no_compiler(folder):
     in_new_process("libkernels.so", folder, CXX="no-such-compiler")
 

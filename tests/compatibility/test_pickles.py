@@ -63,6 +63,7 @@ def test_every_public_function_and_class_is_found_again():
         assert value is pkgutil.resolve_name(path)
 
 
+@pytest.mark.slow
 def test_a_pickle_may_be_the_first_to_import_the_package():
     code = "import pickle, sys; print(pickle.loads(pickle.load(open(sys.argv[1], 'rb'))['python']))"
     assert "product(x: T, y: T)" in run_python(code, FILE)

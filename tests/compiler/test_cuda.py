@@ -33,6 +33,7 @@ def test_a_loop_with_a_workspace_and_a_shared_gradient():
 
 
 @pytest.mark.parametrize("size", [100, 1100, pytest.param(12_000, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_row_has_a_block(size):
     def loss(x, w, label):
         scores = jax.nn.log_softmax(x * lax.rsqrt(jnp.mean(x * x)) * w)

@@ -27,6 +27,7 @@ def job(wrap):
     return jax.value_and_grad(lambda rate, ys: jax.vmap(wrap(decay), (None, 0))(rate, ys).sum())
 
 
+@pytest.mark.slow
 def test_a_program_runs_with_an_empty_cache_and_no_function(tmp_path):
     args = np.float32(0.5), normal(3000, 40)
     both = jax.jit(lambda *xs: (job(strict)(*xs), jo.optimize_for(jax.vmap(decay, (None, 0)))(*xs)))

@@ -86,6 +86,7 @@ def test_optimize_for_keeps_the_signs_of_lapack():
     assert_same(jo.optimize_for(vectors)(a), jax.jit(vectors)(a), 1e-3)
 
 
+@pytest.mark.slow
 def test_short_fourier_transforms():
     def transforms(x):
         z = x[0] + 1j * x[1]

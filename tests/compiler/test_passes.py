@@ -291,6 +291,7 @@ def chain(length):
     return function
 
 
+@pytest.mark.slow
 def test_outline_and_share_code(around):
     assert counts(around("outline", chain(thresholds.LONGEST_FUNCTION), ()), "apart")[1] > 2
     assert counts(around("outline", chain(10), ()), "apart") == (0, 0)

@@ -40,7 +40,11 @@ def test_math(dtype, lanes, size):
     check(cases.math, *(sample(dtype, 9, size, seed=k, edges=True) for k in range(2)))
 
 
-@matrix(DTYPES, [("float32", "items", 4)])
+# Those left out move as the signed integers of their width do, and uint8 has the unsigned reductions.
+MOVED = [dtype for dtype in DTYPES if dtype not in ("uint16", "uint32", "uint64")]
+
+
+@matrix(MOVED, [("float32", "items", 4)])
 def test_movement_reductions_and_indexing(dtype, lanes, size):
     def function(x, v, at):
         return cases.movement(x, v), cases.reductions(x, v), cases.indexing(x, v, at)

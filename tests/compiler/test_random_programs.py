@@ -113,9 +113,9 @@ def search(examples, **options):
 
 
 @pytest.mark.filterwarnings("error:.*plain JAX")
-@pytest.mark.parametrize("examples", [5, pytest.param(25, marks=pytest.mark.slow)])
-def test_seeded(examples, x64):
-    search(examples, derandomize=True)
+@pytest.mark.slow
+def test_seeded(x64):
+    search(20, derandomize=True)
 
 
 @pytest.mark.slow

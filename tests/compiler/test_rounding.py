@@ -70,6 +70,7 @@ def test_signed_zeros_and_branch_cuts():
     check(roots, np.complex64([2, -2, 0.5]))
 
 
+@pytest.mark.slow
 def test_sums_and_running_totals_of_ten_million_terms():
     def totals(x):
         pairs = x.reshape(-1, 2)

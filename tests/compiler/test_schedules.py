@@ -15,6 +15,7 @@ def agrees(function, *args, having, tol=1e-5):
     assert_same(strict(function)(*args), jax.jit(function)(*args), tol)
 
 
+@pytest.mark.slow
 def test_a_lane_that_is_done_takes_the_next_item(monkeypatch, tmp_path):
     def walk(key, start, limit):
         def step(state):
@@ -83,7 +84,7 @@ def test_rows_of_three_are_gathered_and_added_to():
     agrees(forces, normal(300, 3), near, having="gen::put<true>", tol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_tables_of_groups_are_looked_up_and_added_to(dtype, x64):
     def loss(tables, groups, y):
         looked_up = (table.at[k].get(mode="fill", fill_value=1) for table, k in zip(tables, groups))
@@ -112,6 +113,7 @@ def test_additions_to_an_array_in_turn_share_one_pass():
     assert strict(deposit).explain(*args).source.count("gen::put<true>") == 2
 
 
+@pytest.mark.slow
 def test_a_long_loop_keeps_its_state_in_place():
     def function(x):
         def step(state):
@@ -127,6 +129,7 @@ def test_a_long_loop_keeps_its_state_in_place():
     assert_same(jax.vmap(strict(function))(x), jax.vmap(function)(x), 1e-3)
 
 
+@pytest.mark.slow
 def test_a_long_sort_is_stable():
     def both(x, flags):
         return jnp.argsort(x), lax.sort((flags, x, jnp.arange(len(x))), num_keys=2)

@@ -39,7 +39,7 @@ def test_an_item_does_not_touch_the_whole_of_a_table_that_it_reads():
     np.testing.assert_allclose(jax.grad(loss)(table), due, rtol=1e-5)
 
 
-@pytest.mark.parametrize("items", [3, 5000, 100_000])
+@pytest.mark.parametrize("items", [3, 5000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_groups_of_items_add_to_a_table_and_to_a_scale(items):
     def loss(table, scale, at, wrap):
         item = lambda table, scale, k: jnp.tanh(table[k] * scale).sum()

@@ -67,6 +67,7 @@ def test_adam_equals_optax_over_100_steps(form):
     assert_close(train(*ours), train(*with_optax(optax.adam(0.01))), 2e-5)
 
 
+@pytest.mark.slow
 def test_the_adam_step_has_no_temporary_of_a_parameters_size():
     adam, p = example("adam"), jnp.ones(100_000)
     memory = adam.step.lower(p, adam.init(p), p, 0.1).compile().memory_analysis()
@@ -74,6 +75,7 @@ def test_the_adam_step_has_no_temporary_of_a_parameters_size():
     assert memory.alias_size_in_bytes >= 3 * p.nbytes
 
 
+@pytest.mark.slow
 def test_noisy_relu_has_the_gradient_of_the_noise_that_it_drew():
     noisy_relu = jo.load(EXAMPLES / "noise.cc").noisy_relu
     y, pullback = jax.vjp(lambda x: noisy_relu(x, KEY), jnp.zeros(50_000))

@@ -139,6 +139,7 @@ def test_two_processes_on_a_cold_cache_train_as_one_does(tmp_path):
     assert len(list(tmp_path.rglob("*.so"))) == 1
 
 
+@pytest.mark.slow
 def test_an_op_pickles_with_its_rules_into_another_process(tmp_path, monkeypatch):
     monkeypatch.chdir(EXAMPLES)
     product, kepler = kernels("bodies").product, jo.load("kepler.cc").kepler

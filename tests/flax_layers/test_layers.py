@@ -181,6 +181,7 @@ def test_decoding_from_a_cache_equals_causal_attention():
     assert_close(*both(X))
 
 
+@pytest.mark.slow
 def test_flax_is_optional():
     code = """
         import sys

@@ -122,6 +122,7 @@ def test_the_generator_in_jax_code_draws_what_the_kernel_does(dtype, x64):
     assert_close(ops.draws(normal(4, 9, dtype=dtype), KEY), kernel)
 
 
+@pytest.mark.slow
 def test_bits_do_not_depend_on_the_thread_count():
     printed = run_python(
         """

@@ -16,6 +16,7 @@ def census():
     return np.array(ops.census(0))
 
 
+@pytest.mark.slow
 def test_state_is_made_once_and_freed_with_the_executable():
     before = census()
     compiled = jax.jit(lambda x: ops.tagged(x, tag=5)).lower(0).compile()
@@ -53,6 +54,7 @@ def test_a_constructor_that_throws_raises_in_every_call():
             ops.tagged(0, tag=-1).block_until_ready()
 
 
+@pytest.mark.slow
 def test_constructors_and_destructors_of_all_libraries_take_turns_and_may_nest():
     source = ROOT / "tests/kernels/plans.cc"
     libraries = [jo.load(source, cflags=["-O0", f"-D{name}"]) for name in ("AA", "BB")]

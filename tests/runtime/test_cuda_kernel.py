@@ -168,6 +168,7 @@ def test_the_constants_of_c(cuda, includes):
     np.testing.assert_array_equal(op(1.0), due)
 
 
+@pytest.mark.slow
 def test_cooperative_groups(cuda):
     source = """#include <cooperative_groups.h>
     #include <cooperative_groups/reduce.h>

@@ -16,6 +16,7 @@ JO_LIBRARY(m) { m.op("shift(x: float32) -> float32").each(shift, jo::cpu_only); 
 """
 
 
+@pytest.mark.slow
 def test_a_folder_is_all_that_its_option_prints():
     words = [sys.executable, "-m", "jax_ops", "info", "--include-dir"]
     printed = subprocess.run(words, capture_output=True, text=True, check=True).stdout

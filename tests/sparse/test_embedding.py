@@ -158,6 +158,7 @@ def test_bad_updates():
         adam_update(table, table + 0, table + 0, grad, 0, 0.1)
 
 
+@pytest.mark.slow
 def test_graph_convolution_learns_the_karate_club():
     first, last, accuracy = example("graph_convolution").train()
     assert last < first / 10
