@@ -40,7 +40,7 @@ def test_math(dtype, lanes, size):
     check(cases.math, *(sample(dtype, 9, size, seed=k, edges=True) for k in range(2)))
 
 
-# Those left out move as the signed integers of their width do, and uint8 has the unsigned reductions.
+# Those left out move as signed integers do, and uint8 has the unsigned reductions.
 MOVED = [dtype for dtype in DTYPES if dtype not in ("uint16", "uint32", "uint64")]
 
 
