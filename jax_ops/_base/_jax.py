@@ -206,6 +206,11 @@ def zeros(aval: Aval) -> Any:
     return ad.zeros_like_aval(aval)
 
 
+def compiles_more_loops() -> bool:
+    """Whether XLA makes one function of most loops on a CPU, and not only of the smallest."""
+    return jax.__version_info__ >= (0, 12)
+
+
 def option(name: str) -> Any:
     return getattr(jax.config, name)
 

@@ -77,3 +77,12 @@ def test_it_is_off_by_option_and_with_no_compiler(monkeypatch):
         jo.optimize_for(smooth, loops="yes")(*args)
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "no-such-compiler" in str(jo.optimize_for(smooth).explain(*args))
+
+
+def test_a_loop_of_a_few_numbers_is_left_where_xla_makes_one_function_of_it():
+    def leapfrog(q):
+        step = lambda q, _: (q - jnp.exp(q[0]) * q / (1 + q @ q) / 9, None)
+        return lax.scan(step, q, length=5000)[0]
+
+    fast = jo.optimize_for(leapfrog)
+    assert not taken(fast, normal(2)) and taken(jo.optimize_for(jax.vmap(leapfrog)), normal(64, 2))

@@ -221,13 +221,18 @@ class _Estimator:
         given = xs if name == "scan" else xs[params["cond_nconsts"] :]
         mapped = [*given[:constants], *[any(xs)] * (len(given) - constants)]
         step = Time(thunks=thresholds.XLA_LOOP_THUNKS)
-        step.add(self.body(params["jaxpr" if name == "scan" else "body_jaxpr"], mapped))
+        body = params["jaxpr" if name == "scan" else "body_jaxpr"]
+        step.add(self.body(body, mapped))
         steps = params["length"] if name == "scan" else thresholds.ASSUMED_STEPS
         if name == "while":
             test = params["cond_jaxpr"]
             step.add(self.body(test, [any(xs)] * len(test.in_avals)))
             step.work *= thresholds.XLA_SLOWEST_ITEM if any(xs) and self._items > 1 else 1
-        if step.traffic < thresholds.XLA_SMALL_LOOP and not self._target.is_gpu:
-            return Time(steps * step.work, 1, step.traffic)
+        most = thresholds.XLA_UNROLLED if _jax.compiles_more_loops() else thresholds.XLA_SMALL_LOOP
+        if step.traffic < most and not self._target.is_gpu:
+            # Its step is straight code. That of a loop inside it has been counted so already.
+            is_innermost = not jaxprs.has_primitive(body, "scan", "while")
+            work = step.work / (thresholds.XLA_LOOPS if is_innermost else 1)
+            return Time(steps * work, 1, step.traffic)
         time.add(step, steps)
         return time
