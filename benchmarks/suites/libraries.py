@@ -4,7 +4,7 @@ Functions of one item from diffrax, dynamax, BlackJAX and Flax (`benchmarks/mode
 in float32. Each runs as `jax.vmap(jo.optimize_for(f))`, against the better of `jax.vmap(f)` and
 `lax.map`. The suite stops unless the results agree, or for NUTS the draws' quartiles.
 
-At width 256 the recurrent layers are left to XLA, so those rows time one program against itself.
+At width 256 the recurrent layers' loops are left to XLA, and only what is inside them is replaced.
 """
 
 from collections.abc import Callable, Iterator
