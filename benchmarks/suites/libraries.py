@@ -3,8 +3,6 @@
 Functions of one item from diffrax, dynamax, BlackJAX and Flax (`benchmarks/models/libraries.py`),
 in float32. Each runs as `jax.vmap(jo.optimize_for(f))`, against the better of `jax.vmap(f)` and
 `lax.map`. The suite stops unless the results agree, or for NUTS the draws' quartiles.
-
-At width 256 the recurrent layers' loops are left to XLA, and only what is inside them is replaced.
 """
 
 from collections.abc import Callable, Iterator
