@@ -21,10 +21,10 @@ digits: $(VENV)/digits.installed $(VENV)/bridge.installed
 	$(BIN)/python examples/train_digits.py
 
 test: test-setup
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not extended"
 
 test-slow: test-setup $(VENV)/recipes.installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow or extended"
 
 # The cache is the one that tests/conftest.py names.
 test-setup: $(VENV)/test.installed $(VENV)/bridge.installed

@@ -36,6 +36,16 @@ def pytest_addoption(parser):
     parser.addoption("--without-nnx", action="store_true", help="skip whatever uses flax.nnx")
 
 
+# Compilers, CUDA, the C++ math, examples and stored formats.
+EXTENDED = ("build/", "compatibility/", "compiler/test_cuda", "cuda/", "examples/", "math/")
+EXTENDED += ("numbers/", "runtime/", "shipping/")
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(EXTENDED):
+        item.add_marker("extended")
+
+
 class SkipsItsUser:
     def __getattr__(self, name):
         if name.startswith("_"):  # pytest looks into every name of a test module.

@@ -207,7 +207,7 @@ def test_a_loop_on_each_device_of_a_pmap_is_compiled():
     def f(x, ys):
         return lax.scan(lambda x, y: (jnp.tanh(x * y) + jnp.sin(x).mean() / 2 + y, None), x, ys)[0]
 
-    args = normal(2, 3), normal(2, 2000, 3, seed=1) / 9
+    args = normal(2, 64), normal(2, 2000, 64, seed=1) / 9
     fast = jax.pmap(jo.optimize_for(f))
     assert "custom_call @jax_ops" in fast.lower(*args).as_text()
     assert_same(fast(*args), jax.vmap(f)(*args), 1e-4)
