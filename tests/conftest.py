@@ -36,9 +36,10 @@ def pytest_addoption(parser):
     parser.addoption("--without-nnx", action="store_true", help="skip whatever uses flax.nnx")
 
 
-# Compilers, CUDA, the C++ math, examples and stored formats.
+# `make test` leaves these to `make test-slow`, to stay under ten minutes on two cores.
 EXTENDED = ("build/", "compatibility/", "compiler/test_cuda", "cuda/", "examples/", "math/")
-EXTENDED += ("numbers/", "runtime/", "shipping/")
+EXTENDED += ("ffi/", "loading/", "numbers/", "opcheck/", "python_ops/", "runtime/", "shipping/")
+EXTENDED += ("compiler/test_linear_algebra", "test_docs")
 
 
 def pytest_itemcollected(item):
