@@ -32,7 +32,7 @@ def test_a_loop_with_a_workspace_and_a_shared_gradient():
     check_gradient(filtered, *args, in_axes=(None, 0), tol=2e-4)
 
 
-@pytest.mark.parametrize("size", [100, 1100, pytest.param(12_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [100, 1100, 12_000])
 @pytest.mark.slow
 def test_a_row_has_a_block(size):
     def loss(x, w, label):

@@ -122,9 +122,10 @@ def _alone(instruction: Instruction, target: Target) -> float:
     along = {axis: each for axis, n in enumerate(shape) if n >= thresholds.SHORTEST_ROW}
     if window := instruction.params.get("window"):
         for axis in along.keys() - window.offsets:
-            along[axis] += lanes * thresholds.GATHERED_LANE
             if instruction.kind == "scatter":
                 del along[axis]
+            else:
+                along[axis] += lanes * thresholds.GATHERED_LANE
     if not points or not along:
         return points * each
     stored = [y for y in instruction.outputs if _is_stored(instruction, y)]

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from jax_ops._base import _dtypes
 from jax_ops._compiler import thresholds
 from jax_ops._compiler.rewrite.share import zeros_of
 from jax_ops._compiler.tensor import dependence, work
 from jax_ops._compiler.tensor.flow import INDEXING, UPDATES, Flow, Instruction, Tensor
 
 Makers = Mapping[Tensor, Instruction]
-
-_WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def sole_makers(flow: Flow) -> Makers:
@@ -49,21 +48,23 @@ def grazed_by(flow: Flow, zeros: Set[Tensor]) -> dict[Instruction, set[Tensor]]:
 
 def as_sums(flow: Flow, zeros: Set[Tensor]) -> Flow:
     """Many additions to an array become additions to zeros, which a map's items can share."""
-    instructions: list[Instruction] = []
-    for old in flow.instructions:
-        is_sum = old.kind == "scatter" and old.params["combine"] == "add"
-        is_sum = is_sum and (x := old.inputs[0]) not in zeros and x.dtype in _WIDE
-        if not is_sum or old.inputs[2].size < thresholds.GRAZED * x.size:
-            instructions.append(old)
-        else:
-            zero, filled, added = (Tensor(shape, x.dtype) for shape in ((), x.shape, x.shape))
-            instructions += [
-                Instruction("constant", [], [zero], {"value": np.zeros((), x.dtype)}),
-                Instruction("view", [zero], [filled], {"axes": ()}),
-                replace(old, inputs=[filled, *old.inputs[1:]], outputs=[added]),
-                Instruction("add", [x, added], old.outputs, line=old.line),
-            ]
-    return flow.with_instructions(instructions)
+
+    def rewritten(old: Instruction) -> list[Instruction]:
+        if old.kind != "scatter" or old.params["combine"] != "add":
+            return [old]
+        x, indices, terms = old.inputs
+        is_wide = x.is_float and x.dtype not in _dtypes.HALVES
+        if x in zeros or not is_wide or terms.size < thresholds.GRAZED * x.size:
+            return [old]
+        zero, filled, added = (Tensor(shape, x.dtype) for shape in ((), x.shape, x.shape))
+        return [
+            Instruction("constant", [], [zero], {"value": np.zeros((), x.dtype)}),
+            Instruction("view", [zero], [filled], {"axes": ()}),
+            replace(old, inputs=[filled, indices, terms], outputs=[added]),
+            Instruction("add", [x, added], old.outputs, line=old.line),
+        ]
+
+    return flow.with_instructions([new for old in flow.instructions for new in rewritten(old)])
 
 
 def add_in_place(flow: Flow) -> Flow:

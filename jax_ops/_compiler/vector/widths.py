@@ -72,9 +72,16 @@ def for_loop(loop: ir.Loop, varying: Varying, target: Target) -> Width:
         ):
             lanes = max(lanes, 2 * one)
             indices = (r for s in statements if isinstance(s, ir.Access) for r in s.indices)
-            is_short = len(statements) <= thresholds.PEELED_STATEMENTS and steps >= 128 * one
-            if is_short and not varying.any(r for r in indices if r is not loop.counter):
-                lanes = max(lanes, min(thresholds.CHAINED_LANES, 4 * one))
+            is_short = len(statements) <= thresholds.PEELED_STATEMENTS
+            has_many = steps >= thresholds.CHAINED_STEPS * one
+            if (
+                is_short
+                and has_many
+                and not varying.any(r for r in indices if r is not loop.counter)
+            ):
+                lanes = max(
+                    lanes, min(thresholds.CHAINED_LANES, thresholds.INDEPENDENT_CHAINS * one)
+                )
         return Width(min(lanes, _power_of_two(steps), thresholds.WIDEST), lane)
     statements = loop.body.walk()
     values = [r for s in statements for r in s.results if r in varying]
